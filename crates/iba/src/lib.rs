@@ -1,1 +1,13 @@
+//! The InfiniBand Architecture (volume 1, release 1.2.1) as Rust types: identifiers, wire formats, and the
+//! values that verbs take and give.
+
 #![no_std]
+#![forbid(unsafe_code)]
+
+#[macro_use]
+mod named_enum;
+
+mod ids;
+pub mod verbs;
+
+pub use ids::{Gid, Guid, PortNumber};

@@ -1,0 +1,73 @@
+//! Memory regions and windows.
+//!
+//! Keys are numbers here. Every raw structure holds them big-endian, so that they can be copied between any two.
+
+use super::SendFlags;
+
+bitflags::bitflags! {
+    /// Rights to a region, to a window or through a QP (`IB_AC_`). Local reading is always allowed.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Access: u32 {
+        const RDMA_READ = 1 << 0;
+        const RDMA_WRITE = 1 << 1;
+        const ATOMIC = 1 << 2;
+        const LOCAL_WRITE = 1 << 3;
+        const MW_BIND = 1 << 4;
+        const NOT_CACHABLE = 1 << 31;
+    }
+}
+
+impl Access {
+    /// Whether these rights let the adapter write to the memory, now or through a window.
+    pub const fn writes(self) -> bool {
+        self.intersects(Self::LOCAL_WRITE.union(Self::RDMA_WRITE).union(Self::ATOMIC))
+    }
+}
+
+/// The keys of a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MrKeys {
+    /// For local work requests.
+    pub lkey: u32,
+    /// For peers.
+    pub rkey: u32,
+}
+
+/// The attributes of a region: `ib_mr_attr_t` without its PD.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MrAttr {
+    /// The first address.
+    pub address: u64,
+    /// The size in bytes.
+    pub length: u64,
+    /// The rights.
+    pub access: Access,
+    /// The keys.
+    pub keys: MrKeys,
+}
+
+/// A piece of registered memory: `ib_local_ds_t`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Segment {
+    /// The first address.
+    pub address: u64,
+    /// The size in bytes.
+    pub length: u32,
+    /// The key of a region that holds it.
+    pub lkey: u32,
+}
+
+/// A request to bind a window: `ib_bind_wr_t` without its region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BindRequest {
+    /// Returned in the completion.
+    pub wr_id: u64,
+    /// `FENCE` and `SIGNALED` apply.
+    pub flags: SendFlags,
+    /// What peers may do through the window.
+    pub access: Access,
+    /// The window's present key.
+    pub current_rkey: u32,
+    /// The range to expose; an empty one unbinds the window.
+    pub segment: Segment,
+}

@@ -1,0 +1,148 @@
+//! Work requests and their completions.
+
+use super::CompletionStatus;
+
+bitflags::bitflags! {
+    /// Options of a send (`IB_SEND_OPT_`). `IMMEDIATE` and `INLINE` follow from the request and its payload instead.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct SendFlags: u32 {
+        const FENCE = 1 << 1;
+        const SIGNALED = 1 << 2;
+        const SOLICITED = 1 << 3;
+        const TX_IP_CSUM = 1 << 6;
+        const TX_TCP_UDP_CSUM = 1 << 7;
+    }
+}
+
+/// A place in a peer's registered memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteAddress {
+    /// The address in the peer's region.
+    pub address: u64,
+    /// The key of the region or window.
+    pub rkey: u32,
+}
+
+/// What a request on the send queue does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    /// Sends the payload to a posted receive.
+    Send {
+        /// A value for the peer's completion.
+        immediate: Option<u32>,
+    },
+    /// Writes the payload to the peer's memory.
+    RdmaWrite {
+        /// Where to write.
+        remote: RemoteAddress,
+        /// A value for the peer's completion. It consumes a receive.
+        immediate: Option<u32>,
+    },
+    /// Reads the peer's memory into the payload.
+    RdmaRead {
+        /// Where to read.
+        remote: RemoteAddress,
+    },
+    /// Replaces 8 bytes if they have a given value. The payload gets the old value.
+    CompareSwap {
+        /// Which 8 bytes; they must be aligned.
+        remote: RemoteAddress,
+        /// The value expected (`atomic1`).
+        compare: u64,
+        /// The value to store (`atomic2`).
+        swap: u64,
+    },
+    /// Adds to 8 bytes. The payload gets the old value.
+    FetchAdd {
+        /// Which 8 bytes; they must be aligned.
+        remote: RemoteAddress,
+        /// The value to add (`atomic1`).
+        add: u64,
+    },
+}
+
+/// A request for the send queue: `ib_send_wr_t` without its payload and datagram address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SendRequest {
+    /// Returned in the completion.
+    pub wr_id: u64,
+    /// What to do.
+    pub operation: Operation,
+    /// How to do it.
+    pub flags: SendFlags,
+}
+
+/// The QP that a datagram goes to. An address vector gives its port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DatagramTarget {
+    /// The QP number; 0xFFFFFF for multicast.
+    pub remote_qp: u32,
+    /// The Q_Key. With the top bit set, the sending QP's own is used.
+    pub remote_qkey: u32,
+    /// The partition, for a send on QP1.
+    pub pkey_index: u16,
+}
+
+named_enum! {
+    /// `ib_wc_type_t`.
+    pub enum CompletionType: u32 {
+        Send = 0 => "IB_WC_SEND",
+        RdmaWrite = 1 => "IB_WC_RDMA_WRITE",
+        RdmaRead = 2 => "IB_WC_RDMA_READ",
+        CompareSwap = 3 => "IB_WC_COMPARE_SWAP",
+        FetchAdd = 4 => "IB_WC_FETCH_ADD",
+        MwBind = 5 => "IB_WC_MW_BIND",
+        Unknown = 7 => "IB_WC_UNKNOWN",
+        Recv = 128 => "IB_WC_RECV",
+        RecvRdmaWrite = 129 => "IB_WC_RECV_RDMA_WRITE",
+    }
+}
+
+/// Where a received datagram came from. All zero in any other completion.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct DatagramSource {
+    /// The sender's QP number.
+    pub remote_qp: u32,
+    /// The sender's LID.
+    pub remote_lid: u16,
+    /// The partition, for a receive on QP1.
+    pub pkey_index: u16,
+    /// The service level.
+    pub remote_sl: u8,
+    /// The low bits of the destination LID.
+    pub path_bits: u8,
+    /// Whether the first 40 bytes of the buffer hold a global route header.
+    pub grh_valid: bool,
+    /// Whether this is a trap from the local agent, to be passed to the subnet manager.
+    pub forward: bool,
+}
+
+/// The end of a work request: `ib_wc_t`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WorkCompletion {
+    /// The request's identifier.
+    pub wr_id: u64,
+    /// The kind of request.
+    pub kind: CompletionType,
+    /// How it ended.
+    pub status: CompletionStatus,
+    /// The bytes transferred. For a datagram this includes 40 for the global route header.
+    pub length: u32,
+    /// The sender's immediate value.
+    pub immediate: Option<u32>,
+    /// The sender of a datagram.
+    pub source: DatagramSource,
+    /// The adapter's own detail code.
+    pub vendor_specific: u64,
+}
+
+/// Which completion is to raise a CQ's next notification.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notify {
+    /// The next one.
+    Next,
+    /// The next failure, or receive whose sender asked for an event.
+    Solicited,
+    /// The one that brings the queue to this many entries.
+    Count(u32),
+}
