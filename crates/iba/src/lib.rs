@@ -8,6 +8,9 @@
 mod named_enum;
 
 mod ids;
+pub mod mad;
+pub mod packet;
 pub mod verbs;
+pub mod wire;
 
 pub use ids::{Gid, Guid, PortNumber};

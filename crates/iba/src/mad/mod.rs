@@ -1,0 +1,269 @@
+//! Management datagrams (chapters 13 to 16).
+//!
+//! A datagram is a [`Mad`]. Each class has a layout of the same size, which [`Mad::view`] lays over it.
+
+pub mod perf;
+pub mod rmpp;
+pub mod sa;
+pub mod smp;
+
+use crate::Gid;
+use crate::wire::{Be16, Be32, Be64, bit_fields, layouts, open_enum};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+/// The size of every management datagram.
+pub const MAD_SIZE: usize = 256;
+/// The only base version.
+pub const BASE_VERSION: u8 = 1;
+/// The Q_Key of QP1.
+pub const GSI_QKEY: u32 = 0x8001_0000;
+
+open_enum! {
+    /// A management class.
+    pub struct Class(u8) {
+        SUBNET = 0x01,
+        SUBNET_ADMINISTRATION = 0x03,
+        PERFORMANCE = 0x04,
+        BASEBOARD = 0x05,
+        DEVICE = 0x06,
+        CONNECTION = 0x07,
+        SUBNET_DIRECTED = 0x81,
+    }
+}
+
+impl Class {
+    /// Whether the class travels on QP0.
+    pub const fn is_subnet(self) -> bool {
+        matches!(self, Self::SUBNET | Self::SUBNET_DIRECTED)
+    }
+
+    /// Whether this is a vendor class with no OUI and no RMPP header.
+    pub const fn is_low_vendor(self) -> bool {
+        matches!(self.0, 0x09..=0x0f)
+    }
+
+    /// Whether this is a vendor class with an RMPP header and an OUI.
+    pub const fn is_high_vendor(self) -> bool {
+        matches!(self.0, 0x30..=0x4f)
+    }
+}
+
+open_enum! {
+    /// A management method, with its response bit.
+    pub struct Method(u8) {
+        GET = 0x01,
+        SET = 0x02,
+        SEND = 0x03,
+        TRAP = 0x05,
+        REPORT = 0x06,
+        TRAP_REPRESS = 0x07,
+        GET_TABLE = 0x12,
+        GET_TRACE_TABLE = 0x13,
+        GET_MULTI = 0x14,
+        DELETE = 0x15,
+        GET_RESPONSE = 0x81,
+        REPORT_RESPONSE = 0x86,
+        GET_TABLE_RESPONSE = 0x92,
+        GET_MULTI_RESPONSE = 0x94,
+        DELETE_RESPONSE = 0x95,
+    }
+}
+
+impl Method {
+    /// The bit that marks a response.
+    pub const RESPONSE_BIT: u8 = 0x80;
+
+    /// Whether this answers a request. TrapRepress does, though its response bit is clear.
+    pub const fn is_response(self) -> bool {
+        self.0 & Self::RESPONSE_BIT != 0 || matches!(self, Self::TRAP_REPRESS)
+    }
+
+    /// The method that answers this one.
+    #[must_use]
+    pub const fn response(self) -> Self {
+        match self {
+            Self::SET => Self::GET_RESPONSE,
+            Self::TRAP => Self::TRAP_REPRESS,
+            Self::GET_TRACE_TABLE => Self::GET_TABLE_RESPONSE,
+            _ => Self(self.0 | Self::RESPONSE_BIT),
+        }
+    }
+}
+
+/// The values of [`Header::status`] that all classes share.
+pub mod status {
+    pub const SUCCESS: u16 = 0;
+    /// A bit: the request was discarded and may be sent again.
+    pub const BUSY: u16 = 0x0001;
+    /// A bit: the answer is a ClassPortInfo that names another agent.
+    pub const REDIRECT: u16 = 0x0002;
+    pub const BAD_VERSION: u16 = 0x0004;
+    pub const UNSUPPORTED_METHOD: u16 = 0x0008;
+    /// The method is not supported for this attribute.
+    pub const UNSUPPORTED_ATTRIBUTE: u16 = 0x000c;
+    /// A field of the attribute, or its modifier, is invalid.
+    pub const INVALID_FIELD: u16 = 0x001c;
+}
+
+layouts! {
+    /// The header that every datagram begins with.
+    pub struct Header: 24 {
+        pub base_version: u8,
+        pub class: Class,
+        pub class_version: u8,
+        pub method: Method,
+        /// In a directed-route SMP the top bit is the direction.
+        pub status: Be16,
+        /// In a directed-route SMP, the hop pointer and the hop count.
+        pub class_specific: [u8; 2],
+        pub transaction_id: Be64,
+        pub attribute_id: Be16,
+        pub reserved: Be16,
+        pub attribute_modifier: Be32,
+    }
+
+    /// A datagram of any class.
+    pub struct Mad: 256 {
+        pub header: Header,
+        pub data: [u8; 232],
+    }
+
+    /// What an agent supports, and where its requests and traps should go.
+    pub struct ClassPortInfo: 72 {
+        pub base_version: u8,
+        pub class_version: u8,
+        pub capability_mask: Be16,
+        mask2_response_time: Be32,
+        pub redirect: Destination,
+        pub trap: Destination,
+    }
+
+    /// An address in a [`ClassPortInfo`].
+    pub struct Destination: 32 {
+        pub gid: Gid,
+        pub class_level_flow: Be32,
+        pub lid: Be16,
+        pub pkey: Be16,
+        pub qp: Be32,
+        pub qkey: Be32,
+    }
+}
+
+impl Header {
+    /// The header of a request, with transaction ID and modifier 0.
+    pub fn new(class: Class, class_version: u8, method: Method, attribute_id: u16) -> Self {
+        let attribute_id = attribute_id.into();
+        Self {
+            base_version: BASE_VERSION,
+            class,
+            class_version,
+            method,
+            attribute_id,
+            ..Self::default()
+        }
+    }
+
+    /// Turns a request's header into its response's. A directed-route SMP is turned around.
+    pub fn respond(&mut self, status: u16) {
+        let direction = if self.class == Class::SUBNET_DIRECTED { smp::RETURNING } else { 0 };
+        self.method = self.method.response();
+        self.status.set(status | direction);
+    }
+
+    /// The status, without the direction bit of a directed-route SMP.
+    pub fn status_code(&self) -> u16 {
+        let direction = if self.class == Class::SUBNET_DIRECTED { smp::RETURNING } else { 0 };
+        self.status.get() & !direction
+    }
+}
+
+/// The layout of a whole datagram of some class.
+pub trait View: FromBytes + IntoBytes + Immutable + KnownLayout + Unaligned {}
+
+impl View for smp::Smp {}
+impl View for perf::PerfMad {}
+impl View for rmpp::RmppMad {}
+impl View for sa::SaMad {}
+
+impl Mad {
+    /// The same bytes in a class's layout.
+    pub fn view<T: View>(&self) -> &T {
+        overlay::<T, MAD_SIZE>(zerocopy::transmute_ref!(self))
+    }
+
+    /// The same bytes in a class's layout.
+    pub fn view_mut<T: View>(&mut self) -> &mut T {
+        overlay_mut::<T, MAD_SIZE>(zerocopy::transmute_mut!(self))
+    }
+}
+
+/// The start of `bytes` as a `T`. Does not compile if a `T` would not fit.
+pub fn overlay<T: FromBytes + Immutable + KnownLayout + Unaligned, const N: usize>(
+    bytes: &[u8; N],
+) -> &T {
+    const { assert!(size_of::<T>() <= N) };
+    T::ref_from_prefix(bytes)
+        .map_or_else(|_| unreachable!("the size is checked above"), |(value, _)| value)
+}
+
+/// The start of `bytes` as a `T`. Does not compile if a `T` would not fit.
+pub fn overlay_mut<T: FromBytes + IntoBytes + KnownLayout + Unaligned, const N: usize>(
+    bytes: &mut [u8; N],
+) -> &mut T {
+    const { assert!(size_of::<T>() <= N) };
+    T::mut_from_prefix(bytes)
+        .map_or_else(|_| unreachable!("the size is checked above"), |(value, _)| value)
+}
+
+/// An attribute with its ID within its class.
+pub trait Attribute: FromBytes + IntoBytes + Immutable + KnownLayout + Unaligned + Copy {
+    /// The value of [`Header::attribute_id`].
+    const ID: u16;
+}
+
+macro_rules! attributes {
+    ($($name:ty = $id:literal,)*) => {$(
+        impl $crate::mad::Attribute for $name {
+            const ID: u16 = $id;
+        }
+    )*};
+}
+pub(crate) use attributes;
+
+attributes! {
+    ClassPortInfo = 0x0001,
+}
+
+impl ClassPortInfo {
+    bit_fields! {
+        /// The agent answers within 4.096 microseconds times two to this power.
+        response_time, set_response_time: u8 = mask2_response_time[4:0];
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_directed_response_has_the_direction_bit() {
+        for (class, wire_status) in [(Class::SUBNET, 0x001c), (Class::SUBNET_DIRECTED, 0x801c)] {
+            let mut header = Header::new(class, 1, Method::SET, 0x15);
+            header.respond(status::INVALID_FIELD);
+            assert_eq!((header.method, header.status.get()), (Method::GET_RESPONSE, wire_status));
+            assert_eq!(header.status_code(), status::INVALID_FIELD);
+        }
+    }
+
+    #[test]
+    fn each_class_finds_its_data_at_the_specified_offset() {
+        let mut mad = Mad::default();
+        mad.as_mut_bytes().iter_mut().zip(0..=255).for_each(|(byte, offset)| *byte = offset);
+        let smp = mad.view::<smp::Smp>();
+        assert_eq!((smp.hop_pointer(), smp.hop_count()), (6, 7));
+        assert_eq!((smp.data[0], smp.initial_path[0], smp.return_path[0]), (64, 128, 192));
+        assert_eq!(mad.view::<perf::PerfMad>().data[0], 64);
+        assert_eq!(mad.view::<rmpp::RmppMad>().data[0], 36);
+        assert_eq!(mad.view::<sa::SaMad>().data[0], 56);
+    }
+}

@@ -1,0 +1,198 @@
+//! The layout of each header.
+
+use super::{Opcode, Psn};
+use crate::Gid;
+use crate::wire::{Be16, Be32, Be64, bit_fields, layouts};
+
+layouts! {
+    /// The local route header.
+    pub struct Lrh: 8 {
+        lane_version: u8,
+        level_next: u8,
+        pub dlid: Be16,
+        length: Be16,
+        pub slid: Be16,
+    }
+
+    /// The global route header.
+    pub struct Grh: 40 {
+        pub version_class_flow: Be32,
+        /// The bytes that follow, through the invariant CRC.
+        pub payload_length: Be16,
+        pub next_header: u8,
+        pub hop_limit: u8,
+        pub sgid: Gid,
+        pub dgid: Gid,
+    }
+
+    /// The base transport header.
+    pub struct Bth: 12 {
+        pub opcode: Opcode,
+        flags: u8,
+        pub pkey: Be16,
+        destination: Be32,
+        sequence: Be32,
+    }
+
+    /// The datagram extended transport header.
+    pub struct Deth: 8 {
+        pub qkey: Be32,
+        source: Be32,
+    }
+
+    /// The RDMA extended transport header.
+    pub struct Reth: 16 {
+        pub address: Be64,
+        pub rkey: Be32,
+        pub length: Be32,
+    }
+
+    /// The atomic extended transport header.
+    pub struct AtomicEth: 28 {
+        pub address: Be64,
+        pub rkey: Be32,
+        pub swap_or_add: Be64,
+        pub compare: Be64,
+    }
+
+    /// The acknowledge extended transport header.
+    pub struct Aeth: 4 {
+        word: Be32,
+    }
+}
+
+impl Lrh {
+    const NEXT_BTH: u8 = 2;
+    const NEXT_GRH: u8 = 3;
+
+    /// A header on lane 0. `global` says that a GRH follows.
+    #[inline]
+    pub fn new(dlid: u16, slid: u16, service_level: u8, global: bool) -> Self {
+        let mut lrh = Self { dlid: dlid.into(), slid: slid.into(), ..Self::default() };
+        lrh.set_service_level(service_level);
+        lrh.set_next_header(if global { Self::NEXT_GRH } else { Self::NEXT_BTH });
+        lrh
+    }
+
+    /// Whether a GRH follows.
+    #[inline]
+    pub fn is_global(&self) -> bool {
+        self.next_header() == Self::NEXT_GRH
+    }
+
+    bit_fields! {
+        /// The virtual lane.
+        lane, set_lane: u8 = lane_version[7:4];
+        /// The service level.
+        service_level, set_service_level: u8 = level_next[7:4];
+        /// The kind of header that follows.
+        next_header, set_next_header: u8 = level_next[1:0];
+        /// The four-byte words from this header through the invariant CRC.
+        packet_words, set_packet_words: u16 = length[10:0];
+    }
+}
+
+impl Grh {
+    /// A header that a BTH follows, with traffic class, flow label and hop limit 0.
+    pub fn new(sgid: Gid, dgid: Gid) -> Self {
+        Self {
+            version_class_flow: Be32::new(6 << 28),
+            next_header: 0x1b,
+            sgid,
+            dgid,
+            ..Self::default()
+        }
+    }
+
+    bit_fields! {
+        /// The traffic class.
+        traffic_class, set_traffic_class: u8 = version_class_flow[27:20];
+        /// The flow label.
+        flow_label, set_flow_label: u32 = version_class_flow[19:0];
+    }
+}
+
+impl Bth {
+    /// A header with every flag clear.
+    #[inline]
+    pub fn new(opcode: Opcode, pkey: u16, destination_qp: u32, psn: Psn) -> Self {
+        let mut bth =
+            Self { opcode, pkey: pkey.into(), sequence: psn.get().into(), ..Self::default() };
+        bth.set_destination_qp(destination_qp);
+        bth
+    }
+
+    /// The packet sequence number.
+    #[inline]
+    pub fn psn(&self) -> Psn {
+        Psn::new(self.sequence.get())
+    }
+
+    bit_fields! {
+        /// 1 asks for a solicited event at the responder.
+        solicited, set_solicited: u8 = flags[7:7];
+        /// 1 says that the sender is in the Migrated state.
+        migrated, set_migrated: u8 = flags[6:6];
+        /// The bytes that pad the payload to a multiple of four.
+        pad_count, set_pad_count: u8 = flags[5:4];
+        /// The byte that the invariant CRC leaves out.
+        variant_bits, set_variant_bits: u8 = destination[31:24];
+        /// The QP that the packet is for.
+        destination_qp, set_destination_qp: u32 = destination[23:0];
+        /// 1 asks the responder to acknowledge this packet.
+        ack_request, set_ack_request: u8 = sequence[31:31];
+    }
+}
+
+impl Deth {
+    bit_fields! {
+        /// The QP that sent the datagram.
+        source_qp, set_source_qp: u32 = source[23:0];
+    }
+}
+
+/// What an acknowledgement says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Syndrome {
+    /// Success, with no credit count.
+    Ack,
+    /// No receive was posted. Holds the five-bit code of the time to wait.
+    ReceiverNotReady(u8),
+    Nak(Nak),
+}
+
+/// Why a responder refused a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Nak {
+    Sequence = 0,
+    InvalidRequest = 1,
+    RemoteAccess = 2,
+    RemoteOperation = 3,
+}
+
+impl Aeth {
+    /// An acknowledgement from a responder that has finished `messages` requests.
+    #[inline]
+    pub fn new(syndrome: Syndrome, messages: u32) -> Self {
+        let code = match syndrome {
+            Syndrome::Ack => 0x1f,
+            Syndrome::ReceiverNotReady(timer) => 0x20 | (timer & 0x1f),
+            Syndrome::Nak(nak) => 0x60 | nak as u8,
+        };
+        Self { word: Be32::new(u32::from(code) << 24 | (messages & 0x00ff_ffff)) }
+    }
+
+    /// `None` for a reserved code.
+    #[inline]
+    pub fn syndrome(&self) -> Option<Syndrome> {
+        match (self.word.get() >> 24) as u8 {
+            0x00..=0x1f => Some(Syndrome::Ack),
+            code @ 0x20..=0x3f => Some(Syndrome::ReceiverNotReady(code & 0x1f)),
+            0x60 => Some(Syndrome::Nak(Nak::Sequence)),
+            0x61 => Some(Syndrome::Nak(Nak::InvalidRequest)),
+            0x62 => Some(Syndrome::Nak(Nak::RemoteAccess)),
+            0x63 => Some(Syndrome::Nak(Nak::RemoteOperation)),
+            _ => None,
+        }
+    }
+}
