@@ -1,0 +1,184 @@
+//! Builds kernel code for Windows on a host that has no WDK.
+//!
+//! That takes patched build dependencies, and a patch rewrites the lock file. So the build runs in
+//! `target/cross`, a copy of the root manifest with links to the sources beside it.
+
+use std::fs::File;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use xshell::{Cmd, Shell, cmd};
+
+use crate::toolchain::{TARGET, Toolchain};
+use crate::{bindings, files};
+
+/// What the staged workspace links to.
+const SOURCES: [&str; 6] = ["build.rs", "complib-kmode", "crates", "debugger", "driver", "inf"];
+
+/// The build dependencies that `cross/stand_in.rs` replaces, with versions that their users accept.
+const STAND_INS: [(&str, &str); 3] =
+    [("wdk-build", "0.6.0"), ("tracing", "0.1.99"), ("tracing-subscriber", "0.3.99")];
+
+/// The import lists, from the top of the checkout.
+const IMPORT_LISTS: [&str; 2] = ["driver/ntoskrnl.def", "crates/xtask/cross/wdfldr.def"];
+
+/// The source of `FxDriverEntry`, from the top of the checkout.
+pub const ENTRY_STUB: &str = "crates/xtask/cross/entry.rs";
+
+/// `wdk-build`'s options for a KMDF driver, and `/RELEASE` for the checksum that the kernel checks.
+const LINK_OPTIONS: [&str; 10] = [
+    "/DRIVER",
+    "/NODEFAULTLIB",
+    "/SUBSYSTEM:NATIVE",
+    "/ENTRY:FxDriverEntry",
+    "/NXCOMPAT",
+    "/DYNAMICBASE",
+    "/INTEGRITYCHECK",
+    "/MANIFEST:NO",
+    "/OPT:REF,ICF",
+    "/RELEASE",
+];
+
+/// The staged workspace, up to date and locked against other runs of xtask.
+pub struct Cross {
+    sh: Shell,
+    folder: PathBuf,
+    toolchain: Toolchain,
+    _lock: File,
+}
+
+impl Cross {
+    /// Brings `target/cross` up to date, touching only what has changed.
+    pub fn stage() -> Result<Self> {
+        ensure!(cfg!(unix), "on Windows, build the driver with the WDK: run `cargo make`");
+        let folder = files::target("cross");
+        let _lock = files::lock(&folder.join("lock"))?;
+        let sh = Shell::new()?;
+        sh.change_dir(&folder);
+        let cross = Self { toolchain: Toolchain::find(&sh)?, sh, folder, _lock };
+        cross.stage_manifests()?;
+        bindings::stage(&cross.sh, &cross.folder.join("bindings"))?;
+        cross.stage_config()?;
+        Ok(cross)
+    }
+
+    /// Builds the driver `package`, and returns the path of its image. The PDB is beside that.
+    pub fn build(&self, package: &str, profile: &str) -> Result<PathBuf> {
+        let inputs = self.link_inputs()?;
+        let arguments = (LINK_OPTIONS.into_iter().map(String::from).chain(inputs))
+            .map(|argument| format!("-Clink-arg={argument}"));
+        self.cargo("rustc", package, profile).arg("--").args(arguments).run()?;
+        let image = format!("target/{TARGET}/{profile}/{}.dll", package.replace('-', "_"));
+        Ok(self.folder.join(image))
+    }
+
+    /// Runs clippy on the driver `package` and on every workspace crate that it uses.
+    pub fn clippy(&self, package: &str) -> Result<()> {
+        Ok(self.cargo("clippy", package, "checked").args(["--", "-Dwarnings"]).run()?)
+    }
+
+    /// Compiles the entry stub with `compiler`, which is rustc or clippy's driver.
+    pub fn compile_entry_stub(&self, compiler: &str, object: &Path) -> Result<()> {
+        let sysroot = &self.toolchain.sysroot;
+        cmd!(self.sh, "{compiler} {ENTRY_STUB} --edition=2024 --crate-type=lib --emit=obj")
+            .args(["-O", "-Cpanic=abort", "-Dwarnings", "--target", TARGET])
+            .args([Path::new("--sysroot"), sysroot, Path::new("-o"), object])
+            .quiet()
+            .run()?;
+        Ok(())
+    }
+
+    fn cargo(&self, command: &str, package: &str, profile: &str) -> Cmd<'_> {
+        cmd!(self.sh, "cargo {command} --package {package} --lib --profile {profile}")
+            .args(["--target", TARGET, "--target-dir", "target"])
+            // These would replace the staged flags, and are meant for the host.
+            .env_remove("RUSTFLAGS")
+            .env_remove("CARGO_ENCODED_RUSTFLAGS")
+            .quiet()
+    }
+
+    fn stage_manifests(&self) -> Result<()> {
+        #[cfg(unix)]
+        for name in SOURCES.into_iter().filter(|name| !self.folder.join(name).is_symlink()) {
+            std::os::unix::fs::symlink(Path::new("../..").join(name), self.folder.join(name))?;
+        }
+        let mut manifest = self.sh.read_file(files::root().join("Cargo.toml"))?;
+        manifest += "\n[patch.crates-io]\n";
+        for (name, version) in STAND_INS {
+            manifest += &format!("{name} = {{ path = \"stand-ins/{name}\" }}\n");
+            let stand_in = format!(
+                r#"[package]
+name = "{name}"
+version = "{version}"
+edition = "2024"
+
+[lib]
+path = "../../crates/xtask/cross/stand_in.rs"
+
+[features]
+env-filter = []
+nightly = []
+"#
+            );
+            files::update(&self.folder.join(format!("stand-ins/{name}/Cargo.toml")), stand_in)?;
+        }
+        files::update(&self.folder.join("Cargo.toml"), manifest)?;
+
+        let lock_file = files::root().join("Cargo.lock");
+        if files::copy(&lock_file, &self.folder.join("Cargo.lock.original"))? {
+            // Cargo prefers a locked release to a patch of another version, so unlock those.
+            let is_patched = |entry: &&str| {
+                STAND_INS.iter().any(|(name, _)| entry.contains(&format!("name = \"{name}\"\n")))
+            };
+            let locked = self.sh.read_file(lock_file)?;
+            let kept: Vec<_> = locked.split("\n\n").filter(|entry| !is_patched(entry)).collect();
+            files::update(&self.folder.join("Cargo.lock"), kept.join("\n\n"))?;
+        }
+        Ok(())
+    }
+
+    /// The two tables named for `links` keys replace the build scripts of `wdk-sys` and `wdk`.
+    fn stage_config(&self) -> Result<()> {
+        let Toolchain { sysroot, linker } = &self.toolchain;
+        let bindings = self.folder.join("bindings");
+        let config = format!(
+            r#"[target.{TARGET}]
+linker = {linker:?}
+rustflags = ["--sysroot", {sysroot:?}]
+
+[target.{TARGET}.wdk]
+rustc-cfg = ['driver_model__driver_type="KMDF"']
+rustc-env = {{ OUT_DIR = {bindings:?} }}
+
+[target.{TARGET}.wdk-sys]
+rustc-cfg = ['driver_model__driver_type="KMDF"']
+"#
+        );
+        files::update(&self.folder.join(".cargo/config.toml"), config)?;
+        Ok(())
+    }
+
+    /// Makes the import libraries and the entry stub. Each is named for its source's contents,
+    /// so that a change reaches cargo as a new link argument.
+    fn link_inputs(&self) -> Result<Vec<String>> {
+        let mut inputs = Vec::new();
+        for source in IMPORT_LISTS.into_iter().chain([ENTRY_STUB]) {
+            let contents = self.sh.read_file(source)?;
+            let digest = BuildHasherDefault::<DefaultHasher>::new().hash_one(contents);
+            let extension = if source == ENTRY_STUB { "obj" } else { "lib" };
+            let input = self.sh.create_dir("link")?.join(format!("{digest:016x}.{extension}"));
+            let linker = &self.toolchain.linker;
+            match source {
+                _ if input.exists() => {}
+                ENTRY_STUB => self.compile_entry_stub("rustc", &input)?,
+                _ => cmd!(self.sh, "{linker} -flavor link /lib /machine:x64 /def:{source}")
+                    .arg(format!("/out:{}", input.display()))
+                    .quiet()
+                    .run()?,
+            }
+            inputs.push(input.display().to_string());
+        }
+        Ok(inputs)
+    }
+}
