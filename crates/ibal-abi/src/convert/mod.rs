@@ -1,0 +1,13 @@
+//! Conversions between raw structures and the typed values of [`iba::verbs`].
+
+mod adapter;
+mod memory;
+mod qp;
+mod route;
+mod work;
+
+use iba::verbs::{Access, Status};
+
+fn access(bits: u32) -> Result<Access, Status> {
+    Access::from_bits(bits).ok_or(Status::InvalidPermission)
+}

@@ -1,0 +1,107 @@
+//! The ioctls of `\\.\ibal`, byte for byte as WinOFED 3.2 defines them, shared by the driver and its callers.
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | [`request`] | A marker type per ioctl, with its input and output |
+//! | [`raw`] | The C structures that they embed |
+//! | [`attr_block`] | The variable-length description of an adapter |
+//! | [`ntstatus`] | How a request as a whole ends |
+//!
+//! A raw structure converts to its typed value in [`iba::verbs`] with `TryFrom<&Raw>`, which validates it
+//! and fails with the status that the verb reports. The way back is `From<&Typed>`, which leaves handles,
+//! pointers and padding zero.
+//!
+//! ```
+//! use iba::verbs::{AvAttr, Status};
+//! use ibal_abi::raw;
+//!
+//! let route = raw::AvAttr { port_num: 1, dlid: 7.into(), ..Default::default() };
+//! assert_eq!(AvAttr::try_from(&route)?.dlid, 7);
+//! assert_eq!(AvAttr::try_from(&raw::AvAttr { port_num: 0, ..route }), Err(Status::InvalidPort));
+//! # Ok::<(), Status>(())
+//! ```
+
+#![no_std]
+#![forbid(unsafe_code)]
+
+pub mod attr_block;
+mod convert;
+mod macros;
+pub mod ntstatus;
+pub mod raw;
+pub mod request;
+
+use iba::verbs::Status;
+pub use zerocopy::big_endian::{U16 as Be16, U32 as Be32, U64 as Be64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+/// The path that programs open.
+pub const DEVICE_PATH: &str = r"\\.\ibal";
+
+/// The version that [`request::Bind`] must carry.
+pub const VERSION: u32 = 13;
+
+/// A C `boolean_t`: any value but 0 is true.
+pub type Bool32 = u32;
+
+/// A value whose bytes can cross the boundary between a process and the kernel.
+pub trait Plain:
+    FromBytes + IntoBytes + Immutable + KnownLayout + Copy + Default + 'static
+{
+}
+
+impl<T: FromBytes + IntoBytes + Immutable + KnownLayout + Copy + Default + 'static> Plain for T {}
+
+/// An ioctl. One of variable length gives the fixed heads of its buffers here.
+pub trait Request {
+    /// The control code.
+    const CODE: u32;
+    /// The original's name, without `UAL_`.
+    const NAME: &'static str;
+    /// What the caller sends, or `()`.
+    type Input: Plain;
+    /// What the driver answers, or `()`.
+    type Output: Plain;
+}
+
+/// An output that carries its verb's `ib_api_status_t`.
+pub trait HasStatus: Plain {
+    /// The `status` field.
+    fn raw_status(&self) -> u32;
+
+    /// Sets the `status` field.
+    fn set_raw_status(&mut self, status: u32);
+
+    /// How the verb ended.
+    #[inline]
+    fn status(&self) -> Result<(), Status> {
+        Status::result_of(self.raw_status())
+    }
+
+    /// Records how the verb ended.
+    #[inline]
+    fn set_status(&mut self, result: Result<(), Status>) {
+        self.set_raw_status(Status::code_of(&result));
+    }
+
+    /// The output of a verb that failed: all zeros but for the status.
+    fn failed(status: Status) -> Self {
+        let mut output = Self::default();
+        output.set_status(Err(status));
+        output
+    }
+}
+
+/// A member of a C union, whose bytes start `union`.
+fn read_member<T: Plain, const N: usize>(union: &[u8; N]) -> T {
+    const { assert!(size_of::<T>() <= N) };
+    T::read_from_prefix(union).map(|(member, _)| member).unwrap_or_default()
+}
+
+/// The bytes of a C union that holds `member`.
+fn union_of<T: Plain, const N: usize>(member: &T) -> [u8; N] {
+    const { assert!(size_of::<T>() <= N) };
+    let mut union = [0; N];
+    union[..size_of::<T>()].copy_from_slice(member.as_bytes());
+    union
+}

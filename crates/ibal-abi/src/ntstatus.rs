@@ -1,0 +1,48 @@
+//! The `NTSTATUS` values that end a request.
+//!
+//! They judge the request as a whole. A verb that fails still ends with [`SUCCESS`], and has its own status
+//! in the output.
+
+macro_rules! statuses {
+    ($($name:ident = $value:literal,)*) => {
+        $(
+            #[doc = concat!("`STATUS_", stringify!($name), "`.")]
+            pub const $name: i32 = u32::cast_signed($value);
+        )*
+
+        /// The Windows name of one of this module's values.
+        pub const fn name(status: i32) -> Option<&'static str> {
+            match status {
+                $($name => Some(concat!("STATUS_", stringify!($name))),)*
+                _ => None,
+            }
+        }
+    };
+}
+
+statuses! {
+    SUCCESS = 0,
+    PENDING = 0x103,
+    BUFFER_OVERFLOW = 0x8000_0005,
+    DEVICE_BUSY = 0x8000_0011,
+    UNSUCCESSFUL = 0xC000_0001,
+    ACCESS_VIOLATION = 0xC000_0005,
+    INVALID_HANDLE = 0xC000_0008,
+    INVALID_PARAMETER = 0xC000_000D,
+    NO_SUCH_DEVICE = 0xC000_000E,
+    INVALID_DEVICE_REQUEST = 0xC000_0010,
+    NO_MEMORY = 0xC000_0017,
+    ACCESS_DENIED = 0xC000_0022,
+    BUFFER_TOO_SMALL = 0xC000_0023,
+    OBJECT_NAME_NOT_FOUND = 0xC000_0034,
+    OBJECT_NAME_COLLISION = 0xC000_0035,
+    QUOTA_EXCEEDED = 0xC000_0044,
+    DELETE_PENDING = 0xC000_0056,
+    INSUFFICIENT_RESOURCES = 0xC000_009A,
+    DEVICE_NOT_READY = 0xC000_00A3,
+    NOT_SUPPORTED = 0xC000_00BB,
+    CANCELLED = 0xC000_0120,
+    INVALID_DEVICE_STATE = 0xC000_0184,
+    NOT_FOUND = 0xC000_0225,
+    DEVICE_REMOVED = 0xC000_02B6,
+}

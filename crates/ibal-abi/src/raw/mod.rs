@@ -1,0 +1,11 @@
+//! The C structures that requests embed, under their original field names.
+//!
+//! Pointer fields are `u64`. Those whose names start with `h_` carry handles in an ioctl.
+
+mod adapter;
+mod objects;
+mod work;
+
+pub use adapter::*;
+pub use objects::*;
+pub use work::*;

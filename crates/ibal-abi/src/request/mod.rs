@@ -1,0 +1,33 @@
+//! One marker type per ioctl, with the layouts of its input and output.
+
+mod adapter;
+mod children;
+mod memory;
+mod queues;
+mod session;
+mod work;
+
+pub use adapter::*;
+pub use children::*;
+pub use memory::*;
+pub use queues::*;
+pub use session::*;
+pub use work::*;
+
+use crate::{has_status, layout, raw};
+
+layout! {
+    /// Output of the requests that answer with a status alone.
+    pub struct StatusOut[4] {
+        0 status: u32,
+    }
+
+    /// Output of the requests that answer with a status and vendor data.
+    pub struct VendorStatusOut[32] {
+        0 umv_buf: raw::UmvBuf,
+        24 status: u32,
+        28 _pad28: [u8; 4],
+    }
+}
+
+has_status!(StatusOut, VendorStatusOut);
