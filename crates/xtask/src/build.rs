@@ -8,6 +8,9 @@ use xshell::{Shell, cmd};
 use crate::cross::Cross;
 use crate::{files, inf};
 
+/// The environment variable that tells tests, tools and benchmarks which driver to load.
+pub const DRIVER_VARIABLE: &str = "IBBUS_SYS";
+
 /// The two builds of the driver.
 #[derive(Clone, Copy)]
 pub enum Flavour {
@@ -17,14 +20,32 @@ pub enum Flavour {
     Checked,
 }
 
+impl Flavour {
+    /// The cargo profile.
+    pub fn profile(self) -> &'static str {
+        match self {
+            Self::Release => "release",
+            Self::Checked => "checked",
+        }
+    }
+}
+
+/// Builds the driver's package and the testbed's library.
+pub fn all(sh: &Shell, flavour: Flavour) -> Result<()> {
+    let driver = driver(sh, flavour)?;
+    testbed_library(sh)?;
+    println!("{}", driver.display());
+    Ok(())
+}
+
 /// Builds the driver's package, and returns the path of `ibbus.sys` in it.
 pub fn driver(sh: &Shell, flavour: Flavour) -> Result<PathBuf> {
-    let (profile, package) = match flavour {
-        Flavour::Release => ("release", files::target("package")),
-        Flavour::Checked => ("checked", files::target("package-checked")),
-    };
+    let package = files::target(match flavour {
+        Flavour::Release => "package",
+        Flavour::Checked => "package-checked",
+    });
     let cross = Cross::stage()?;
-    let image = cross.build("ibbus", profile)?;
+    let image = cross.build("ibbus", flavour.profile())?;
     let driver = package.join("ibbus.sys");
     files::copy(&image, &driver)?;
     files::copy(&image.with_extension("pdb"), &driver.with_extension("pdb"))?;
@@ -34,10 +55,13 @@ pub fn driver(sh: &Shell, flavour: Flavour) -> Result<PathBuf> {
 
 /// Builds `libtestbed.so`, and puts it with its header in `target/testbed`.
 pub fn testbed_library(sh: &Shell) -> Result<()> {
-    let Ok(headers) = sh.read_dir("crates/testbed/include") else { return Ok(()) };
+    let header = files::root().join("crates/testbed/include/testbed.h");
+    if !header.exists() {
+        return Ok(()); // TEMPORARY
+    }
     cmd!(sh, "cargo build --package testbed --lib").quiet().run()?;
     let folder = files::target("testbed");
     files::copy(&files::cargo_output("debug/libtestbed.so")?, &folder.join("libtestbed.so"))?;
-    files::copy(&headers[0], &folder.join("testbed.h"))?;
+    files::copy(&header, &folder.join("testbed.h"))?;
     Ok(())
 }

@@ -68,14 +68,14 @@ impl Cross {
         let inputs = self.link_inputs()?;
         let arguments = (LINK_OPTIONS.into_iter().map(String::from).chain(inputs))
             .map(|argument| format!("-Clink-arg={argument}"));
-        self.cargo("rustc", package, profile).arg("--").args(arguments).run()?;
+        self.cargo("rustc", package, profile).args(["--lib", "--"]).args(arguments).run()?;
         let image = format!("target/{TARGET}/{profile}/{}.dll", package.replace('-', "_"));
         Ok(self.folder.join(image))
     }
 
-    /// Runs clippy on the driver `package` and on every workspace crate that it uses.
-    pub fn clippy(&self, package: &str) -> Result<()> {
-        Ok(self.cargo("clippy", package, "checked").args(["--", "-Dwarnings"]).run()?)
+    /// Runs clippy on `package` and on every workspace crate that it uses.
+    pub fn clippy(&self, package: &str, profile: &str) -> Result<()> {
+        Ok(self.cargo("clippy", package, profile).args(["--", "-Dwarnings"]).run()?)
     }
 
     /// Compiles the entry stub with `compiler`, which is rustc or clippy's driver.
@@ -90,7 +90,7 @@ impl Cross {
     }
 
     fn cargo(&self, command: &str, package: &str, profile: &str) -> Cmd<'_> {
-        cmd!(self.sh, "cargo {command} --package {package} --lib --profile {profile}")
+        cmd!(self.sh, "cargo {command} --package {package} --profile {profile}")
             .args(["--target", TARGET, "--target-dir", "target"])
             // These would replace the staged flags, and are meant for the host.
             .env_remove("RUSTFLAGS")

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result};
+use xshell::Shell;
 
 /// The top folder of the checkout.
 pub fn root() -> &'static Path {
@@ -56,4 +57,14 @@ pub fn lock(path: &Path) -> Result<fs::File> {
         fs::File::create(path).with_context(|| format!("cannot write {}", path.display()))?;
     file.lock()?;
     Ok(file)
+}
+
+/// The names of the programs that cargo finds in `folder`: `NAME.rs` and `NAME/main.rs`.
+pub fn cargo_targets(sh: &Shell, folder: &str) -> Result<Vec<String>> {
+    let is_target = |path: &&PathBuf| {
+        path.extension().is_some_and(|extension| extension == "rs") || path.join("main.rs").exists()
+    };
+    let paths = sh.read_dir(folder)?;
+    let names = paths.iter().filter(is_target).filter_map(|path| path.file_stem()?.to_str());
+    Ok(names.map(String::from).collect())
 }

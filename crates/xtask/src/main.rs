@@ -1,28 +1,67 @@
 //! `cargo xtask`: builds, runs, tests and measures the driver on Linux.
 
+mod bench;
 mod bindings;
 mod build;
 mod cross;
+mod debian;
 mod files;
 mod inf;
+mod lint;
+mod run;
+mod test;
 mod toolchain;
 
-use anyhow::{Result, bail};
+use std::process::ExitCode;
+
+use anyhow::Result;
 use xshell::Shell;
 
 use crate::build::Flavour;
 
-fn main() -> Result<()> {
+const USAGE: &str = "\
+Usage: cargo xtask COMMAND
+
+  build [--checked]             Build the driver into target/package[-checked], and target/testbed
+  demo [--checked]              Load the driver in the testbed, and show it at work
+  run [--checked] TOOL ARGS...  Run vstat or ibctl against the driver
+  test [--all]                  Run the tests; --all adds loom and those that need Debian's programs
+  interop                       Run OpenSM and the diagnostic programs against the driver
+  bench [PROGRAM...]            Run the benchmarks, and write target/bench.tsv
+  lint [--kernel]               Check formatting and lints; --kernel checks only the driver";
+
+fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
-    let sh = Shell::new()?;
+    dispatch(&arguments).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn dispatch(arguments: &[&str]) -> Result<ExitCode> {
+    let sh = &Shell::new()?;
     sh.change_dir(files::root());
-    match arguments[..] {
-        ["build"] => build::driver(&sh, Flavour::Release).and_then(|_| build::testbed_library(&sh)),
-        ["build", "--checked"] => {
-            build::driver(&sh, Flavour::Checked).and_then(|_| build::testbed_library(&sh))
+    match arguments {
+        ["build"] => build::all(sh, Flavour::Release)?,
+        ["build", "--checked"] => build::all(sh, Flavour::Checked)?,
+        ["demo"] => run::demo(sh, Flavour::Release)?,
+        ["demo", "--checked"] => run::demo(sh, Flavour::Checked)?,
+        ["run", "--checked", tool, rest @ ..] => {
+            return run::tool(sh, Flavour::Checked, tool, rest);
         }
-        ["lint", "--kernel"] => cross::Cross::stage()?.clippy("ibbus"),
-        _ => bail!("usage: cargo xtask build [--checked] | lint --kernel"),
+        ["run", tool, rest @ ..] => return run::tool(sh, Flavour::Release, tool, rest),
+        ["test"] => test::plain(sh)?,
+        ["test", "--all"] => test::all(sh)?,
+        ["interop"] => test::interop(sh)?,
+        ["lint"] => lint::all(sh)?,
+        ["lint", "--kernel"] => lint::kernel()?,
+        [] | ["help"] | [.., "-h" | "--help"] => println!("{USAGE}"),
+        ["bench", programs @ ..] => bench::run(sh, programs)?,
+        _ => {
+            eprintln!("error: `{}` is not a command\n\n{USAGE}", arguments.join(" "));
+            return Ok(ExitCode::from(2));
+        }
     }
+    Ok(ExitCode::SUCCESS)
 }

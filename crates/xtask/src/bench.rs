@@ -1,0 +1,48 @@
+//! `cargo xtask bench`: runs the programs of `crates/bench`, and gathers their figures.
+
+use anyhow::{Context, Result, ensure};
+use xshell::{Shell, cmd};
+
+use crate::build::{self, DRIVER_VARIABLE, Flavour};
+use crate::{debian, files};
+
+/// Runs the `chosen` programs, or all if there are none. Prints a table and writes `bench.tsv`.
+pub fn run(sh: &Shell, chosen: &[&str]) -> Result<()> {
+    let mut programs = files::cargo_targets(sh, "crates/bench/src/bin")?;
+    for name in chosen {
+        let known = programs.iter().any(|program| program == name);
+        ensure!(known, "there is no benchmark `{name}`: try {}", programs.join(", "));
+    }
+    programs.retain(|program| chosen.is_empty() || chosen.contains(&program.as_str()));
+
+    debian::require(sh, debian::BENCHMARKS)?;
+    let driver = build::driver(sh, Flavour::Release)?;
+    let targets = programs.iter().map(|program| format!("--bin={program}"));
+    cmd!(sh, "cargo build --release --package bench {targets...}").quiet().run()?;
+
+    let mut figures = String::new();
+    println!("{:<32} {:>12}", "benchmark", "result");
+    for program in programs {
+        let path = files::cargo_output("release")?.join(&program);
+        for line in cmd!(sh, "{path}").env(DRIVER_VARIABLE, &driver).read()?.lines() {
+            let (name, number) = figure(line)
+                .with_context(|| format!("{program} printed {line:?}, not a name and a number"))?;
+            println!("{name:<32} {number:>12}");
+            figures += &format!("{line}\n");
+        }
+    }
+    files::update(&files::target("bench.tsv"), figures)?;
+    Ok(())
+}
+
+fn figure(line: &str) -> Option<(&str, &str)> {
+    line.split_once('\t').filter(|(_, number)| number.parse().is_ok_and(f64::is_finite))
+}
+
+#[test]
+fn only_a_name_and_a_finite_number_are_a_figure() {
+    assert_eq!(figure("ratio\t0.5"), Some(("ratio", "0.5")));
+    for line in ["ratio 0.5", "ratio\tNaN", "ratio\t0.5 ms", ""] {
+        assert_eq!(figure(line), None, "{line:?}");
+    }
+}

@@ -1,0 +1,36 @@
+//! The Debian packages that some commands need besides Rust.
+
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
+
+/// Independent programs that judge the driver in `test --all` and `interop`.
+pub const JUDGES: &[&str] = &["tshark"];
+/// The peers and meters of the benchmarks.
+pub const BENCHMARKS: &[&str] = &["gcc", "libopensm-dev", "valgrind"];
+/// The linters of the scripts.
+pub const LINTERS: &[&str] = &["shellcheck"];
+
+/// Installs those of `packages` that are missing. Only root can; anyone else is told the command.
+pub fn require(sh: &Shell, packages: &[&str]) -> Result<()> {
+    let missing: Vec<&str> =
+        packages.iter().copied().filter(|package| !is_installed(sh, package)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let names = missing.join(" ");
+    cmd!(sh, "apt-get update -qq")
+        .run()
+        .and_then(|()| {
+            cmd!(sh, "apt-get install -qq --no-install-recommends {missing...}")
+                .env("DEBIAN_FRONTEND", "noninteractive")
+                .ignore_stdout()
+                .run()
+        })
+        .with_context(|| format!("Debian packages are missing: run `sudo apt-get install {names}`"))
+}
+
+fn is_installed(sh: &Shell, package: &str) -> bool {
+    let format = "--showformat=${db:Status-Status}";
+    let status = cmd!(sh, "dpkg-query --show {format} {package}").ignore_stderr().read();
+    status.is_ok_and(|status| status == "installed")
+}

@@ -1,0 +1,28 @@
+//! `cargo xtask lint`: formatting and linters, with every warning an error.
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::build::Flavour;
+use crate::cross::{Cross, ENTRY_STUB};
+use crate::{debian, files};
+
+/// Checks all code, for the host and for Windows.
+pub fn all(sh: &Shell) -> Result<()> {
+    debian::require(sh, debian::LINTERS)?;
+    cmd!(sh, "shellcheck .ci/run").run()?;
+    cmd!(sh, "cargo fmt --all --check").run()?;
+    cmd!(sh, "rustfmt --check --edition=2024 {ENTRY_STUB} crates/xtask/cross/stand_in.rs").run()?;
+    cmd!(sh, "cargo clippy --workspace --all-targets -- -Dwarnings").run()?;
+
+    let cross = Cross::stage()?;
+    cross.compile_entry_stub("clippy-driver", &files::target("cross/linted-entry.obj"))?;
+    cross.clippy("ibbus", Flavour::Checked.profile())?;
+    cross.clippy("ibbus", Flavour::Release.profile())?;
+    cross.clippy("ibtools", Flavour::Checked.profile())
+}
+
+/// Runs clippy on the checked driver alone, which is the quick check after a change to it.
+pub fn kernel() -> Result<()> {
+    Cross::stage()?.clippy("ibbus", Flavour::Checked.profile())
+}

@@ -1,0 +1,33 @@
+//! `cargo xtask run` and `demo`: programs that use the built driver.
+
+use std::process::{Command, ExitCode};
+
+use anyhow::{Result, ensure};
+use xshell::{Shell, cmd};
+
+use crate::build::{self, DRIVER_VARIABLE, Flavour};
+use crate::files;
+
+const TOOLS: [&str; 2] = ["vstat", "ibctl"];
+
+/// Runs a tool in the user's own folder and with the user's terminal, and passes on its exit code.
+pub fn tool(sh: &Shell, flavour: Flavour, name: &str, arguments: &[&str]) -> Result<ExitCode> {
+    ensure!(TOOLS.contains(&name), "there is no tool `{name}`: try {}", TOOLS.join(" or "));
+    let driver = build::driver(sh, flavour)?;
+    cmd!(sh, "cargo build --quiet --package ibtools --bin {name}").quiet().run()?;
+    let status = Command::new(files::cargo_output("debug")?.join(name))
+        .args(arguments)
+        .env(DRIVER_VARIABLE, driver)
+        .status()?;
+    Ok(status.code().map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8)))
+}
+
+/// Runs the tour of the driver.
+pub fn demo(sh: &Shell, flavour: Flavour) -> Result<()> {
+    let driver = build::driver(sh, flavour)?;
+    cmd!(sh, "cargo run --package ibtools --example demo")
+        .env(DRIVER_VARIABLE, driver)
+        .quiet()
+        .run()?;
+    Ok(())
+}

@@ -1,0 +1,68 @@
+//! `cargo xtask test` and `interop`.
+//!
+//! Every run selects the whole workspace and narrows by target. Selecting packages would change
+//! the features of dependencies, and so compile them again.
+
+use anyhow::{Result, ensure};
+use xshell::{Shell, cmd};
+
+use crate::build::{self, DRIVER_VARIABLE, Flavour};
+use crate::{debian, files};
+
+/// Runs the tests that need only Rust. The end-to-end tests run on both builds of the driver.
+pub fn plain(sh: &Shell) -> Result<()> {
+    let checked = build::driver(sh, Flavour::Checked)?;
+    let release = build::driver(sh, Flavour::Release)?;
+    build::testbed_library(sh)?;
+
+    eprintln!("Host tests, and end-to-end tests of {}", checked.display());
+    cmd!(sh, "cargo test --workspace --quiet").env(DRIVER_VARIABLE, checked).quiet().run()?;
+    eprintln!("End-to-end tests of {}", release.display());
+    let targets = system_tests(sh, "")?;
+    cmd!(sh, "cargo test --workspace --quiet {targets...}")
+        .env(DRIVER_VARIABLE, release)
+        .quiet()
+        .run()?;
+    Ok(())
+}
+
+/// Runs every test: the plain ones, those that need other programs, and the `loom` models.
+pub fn all(sh: &Shell) -> Result<()> {
+    debian::require(sh, debian::JUDGES)?;
+    plain(sh)?;
+
+    eprintln!("Tests that need other programs");
+    cmd!(sh, "cargo test --workspace --quiet --tests -- --ignored")
+        .env(DRIVER_VARIABLE, build::driver(sh, Flavour::Release)?)
+        .quiet()
+        .run()?;
+
+    eprintln!("loom models");
+    let output = files::target("loom");
+    cmd!(sh, "cargo test --quiet --package complib-kmode --test loom --target-dir {output}")
+        .env("RUSTFLAGS", "--cfg loom")
+        .quiet()
+        .run()?;
+    Ok(())
+}
+
+/// Runs the tests with OpenSM and the diagnostic programs, and shows what those print.
+pub fn interop(sh: &Shell) -> Result<()> {
+    debian::require(sh, debian::JUDGES)?;
+    let targets = system_tests(sh, "interop")?;
+    cmd!(sh, "cargo test --workspace {targets...} -- --ignored --nocapture --test-threads=1")
+        .env(DRIVER_VARIABLE, build::driver(sh, Flavour::Release)?)
+        .quiet()
+        .run()?;
+    Ok(())
+}
+
+/// Cargo's options for the end-to-end test programs whose names begin with `prefix`.
+fn system_tests(sh: &Shell, prefix: &str) -> Result<Vec<String>> {
+    let names = files::cargo_targets(sh, "crates/system-tests/tests")?;
+    let options: Vec<String> = (names.iter().filter(|name| name.starts_with(prefix)))
+        .map(|name| format!("--test={name}"))
+        .collect();
+    ensure!(!options.is_empty(), "crates/system-tests has no test named {prefix}*");
+    Ok(options)
+}
