@@ -5,6 +5,7 @@
 //! | [`request`] | A marker type per ioctl, with its input and output |
 //! | [`raw`] | The C structures that they embed |
 //! | [`attr_block`] | The variable-length description of an adapter |
+//! | [`diagnostics`] | The ioctls that ibbus adds |
 //! | [`ntstatus`] | How a request as a whole ends |
 //!
 //! A raw structure converts to its typed value in [`iba::verbs`] with `TryFrom<&Raw>`, which validates it
@@ -26,6 +27,7 @@
 
 pub mod attr_block;
 mod convert;
+pub mod diagnostics;
 mod macros;
 pub mod ntstatus;
 pub mod raw;

@@ -1,0 +1,184 @@
+//! The ioctls that ibbus adds, for administrators: a view into the driver, and the software adapter's controls.
+//!
+//! They are sent on a bound file. A listing's output is its head and then as many records as fit; repeat it
+//! with the head's `next` until `more` is 0.
+
+use crate::request::StatusOut;
+use crate::{Be64, Bool32, has_status, layout, requests};
+
+iba::named_enum! {
+    /// The type of an object, with the original's number.
+    pub enum ObjectType: u8 {
+        Instance = 1 => "AL",
+        Qp = 2 => "QP",
+        Av = 3 => "AV",
+        Mr = 4 => "MR",
+        Mw = 5 => "MW",
+        Pd = 6 => "PD",
+        Ca = 7 => "CA",
+        Cq = 8 => "CQ",
+        Pnp = 13 => "PNP",
+        Attach = 16 => "ATTACH",
+        PnpEvent = 38 => "PNP_EVENT",
+        Srq = 41 => "SRQ",
+        Capture = 63 => "CAPTURE",
+    }
+}
+
+/// The buckets of a [`BudgetRecord`]. Bucket 0 counts runs under 1 µs, and bucket N those under 2^N µs. The last has no end.
+pub const BUDGET_BUCKETS: usize = 16;
+
+requests! {
+    /// Lists every object that has a handle, as [`ObjectRecord`]s.
+    ListObjects = 0x003B_2000, "LIST_OBJECTS", Cursor => ListOut;
+    /// Lists the places in the source that have live allocations, as [`SiteRecord`]s.
+    ListSites = 0x003B_2004, "LIST_SITES", Cursor => ListOut;
+    /// Lists the routines that run under the DPC budget, as [`BudgetRecord`]s.
+    ListBudget = 0x003B_2008, "LIST_BUDGET", Cursor => ListOut;
+    /// Lists the trace lines that the driver still has, oldest first, as [`TraceRecord`]s. Repeating it with
+    /// the last `next` gives the lines that have been added since.
+    ListTrace = 0x003B_200C, "LIST_TRACE", Cursor => ListOut;
+    /// Changes the trace settings, if asked to, and gives them with the trace's counters.
+    ControlTrace = 0x003B_2010, "CONTROL_TRACE", ControlTraceIn => ControlTraceOut;
+    /// Plugs or unplugs a port of a software adapter.
+    SetLink = 0x003B_2040, "SET_LINK", SetLinkIn => StatusOut;
+    /// Replaces the faults of the switch behind a software adapter.
+    SetFaults = 0x003B_2044, "SET_FAULTS", SetFaultsIn => StatusOut;
+    /// Starts capturing the packets of the switch behind a software adapter. The capture is a child of the CA.
+    StartCapture = 0x003B_2048, "START_CAPTURE", StartCaptureIn => StartCaptureOut;
+    /// Takes captured packets without waiting. After the head come whole records, each an
+    /// [`iba::verbs::CaptureHeader`] and its packet.
+    ReadCapture = 0x003B_204C, "READ_CAPTURE", CaptureIn => ReadCaptureOut;
+    /// Ends a capture.
+    StopCapture = 0x003B_2050, "STOP_CAPTURE", CaptureIn => StatusOut;
+}
+
+layout! {
+    /// A place in a listing. Zero is the start.
+    pub struct Cursor[16] {
+        0 group: u64,
+        8 position: u64,
+    }
+
+    /// The head of a listing.
+    pub struct ListOut[24] {
+        0 next: Cursor,
+        /// The records that follow.
+        16 count: u32,
+        20 more: Bool32,
+    }
+
+    /// An object.
+    pub struct ObjectRecord[32] {
+        /// The process that owns it, or 0 for a kernel client.
+        0 process: u64,
+        8 handle: u64,
+        /// The parent's handle, or 0 for an instance.
+        16 parent: u64,
+        /// The references to its memory, those of its handle, parent and children included.
+        24 references: u32,
+        /// An [`ObjectType`].
+        28 object_type: u8,
+        /// 0 once its adapter has left.
+        29 usable: u8,
+        30 _pad30: [u8; 2],
+    }
+
+    /// The live allocations from one place in the source.
+    pub struct SiteRecord[120] {
+        0 blocks: u64,
+        8 bytes: u64,
+        16 tag: [u8; 4],
+        20 line: u32,
+        /// The end of the file's path, padded with zeros.
+        24 file: [u8; 96],
+    }
+
+    /// How long one routine has run at dispatch level.
+    pub struct BudgetRecord[192] {
+        /// The routine's name, padded with zeros.
+        0 name: [u8; 32],
+        32 budget_ns: u64,
+        40 max_ns: u64,
+        /// Runs that ended after the budget had.
+        48 overruns: u64,
+        /// Runs that left work to a thread.
+        56 deferrals: u64,
+        64 histogram: [u64; BUDGET_BUCKETS],
+    }
+
+    /// A line of the trace.
+    pub struct TraceRecord[272] {
+        /// Nanoseconds on the driver's clock.
+        0 time_ns: u64,
+        8 processor: u32,
+        12 level: u32,
+        /// The line, padded with zeros.
+        16 text: [u8; 256],
+    }
+
+    /// The input of [`ControlTrace`].
+    pub struct ControlTraceIn[16] {
+        0 set_level: Bool32,
+        4 level: u32,
+        8 set_flags: Bool32,
+        12 flags: u32,
+    }
+
+    /// The output of [`ControlTrace`].
+    pub struct ControlTraceOut[40] {
+        0 level: u32,
+        4 flags: u32,
+        8 written: u64,
+        16 printed: u64,
+        /// Records that found the ring full.
+        24 dropped: u64,
+        /// Errors that the rate limit held back.
+        32 suppressed: u64,
+    }
+
+    /// The input of [`SetLink`].
+    pub struct SetLinkIn[16] {
+        0 port_guid: Be64,
+        8 up: Bool32,
+        12 _pad12: [u8; 4],
+    }
+
+    /// The input of [`SetFaults`]: an adapter, and the fields of [`iba::verbs::Faults`].
+    pub struct SetFaultsIn[32] {
+        0 ca_guid: Be64,
+        8 seed: u64,
+        16 loss: u32,
+        20 duplication: u32,
+        24 reordering: u32,
+        28 _pad28: [u8; 4],
+    }
+
+    /// The input of [`StartCapture`].
+    pub struct StartCaptureIn[8] {
+        0 h_ca: u64,
+    }
+
+    /// The output of [`StartCapture`].
+    pub struct StartCaptureOut[16] {
+        0 status: u32,
+        4 _pad4: [u8; 4],
+        8 h_capture: u64,
+    }
+
+    /// The input of [`ReadCapture`] and [`StopCapture`].
+    pub struct CaptureIn[8] {
+        0 h_capture: u64,
+    }
+
+    /// The head of the output of [`ReadCapture`].
+    pub struct ReadCaptureOut[16] {
+        0 status: u32,
+        /// The bytes of records that follow.
+        4 length: u32,
+        /// The packets so far that found the capture buffer full.
+        8 lost: u64,
+    }
+}
+
+has_status!(StartCaptureOut, ReadCaptureOut);
