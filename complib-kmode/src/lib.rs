@@ -1,1 +1,32 @@
+//! The component library of a kernel driver: fallible tracked memory, intrusive containers, locks,
+//! deferred work under a time budget, and tracing that is safe at any IRQL.
+//!
+//! The same source runs in the Windows kernel (feature `kernel`) and, for tests, in an ordinary
+//! process. A *checked* build is one with `debug_assertions`.
+//!
+//! Whatever may block or print takes a [`Passive`]. Everything else, dropping included, may be
+//! called at or below dispatch level.
+
 #![no_std]
+#![warn(missing_docs)]
+
+#[cfg(not(all(windows, feature = "kernel")))]
+extern crate std;
+
+pub mod defer;
+#[cfg(not(all(windows, feature = "kernel")))]
+pub mod host;
+pub mod list;
+pub mod map;
+pub mod mem;
+mod os;
+mod passive;
+mod runtime;
+pub mod sync;
+pub mod thread;
+pub mod time;
+pub mod trace;
+
+pub use defer::{Deferred, Dpc, Progress, Timeout, Timer, Work, WorkItem, Worker};
+pub use passive::Passive;
+pub use runtime::{Config, start, stop};

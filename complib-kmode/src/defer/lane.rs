@@ -1,0 +1,179 @@
+//! Each processor's queue of budgeted routines.
+//!
+//! One system DPC serves the whole queue, so the budget bounds the sum of all routines, including
+//! those that schedule each other. When it is spent the queue passes, as it stands, to a thread,
+//! and no DPC runs again until that has emptied it. So neither watchdog limit can be reached.
+
+#![allow(unsafe_code)]
+
+use super::budget;
+use super::job::{Queue, Ticket};
+use crate::Passive;
+use crate::mem::AllocError;
+use crate::os::{self, PROCESSOR_SLOTS};
+use crate::sync::{Event, Mutex, SpinLock};
+use crate::thread::{self, Thread};
+
+/// Who serves the queue.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Server {
+    /// The lane is not in use, and refuses work.
+    Closed,
+    /// The queue is empty.
+    Nobody,
+    Dpc,
+    Thread,
+}
+
+struct State {
+    queue: Queue,
+    server: Server,
+    stopping: bool,
+}
+
+#[repr(align(128))]
+struct Lane {
+    state: SpinLock<State>,
+    /// Initialised whenever the lane is open.
+    dpc: os::Dpc,
+    /// Tells the thread to look at the state.
+    attention: Event,
+    thread: Mutex<Option<Thread>>,
+}
+
+static LANES: [Lane; PROCESSOR_SLOTS] = [const {
+    Lane {
+        state: SpinLock::new(State {
+            queue: Queue::new(),
+            server: Server::Closed,
+            stopping: false,
+        }),
+        dpc: os::Dpc::new(),
+        attention: Event::new(),
+        thread: Mutex::new(None),
+    }
+}; PROCESSOR_SLOTS];
+
+fn lane(index: usize) -> &'static Lane {
+    &LANES[index % PROCESSOR_SLOTS]
+}
+
+/// Queues a job on the caller's processor.
+pub(super) fn submit(ticket: Ticket) {
+    // A processor that was added after the start has no lane of its own.
+    let submitted = lane(os::processor_slot()).push(ticket).or_else(|ticket| lane(0).push(ticket));
+    submitted.unwrap_or_else(Ticket::cancel);
+}
+
+impl Lane {
+    fn push(&'static self, ticket: Ticket) -> Result<(), Ticket> {
+        self.state.with(|state| {
+            if state.server == Server::Closed {
+                return Err(ticket);
+            }
+            state.queue.push(ticket);
+            if state.server == Server::Nobody {
+                state.server = Server::Dpc;
+                // SAFETY: The lane is open. Its lock keeps it so until the DPC is queued.
+                unsafe { self.dpc.queue() };
+            }
+            Ok(())
+        })
+    }
+
+    /// Takes the next job after putting `unfinished` last. If there is none, service ends.
+    fn next(&self, unfinished: Option<Ticket>) -> Option<Ticket> {
+        self.state.with(|state| {
+            if let Some(ticket) = unfinished {
+                state.queue.push(ticket);
+            }
+            let next = state.queue.pop();
+            if next.is_none() {
+                state.server = Server::Nobody;
+                if state.stopping {
+                    self.attention.set();
+                }
+            }
+            next
+        })
+    }
+
+    fn serve_on_thread(&self, passive: Passive) {
+        loop {
+            self.attention.wait(passive);
+            self.attention.reset();
+            let server = self.state.with(|state| {
+                if state.stopping && state.server == Server::Nobody {
+                    state.server = Server::Closed;
+                }
+                state.server
+            });
+            if server == Server::Closed {
+                return;
+            }
+            let mut unfinished = None;
+            while server == Server::Thread
+                && let Some(ticket) = self.next(unfinished)
+            {
+                // Taking turns keeps a long job from starving the others.
+                unfinished = run_turn(ticket, os::now() + budget::window()).0;
+            }
+        }
+    }
+}
+
+/// Steps a job until it is idle or `deadline` has passed. Returns what is left, and the time.
+fn run_turn(mut ticket: Ticket, deadline: u64) -> (Option<Ticket>, u64) {
+    loop {
+        match (ticket.step(), os::now()) {
+            (Some(more), now) if now < deadline => ticket = more,
+            outcome => return outcome,
+        }
+    }
+}
+
+fn serve_in_dpc(index: usize) {
+    let lane = lane(index);
+    let mut began = os::now();
+    let deadline = began + budget::window();
+    while let Some(ticket) = lane.next(None) {
+        let statistics = budget::statistics(index, ticket.statistics(budget::register));
+        let (unfinished, ended) = run_turn(ticket, deadline);
+        statistics.record(ended.saturating_sub(began), unfinished.is_some());
+        began = ended;
+        if ended >= deadline {
+            return lane.state.with(|state| {
+                if let Some(ticket) = unfinished {
+                    state.queue.push_front(ticket);
+                }
+                state.server = if state.queue.is_empty() { Server::Nobody } else { Server::Thread };
+                if state.server == Server::Thread || state.stopping {
+                    lane.attention.set();
+                }
+            });
+        }
+    }
+}
+
+pub(super) fn start(passive: Passive) -> Result<(), AllocError> {
+    for (index, lane) in LANES.iter().enumerate().take(thread::processor_count()) {
+        let thread =
+            Thread::spawn(passive, "dpc overflow", |passive| lane.serve_on_thread(passive))?;
+        *lane.thread.lock(passive) = Some(thread);
+        // SAFETY: The lane is closed, and the last `stop` has flushed its DPC.
+        unsafe { lane.dpc.init(os::Callback { function: serve_in_dpc, context: index }) };
+        lane.state.with(|state| (state.server, state.stopping) = (Server::Nobody, false));
+    }
+    Ok(())
+}
+
+/// Finishes all queued work. Lane 0 closes last, because it takes what the others refuse.
+pub(super) fn stop(passive: Passive) {
+    for lane in LANES.iter().rev() {
+        if let Some(thread) = lane.thread.lock(passive).take() {
+            lane.state.with(|state| state.stopping = true);
+            lane.attention.set();
+            thread.join(passive);
+        }
+    }
+}

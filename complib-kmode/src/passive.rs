@@ -1,0 +1,26 @@
+//! The proof of passive level.
+
+#![allow(unsafe_code)]
+
+use core::marker::PhantomData;
+
+use crate::os;
+
+/// Proof that the caller runs at `PASSIVE_LEVEL`, and so may block and print.
+///
+/// It is neither `Send` nor `Sync`. Deferred routines are not given one, their owners must be
+/// `Send + Sync`, and so must not hold one, and the closure run under a spin lock must be `Send`.
+#[derive(Clone, Copy, Debug)]
+pub struct Passive(PhantomData<*mut ()>);
+
+impl Passive {
+    /// Makes the proof at an entry point that the system calls at passive level.
+    ///
+    /// # Safety
+    ///
+    /// The thread is at `PASSIVE_LEVEL` wherever the proof is used.
+    pub unsafe fn assume() -> Self {
+        debug_assert!(os::is_passive(), "not at passive level");
+        Self(PhantomData)
+    }
+}

@@ -1,0 +1,131 @@
+//! A value that many use without a lock until one takes it away.
+
+#![allow(unsafe_code)]
+
+use core::cell::UnsafeCell;
+use core::mem::MaybeUninit;
+use core::ops::Deref;
+
+use crate::Passive;
+use crate::sync::atomic::AtomicU32;
+use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use crate::sync::parking;
+
+/// The cell holds a value.
+const FILLED: u32 = 1;
+/// No guard is given out and no value accepted any more.
+const CLOSED: u32 = 2;
+/// Someone may be parked until the last guard goes.
+const WAITERS: u32 = 4;
+/// The remaining bits count guards.
+const GUARD: u32 = 8;
+
+/// Run-down protection: a value that cannot be reached once its destruction has begun, and is not
+/// destroyed while anyone uses it. It is filled at most once.
+pub struct Rundown<T> {
+    state: AtomicU32,
+    value: UnsafeCell<MaybeUninit<T>>,
+}
+
+// SAFETY: Guards share the value between threads, and any thread may move it in or out.
+unsafe impl<T: Send + Sync> Sync for Rundown<T> {}
+
+impl<T> Rundown<T> {
+    /// An open cell that holds `value`.
+    pub const fn new(value: T) -> Self {
+        Self { state: AtomicU32::new(FILLED), value: UnsafeCell::new(MaybeUninit::new(value)) }
+    }
+
+    /// A cell that gives out no guard until it is filled.
+    pub const fn empty() -> Self {
+        Self { state: AtomicU32::new(0), value: UnsafeCell::new(MaybeUninit::uninit()) }
+    }
+
+    /// Stores `value`, or hands it back if the cell has been filled or closed.
+    pub fn fill(&self, value: T) -> Result<(), T> {
+        if self.state.compare_exchange(0, GUARD, Relaxed, Relaxed).is_err() {
+            return Err(value);
+        }
+        // SAFETY: Only one thread leaves state 0. Nobody reads before `FILLED`, and `take` waits
+        // for the guard counted above.
+        unsafe { (*self.value.get()).write(value) };
+        self.state.fetch_or(FILLED, Release);
+        self.release();
+        Ok(())
+    }
+
+    /// Protects the value, unless the cell is empty or closed.
+    #[inline]
+    pub fn acquire(&self) -> Option<RundownGuard<'_, T>> {
+        let enter = |state: u32| state.checked_add(GUARD).filter(|_| is_open(state));
+        self.state.fetch_update(Acquire, Relaxed, enter).ok().map(|_| RundownGuard(self))
+    }
+
+    /// Whether [`acquire`](Self::acquire) would succeed just now.
+    pub fn is_open(&self) -> bool {
+        is_open(self.state.load(Acquire))
+    }
+
+    /// Refuses new guards. Returns whether this call was the one that closed the cell.
+    pub fn close(&self) -> bool {
+        self.state.fetch_or(CLOSED, AcqRel) & CLOSED == 0
+    }
+
+    /// Closes the cell and waits for all guards, of which the caller must hold none. Exactly one
+    /// caller gets the value.
+    pub fn take(&self, passive: Passive) -> Option<T> {
+        self.close();
+        while self.state.load(Acquire) >= GUARD {
+            let must_wait = || self.state.fetch_or(WAITERS, Relaxed) >= GUARD;
+            parking::park(passive, self.key(), None, must_wait);
+        }
+        let filled = self.state.fetch_and(!FILLED, Acquire) & FILLED != 0;
+        // SAFETY: No guard exists or can appear, and only this call saw `FILLED` go.
+        filled.then(|| unsafe { (*self.value.get()).assume_init_read() })
+    }
+
+    fn key(&self) -> usize {
+        core::ptr::from_ref(&self.state).addr()
+    }
+
+    #[inline]
+    fn release(&self) {
+        let key = self.key();
+        let state = self.state.fetch_sub(GUARD, Release);
+        if state & WAITERS != 0 && state / GUARD == 1 {
+            parking::unpark(key, usize::MAX);
+        }
+    }
+}
+
+fn is_open(state: u32) -> bool {
+    state & (FILLED | CLOSED) == FILLED
+}
+
+impl<T> Drop for Rundown<T> {
+    fn drop(&mut self) {
+        if self.state.load(Relaxed) & FILLED != 0 {
+            // SAFETY: With `FILLED` the value is initialised.
+            unsafe { self.value.get_mut().assume_init_drop() }
+        }
+    }
+}
+
+/// Keeps the value of a [`Rundown`] in place.
+pub struct RundownGuard<'a, T>(&'a Rundown<T>);
+
+impl<T> Deref for RundownGuard<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: The cell was filled when the guard was made, and `take` waits for the guard.
+        unsafe { (*self.0.value.get()).assume_init_ref() }
+    }
+}
+
+impl<T> Drop for RundownGuard<'_, T> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.release();
+    }
+}

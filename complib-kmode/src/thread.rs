@@ -1,0 +1,110 @@
+//! System threads.
+
+#![allow(unsafe_code)]
+
+use core::ptr;
+use core::time::Duration;
+
+use crate::mem::{AllocError, Box, Tag};
+use crate::sync::{Event, SpinLock};
+use crate::{Passive, os};
+
+const TAG: Tag = Tag::new(b"ClTh");
+
+/// Identifies a thread while it lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ThreadId(usize);
+
+/// The calling thread.
+pub fn current() -> ThreadId {
+    ThreadId(os::thread_id())
+}
+
+/// The number of active processors, in all groups.
+pub fn processor_count() -> usize {
+    os::processor_count() as usize
+}
+
+/// The processor that the caller is on just now, numbered across all groups. One that was added
+/// while running may be beyond an earlier [`processor_count`].
+#[inline]
+pub fn processor() -> usize {
+    os::processor() as usize
+}
+
+/// Whether the caller is at passive level. This is a hint for sizing work, and no [`Passive`].
+pub fn is_passive() -> bool {
+    os::is_passive()
+}
+
+/// Blocks for at least `duration`.
+pub fn sleep(passive: Passive, duration: Duration) {
+    Event::new().wait_for(passive, duration);
+}
+
+/// A system thread. One that is dropped instead of joined is joined by [`stop`](crate::stop), so
+/// none can outlive the driver's image.
+pub struct Thread(Option<Box<Record>>);
+
+/// Allocated in advance, so that dropping a [`Thread`] need not allocate.
+struct Record {
+    thread: Option<os::Thread>,
+    next: Option<Box<Record>>,
+}
+
+static ORPHANS: SpinLock<Option<Box<Record>>> = SpinLock::new(None);
+
+impl Thread {
+    /// Runs `function` on a new thread.
+    #[track_caller]
+    pub fn spawn<F>(passive: Passive, name: &'static str, function: F) -> Result<Self, AllocError>
+    where
+        F: FnOnce(Passive) + Send + 'static,
+    {
+        fn run<F: FnOnce(Passive)>(context: usize) {
+            // SAFETY: `spawn` gave this thread the box, and a new thread is at passive level.
+            let (function, passive) = unsafe {
+                (Box::<F>::from_raw(ptr::with_exposed_provenance_mut(context)), Passive::assume())
+            };
+            Box::into_inner(function)(passive);
+        }
+
+        let mut record = Box::try_new(TAG, Record { thread: None, next: None })?;
+        let function = Box::into_raw(Box::try_new(TAG, function)?);
+        let callback = os::Callback { function: run::<F>, context: function.expose_provenance() };
+        let thread = os::Thread::spawn(passive, name, callback).inspect_err(|_| {
+            // SAFETY: No thread started, so the box is still ours.
+            drop(unsafe { Box::from_raw(function) });
+        })?;
+        record.thread = Some(thread);
+        Ok(Self(Some(record)))
+    }
+
+    /// Waits for the thread, which must not be the caller, to end.
+    pub fn join(mut self, passive: Passive) {
+        if let Some(thread) = self.0.take().and_then(|mut record| record.thread.take()) {
+            thread.join(passive);
+        }
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        if let Some(mut record) = self.0.take() {
+            ORPHANS.with(|first| {
+                record.next = first.take();
+                *first = Some(record);
+            });
+        }
+    }
+}
+
+pub(crate) fn join_orphans(passive: Passive) {
+    while let Some(record) = ORPHANS.with(|first| {
+        let mut record = first.take()?;
+        *first = record.next.take();
+        Some(record)
+    }) {
+        Thread(Some(record)).join(passive);
+    }
+}

@@ -1,0 +1,99 @@
+//! The trace macros.
+
+/// Traces an error: `[AL]:function() !ERROR!: text`. Each call site is limited to 10 in 5 seconds,
+/// so that an outsider cannot flood the trace.
+#[macro_export]
+macro_rules! trace_error {
+    ($($message:tt)*) => { $crate::trace_message!(Error, $($message)*) };
+}
+
+/// Traces a warning: `[AL]:function(): text`.
+#[macro_export]
+macro_rules! trace_warn {
+    ($($message:tt)*) => { $crate::trace_message!(Warning, $($message)*) };
+}
+
+/// Traces a step in normal work: `[AL]:function(): text`.
+#[macro_export]
+macro_rules! trace_info {
+    ($($message:tt)*) => { $crate::trace_message!(Information, $($message)*) };
+}
+
+/// Traces a detail: `[AL]:function(): text`.
+#[macro_export]
+macro_rules! trace_verbose {
+    ($($message:tt)*) => { $crate::trace_message!(Verbose, $($message)*) };
+}
+
+/// Traces `[AL]:function() [` now, and `[AL]:function() ]` however the enclosing block is left.
+#[macro_export]
+macro_rules! trace_scope {
+    ($flags:expr) => {
+        let _scope = $crate::trace::enabled($crate::trace::Level::Verbose, $flags).then(|| {
+            $crate::trace::Scope::enter(
+                $crate::trace_site!(Verbose, $flags, Entry, ""),
+                $crate::trace_site!(Verbose, $flags, Exit, ""),
+                $crate::function_path!(),
+            )
+        });
+    };
+}
+
+/// Traces text that is formatted on the spot, with all of Rust's formatting, and prints it before
+/// returning: `trace_text!(passive, Error, AL_DBG_PNP, "{name} is not a number")`. It is not
+/// rate-limited, so it is for rare events such as a bad setting.
+#[macro_export]
+macro_rules! trace_text {
+    ($passive:expr, $level:ident, $flags:expr, $($text:tt)+) => {
+        if $crate::trace::enabled($crate::trace::Level::$level, $flags) {
+            $crate::trace::write_note(
+                $passive,
+                $crate::trace_site!($level, $flags, Message, "{}"),
+                $crate::function_path!(),
+                ::core::format_args!($($text)+),
+            );
+        }
+    };
+}
+
+#[doc(hidden)]
+#[macro_export]
+macro_rules! trace_message {
+    ($level:ident, $flags:expr, $format:literal $(, $argument:expr)* $(,)?) => {{
+        const {
+            $crate::trace::check_format($format, <[&str]>::len(&[$(::core::stringify!($argument)),*]));
+        }
+        if $crate::trace::enabled($crate::trace::Level::$level, $flags) {
+            #[allow(unused_imports)]
+            use $crate::trace::TraceArg as _;
+            $crate::trace_site!($level, $flags, Message, $format)
+                .write($crate::function_path!(), [$(($argument).to_arg()),*]);
+        }
+    }};
+}
+
+#[doc(hidden)]
+#[macro_export]
+macro_rules! trace_site {
+    ($level:ident, $flags:expr, $shape:ident, $format:literal) => {{
+        static SITE: $crate::trace::Site = $crate::trace::Site::new(
+            $crate::trace::Level::$level,
+            $flags,
+            $crate::trace::Shape::$shape,
+            $format,
+            ::core::file!(),
+            ::core::line!(),
+        );
+        &SITE
+    }};
+}
+
+/// The path of the enclosing function, followed by `::f`.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! function_path {
+    () => {{
+        fn f() {}
+        ::core::any::type_name_of_val(&f)
+    }};
+}

@@ -1,0 +1,104 @@
+//! A ring with many writers and any number of readers, none of which ever waits.
+//!
+//! Writers overwrite the oldest record, so that a crash dump has the newest. A reader copies a
+//! record and then checks that it was not overwritten meanwhile.
+
+use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use crate::sync::atomic::{AtomicU64, fence};
+
+/// The stamp of a slot that is being written.
+const WRITING: u64 = u64::MAX;
+
+#[repr(C)]
+pub(super) struct Slot<const WORDS: usize> {
+    /// One more than the position of the record here; zero before the first.
+    stamp: AtomicU64,
+    words: [AtomicU64; WORDS],
+}
+
+#[repr(C, align(128))]
+pub(super) struct Ring<const SLOTS: usize, const WORDS: usize> {
+    slots: [Slot<WORDS>; SLOTS],
+    /// The position of the next record.
+    head: AtomicU64,
+    /// Records dropped because their slot's previous writer, a lap behind, had not finished.
+    refused: AtomicU64,
+}
+
+/// Why a record could not be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Missing {
+    Unfinished,
+    Overwritten,
+}
+
+impl<const SLOTS: usize, const WORDS: usize> Ring<SLOTS, WORDS> {
+    pub(super) const fn new() -> Self {
+        Self {
+            slots: [const {
+                Slot { stamp: AtomicU64::new(0), words: [const { AtomicU64::new(0) }; WORDS] }
+            }; SLOTS],
+            head: AtomicU64::new(0),
+            refused: AtomicU64::new(0),
+        }
+    }
+
+    #[inline]
+    fn slot(&self, position: u64) -> &Slot<WORDS> {
+        &self.slots[position as usize % SLOTS]
+    }
+
+    /// The positions that may still be readable.
+    pub(super) fn positions(&self) -> core::ops::Range<u64> {
+        let head = self.head.load(Acquire);
+        head.saturating_sub(SLOTS as u64)..head
+    }
+
+    pub(super) fn refused(&self) -> u64 {
+        self.refused.load(Relaxed)
+    }
+
+    /// Adds a record. Word 0 is a reading of `clock`, which therefore ascends with the position.
+    /// `fill` stores the others that it needs.
+    #[inline]
+    pub(super) fn write(&self, clock: impl Fn() -> u64, fill: impl FnOnce(&[AtomicU64; WORDS])) {
+        let mut position = self.head.load(Acquire);
+        let (slot, time) = loop {
+            let (slot, time) = (self.slot(position), clock());
+            // Moving the head wins the slot, but only once its last record is complete.
+            let vacant = slot.stamp.load(Acquire) == (position + 1).saturating_sub(SLOTS as u64);
+            let next = position + u64::from(vacant);
+            match self.head.compare_exchange(position, next, AcqRel, Acquire) {
+                Ok(_) if vacant => break (slot, time),
+                Ok(_) => {
+                    self.refused.fetch_add(1, Relaxed);
+                    return;
+                }
+                Err(head) => position = head,
+            }
+        };
+        slot.stamp.store(WRITING, Release);
+        fence(Release);
+        slot.words[0].store(time, Relaxed);
+        fill(&slot.words);
+        slot.stamp.store(position + 1, Release);
+    }
+
+    /// Copies the record at `position`, which is before the head. Words that its writer did not
+    /// store are left over from earlier records.
+    pub(super) fn read(&self, position: u64) -> Result<[u64; WORDS], Missing> {
+        let slot = self.slot(position);
+        if slot.stamp.load(Acquire) == position + 1 {
+            let words = core::array::from_fn(|index| slot.words[index].load(Relaxed));
+            fence(Acquire);
+            if slot.stamp.load(Acquire) == position + 1 {
+                return Ok(words);
+            }
+        }
+        Err(if position < self.positions().start {
+            Missing::Overwritten
+        } else {
+            Missing::Unfinished
+        })
+    }
+}
