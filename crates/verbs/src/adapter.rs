@@ -1,0 +1,108 @@
+//! The adapter as a whole.
+
+use complib_kmode::Passive;
+use complib_kmode::mem::{Arc, Box, Vec};
+
+use crate::{
+    AsyncEvent, Ca, CaAttr, DatagramSource, Faults, Gid, Guid, Port, PortModify, PortNumber,
+    Result, Status, Vendor,
+};
+
+/// A port with its GID and P_Key tables.
+pub type PortInfo = Port<Vec<Gid>, Vec<u16>>;
+
+/// Everything that an adapter reports about itself at one moment.
+pub struct Attributes {
+    /// Identity and limits.
+    pub ca: CaAttr,
+    /// The page sizes that regions may use.
+    pub page_sizes: Vec<u32>,
+    /// The ports, in order from 1.
+    pub ports: Vec<PortInfo>,
+    /// What the adapter's driver appends to the attribute block, for tools that know its vendor.
+    pub vendor_data: Vec<u8>,
+}
+
+impl Attributes {
+    /// One port, or [`Status::InvalidPort`].
+    pub fn port(&self, number: PortNumber) -> Result<&PortInfo> {
+        self.ports.get(number.index()).ok_or(Status::InvalidPort)
+    }
+}
+
+/// Receives the events of an adapter, CQ, QP or SRQ.
+///
+/// The adapter calls it at up to dispatch level with none of its own locks held, so the sink may call verbs.
+/// It makes no call, and has dropped the sink, once the object's `destroy` or the adapter's `detach` returns.
+pub trait EventSink: Send + Sync {
+    /// Reports an asynchronous event.
+    fn event(&self, event: AsyncEvent);
+
+    /// Reports that an armed CQ has its completion. Other objects never call this.
+    fn completion(&self) {}
+}
+
+/// A channel adapter.
+pub trait Adapter: Send + Sync {
+    /// The node GUID.
+    fn guid(&self) -> Guid;
+
+    /// The name of the user-mode provider library, padded with zeros. It is empty if there is none.
+    fn provider_library(&self) -> [u8; 32] {
+        [0; 32]
+    }
+
+    /// Puts the adapter to use. `events` gets every change to a port. This precedes each method below.
+    fn attach(&self, passive: Passive, events: Arc<dyn EventSink>) -> Result<()>;
+
+    /// Ends the use that `attach` began, once every object is destroyed. `attach` may follow again.
+    fn detach(&self, passive: Passive);
+
+    /// The present attributes.
+    fn query(&self, passive: Passive, vendor: Vendor<'_>) -> Result<Attributes>;
+
+    /// Changes a port's capabilities or counters.
+    fn modify_port(&self, passive: Passive, port: PortNumber, change: &PortModify) -> Result<()>;
+
+    /// Opens the adapter for one client.
+    fn open(&self, passive: Passive, vendor: Vendor<'_>) -> Result<Box<dyn Ca>>;
+
+    /// Gives a MAD to the agents of a port, and says whether they wrote a response.
+    ///
+    /// `source` is the sender, or `None` for a local caller, who needs no M_Key.
+    fn local_mad(
+        &self,
+        passive: Passive,
+        port: PortNumber,
+        source: Option<&DatagramSource>,
+        request: &[u8; 256],
+        response: &mut [u8; 256],
+    ) -> Result<bool>;
+
+    /// The controls of a simulated fabric. Real adapters have none.
+    fn fabric(&self) -> Option<&dyn FabricControl> {
+        None
+    }
+}
+
+/// Fault injection and packet capture. All adapters on one switch share the faults and the capture.
+pub trait FabricControl {
+    /// Plugs or unplugs the cable of one of this adapter's ports.
+    fn set_link(&self, passive: Passive, port: PortNumber, up: bool) -> Result<()>;
+
+    /// Replaces the faults that the switch injects.
+    fn set_faults(&self, passive: Passive, faults: Faults) -> Result<()>;
+
+    /// Records packets until the result is dropped. A second capture at once gives `ResourceBusy`.
+    fn capture(&self, passive: Passive) -> Result<Box<dyn Capture>>;
+}
+
+/// A running packet capture.
+pub trait Capture: Send + Sync {
+    /// Moves as many whole records as fit into `buffer`, each a [`CaptureHeader`](crate::CaptureHeader) and
+    /// its packet, and gives their size. It does not wait for packets.
+    fn read(&self, passive: Passive, buffer: &mut [u8]) -> usize;
+
+    /// How many packets have found the buffer full so far.
+    fn lost(&self) -> u64;
+}

@@ -1,0 +1,224 @@
+//! The objects that an adapter makes.
+
+use core::any::Any;
+
+use complib_kmode::Passive;
+use complib_kmode::mem::{Arc, Box};
+
+use crate::{
+    Access, AvAttr, BindRequest, DatagramTarget, EventSink, Gid, MrAttr, MrKeys, Notify, PdType,
+    PortNumber, QpAttr, QpCreate, QpModify, Region, Result, Segment, SendRequest, SrqAttr,
+    SrqModify, Status, Vendor, VendorCall, WorkCompletion,
+};
+
+/// Any object of an adapter. The adapter finds its own type again through [`Any`].
+pub trait Resource: Any + Send + Sync {
+    /// Ends the object. This neither fails nor allocates, and only a drop follows it.
+    fn destroy(&self, passive: Passive);
+}
+
+/// One client's use of an adapter.
+pub trait Ca: Resource {
+    /// Makes a protection domain.
+    fn alloc_pd(
+        &self,
+        passive: Passive,
+        pd_type: PdType,
+        vendor: Vendor<'_>,
+    ) -> Result<Box<dyn Pd>>;
+
+    /// Makes a completion queue of at least `size` entries.
+    fn create_cq(
+        &self,
+        passive: Passive,
+        size: u32,
+        events: Arc<dyn EventSink>,
+        vendor: Vendor<'_>,
+    ) -> Result<Box<dyn Cq>>;
+
+    /// Runs a command that only the adapter's vendor defines.
+    fn vendor_call(&self, _: Passive, _: &mut VendorCall, _: Vendor<'_>) -> Result<()> {
+        Err(Status::Unsupported)
+    }
+}
+
+/// The queues that a new QP uses.
+pub struct QpQueues<'a> {
+    /// Where sends complete.
+    pub send_cq: &'a dyn Cq,
+    /// Where receives complete.
+    pub recv_cq: &'a dyn Cq,
+    /// Where receives come from, in place of a queue of its own.
+    pub srq: Option<&'a dyn Srq>,
+}
+
+/// A protection domain.
+pub trait Pd: Resource {
+    /// Makes an address vector.
+    fn create_av(&self, attr: &AvAttr, vendor: Vendor<'_>) -> Result<Box<dyn Av>>;
+
+    /// Makes an RC, UC or UD queue pair, in RESET.
+    fn create_qp(
+        &self,
+        passive: Passive,
+        create: &QpCreate,
+        queues: QpQueues<'_>,
+        events: Arc<dyn EventSink>,
+        vendor: Vendor<'_>,
+    ) -> Result<Box<dyn Qp>>;
+
+    /// Makes a port's QP0 or QP1, in RESET. A second one gives `ResourceBusy`.
+    fn create_special_qp(
+        &self,
+        passive: Passive,
+        port: PortNumber,
+        create: &QpCreate,
+        queues: QpQueues<'_>,
+        events: Arc<dyn EventSink>,
+    ) -> Result<Box<dyn Qp>>;
+
+    /// Makes a shared receive queue.
+    fn create_srq(
+        &self,
+        passive: Passive,
+        attr: &SrqAttr,
+        events: Arc<dyn EventSink>,
+        vendor: Vendor<'_>,
+    ) -> Result<Box<dyn Srq>>;
+
+    /// Registers memory. A process's memory is registered in that process's context.
+    fn register(&self, passive: Passive, region: Region) -> Result<Box<dyn Mr>>;
+
+    /// Registers the memory of `source` again, under `region`'s address and rights.
+    fn register_shared(
+        &self,
+        passive: Passive,
+        source: &dyn Mr,
+        region: Region,
+    ) -> Result<Box<dyn Mr>>;
+
+    /// Makes a memory window, not yet bound.
+    fn create_mw(&self, passive: Passive, vendor: Vendor<'_>) -> Result<Box<dyn Mw>>;
+}
+
+/// An address vector. Dropping it destroys it, at any IRQL; requests already posted keep their route.
+pub trait Av: Any + Send + Sync {
+    /// The route.
+    fn query(&self, vendor: Vendor<'_>) -> Result<AvAttr>;
+
+    /// Replaces the route.
+    fn modify(&self, attr: &AvAttr, vendor: Vendor<'_>) -> Result<()>;
+}
+
+/// A completion queue.
+pub trait Cq: Resource {
+    /// How many entries it can hold.
+    fn size(&self, passive: Passive, vendor: Vendor<'_>) -> Result<u32>;
+
+    /// Changes the size, keeping the entries, and gives the new size. Too small a size gives `Overflow`.
+    fn resize(&self, passive: Passive, size: u32, vendor: Vendor<'_>) -> Result<u32>;
+
+    /// How many entries it holds.
+    fn peek(&self) -> Result<u32>;
+
+    /// Takes the oldest entry.
+    fn poll(&self) -> Result<Option<WorkCompletion>>;
+
+    /// Asks for one call of [`EventSink::completion`].
+    fn arm(&self, notify: Notify) -> Result<()>;
+}
+
+/// The local side of a request on the send queue.
+#[derive(Clone, Copy)]
+pub enum Payload<'a> {
+    /// Registered memory, in order.
+    Segments(&'a [Segment]),
+    /// Bytes that are copied before the post returns.
+    Inline(&'a [u8]),
+}
+
+/// Where a datagram goes.
+#[derive(Clone, Copy)]
+pub struct Destination<'a> {
+    /// The route to the port.
+    pub av: &'a dyn Av,
+    /// The QP on that port.
+    pub target: DatagramTarget,
+}
+
+/// A queue pair.
+pub trait Qp: Resource {
+    /// The present attributes.
+    fn query(&self, passive: Passive, vendor: Vendor<'_>) -> Result<QpAttr>;
+
+    /// Makes a state transition. One that the specification forbids gives `InvalidQpState`.
+    fn modify(&self, passive: Passive, change: &QpModify, vendor: Vendor<'_>) -> Result<()>;
+
+    /// Posts to the send queue. A datagram QP needs a destination, and no other takes one.
+    fn post_send(
+        &self,
+        request: &SendRequest,
+        payload: Payload<'_>,
+        destination: Option<Destination<'_>>,
+    ) -> Result<()>;
+
+    /// Posts to the receive queue.
+    fn post_recv(&self, wr_id: u64, segments: &[Segment]) -> Result<()>;
+
+    /// Posts the binding of `window` to part of `region`, and gives the window's new key.
+    fn bind(&self, window: &dyn Mw, region: &dyn Mr, request: &BindRequest) -> Result<u32>;
+
+    /// Receives a multicast group's datagrams until the result is destroyed.
+    fn attach(
+        &self,
+        passive: Passive,
+        mgid: Gid,
+        mlid: u16,
+        vendor: Vendor<'_>,
+    ) -> Result<Box<dyn Resource>>;
+}
+
+/// A shared receive queue.
+pub trait Srq: Resource {
+    /// The present attributes.
+    fn query(&self, passive: Passive, vendor: Vendor<'_>) -> Result<SrqAttr>;
+
+    /// Resizes the queue or arms its limit.
+    fn modify(&self, passive: Passive, change: &SrqModify, vendor: Vendor<'_>) -> Result<()>;
+
+    /// Posts a receive.
+    fn post_recv(&self, wr_id: u64, segments: &[Segment]) -> Result<()>;
+}
+
+/// What to change in a region.
+pub struct MrModify<'a> {
+    /// Other memory, with its address and rights.
+    pub region: Option<Region>,
+    /// Another protection domain.
+    pub pd: Option<&'a dyn Pd>,
+    /// Other rights.
+    pub access: Option<Access>,
+}
+
+/// A memory region.
+///
+/// Once it is deregistered, modified or destroyed, the adapter has dropped the old [`Region`] and never
+/// touches that memory again. Requests that name the old keys complete with a protection error.
+pub trait Mr: Resource {
+    /// The present attributes.
+    fn query(&self, passive: Passive) -> Result<MrAttr>;
+
+    /// Registers it anew, and gives the new keys. A bound window gives `ResourceBusy`.
+    fn modify(&self, passive: Passive, change: MrModify<'_>) -> Result<MrKeys>;
+
+    /// Deregisters it, unless a window is bound to it (`ResourceBusy`).
+    ///
+    /// `destroy` still follows, and until then other calls give `InvalidMrHandle`.
+    fn deregister(&self, passive: Passive) -> Result<()>;
+}
+
+/// A memory window.
+pub trait Mw: Resource {
+    /// The present key.
+    fn rkey(&self, passive: Passive, vendor: Vendor<'_>) -> Result<u32>;
+}
