@@ -1,6 +1,6 @@
 //! Child devices for partitions.
 
-use crate::{Be16, Be64, layout, requests};
+use crate::{Be64, layout, requests};
 
 /// How many partitions one request can name.
 pub const MAX_PKEYS: usize = 16;
@@ -25,7 +25,8 @@ layout! {
         16 unique_id: [u64; MAX_PKEYS],
         144 location: [u32; MAX_PKEYS],
         208 port_type: [u32; MAX_PKEYS],
-        272 pkey_array: [Be16; MAX_PKEYS],
+        /// In host order, as the original uses them despite their declared type.
+        272 pkey_array: [u16; MAX_PKEYS],
         304 name: [[u8; 17]; MAX_PKEYS],
     }
 }
