@@ -2,7 +2,6 @@
 
 #![allow(unsafe_code)]
 
-use core::ptr;
 use core::time::Duration;
 
 use crate::mem::{AllocError, Box, Tag};
@@ -54,6 +53,16 @@ struct Record {
 
 static ORPHANS: SpinLock<Option<Box<Record>>> = SpinLock::new(None);
 
+struct Main<F>(F);
+
+impl<F: FnOnce(Passive) + 'static> os::Task for Main<F> {
+    unsafe fn run(this: *mut Self) {
+        // SAFETY: `spawn` gave this thread the box, and a new thread is at passive level.
+        let (main, passive) = unsafe { (Box::from_raw(this), Passive::assume()) };
+        Box::into_inner(main).0(passive);
+    }
+}
+
 impl Thread {
     /// Runs `function` on a new thread.
     #[track_caller]
@@ -61,18 +70,10 @@ impl Thread {
     where
         F: FnOnce(Passive) + Send + 'static,
     {
-        fn run<F: FnOnce(Passive)>(context: usize) {
-            // SAFETY: `spawn` gave this thread the box, and a new thread is at passive level.
-            let (function, passive) = unsafe {
-                (Box::<F>::from_raw(ptr::with_exposed_provenance_mut(context)), Passive::assume())
-            };
-            Box::into_inner(function)(passive);
-        }
-
         let mut record = Box::try_new(TAG, Record { thread: None, next: None })?;
-        let function = Box::into_raw(Box::try_new(TAG, function)?);
-        let callback = os::Callback { function: run::<F>, context: function.expose_provenance() };
-        let thread = os::Thread::spawn(passive, name, callback).inspect_err(|_| {
+        let function = Box::into_raw(Box::try_new(TAG, Main(function))?);
+        // SAFETY: The function is `Send`, and its box passes to the thread.
+        let thread = unsafe { os::Thread::spawn(passive, name, function) }.inspect_err(|_| {
             // SAFETY: No thread started, so the box is still ours.
             drop(unsafe { Box::from_raw(function) });
         })?;

@@ -4,8 +4,7 @@
 
 use super::sites::{SITES, SiteTable};
 use super::{AllocError, Holder, Tag, Vec};
-use crate::Passive;
-use crate::trace::{self, AL_DBG_ERROR, Level};
+use crate::{Passive, trace};
 
 const TAG: Tag = Tag::new(b"ClRp");
 
@@ -114,9 +113,7 @@ pub fn holders(_: Passive) -> Result<Vec<SiteHolder>, AllocError> {
 
 /// Prints every live block as a leak, whatever the trace level, and returns their number.
 pub(crate) fn report_leaks(passive: Passive) -> usize {
-    let print = |text: core::fmt::Arguments<'_>| {
-        trace::print_now(passive, Level::Error, AL_DBG_ERROR, "report_leaks", text);
-    };
+    let print = |text: core::fmt::Arguments<'_>| trace::print_error(passive, "report_leaks", text);
     let holders = holders(passive);
     let mut leaks = 0;
     for site in live_sites(passive).filter(|site| site.tag != TAG) {

@@ -2,9 +2,10 @@
 
 use core::alloc::{GlobalAlloc, Layout};
 use core::cell::Cell;
+use core::panic::AssertUnwindSafe;
 use core::ptr::NonNull;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicU32, AtomicUsize};
+use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
 use core::time::Duration;
 use std::alloc::System;
 use std::boxed::Box;
@@ -13,10 +14,9 @@ use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, Once, PoisonError};
 use std::time::Instant;
 use std::vec::Vec;
 
-use super::{Callback, POOL_ALIGN};
+use super::{Callback, Line, POOL_ALIGN, Task};
 use crate::Passive;
 use crate::mem::AllocError;
-use crate::trace::Level;
 
 const PROCESSORS: u32 = 4;
 
@@ -242,11 +242,20 @@ impl Signal {
 pub(crate) struct Thread(std::thread::JoinHandle<()>);
 
 impl Thread {
-    pub(crate) fn spawn(_: Passive, name: &str, callback: Callback) -> Result<Self, AllocError> {
+    /// # Safety
+    ///
+    /// If this succeeds, `T::run` may be called once with `context`, on another thread.
+    pub(crate) unsafe fn spawn<T: Task>(
+        _: Passive,
+        name: &str,
+        context: *mut T,
+    ) -> Result<Self, AllocError> {
+        let context = AtomicPtr::new(context);
         let ledger = CONTEXT.with(|context| context.ledger.get());
         let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
             CONTEXT.with(|context| context.ledger.set(ledger));
-            run_or_abort(callback);
+            // SAFETY: As the caller promises.
+            run_or_abort(|| unsafe { T::run(context.into_inner()) });
         });
         thread.map(Self).map_err(|_| AllocError)
     }
@@ -258,8 +267,8 @@ impl Thread {
 }
 
 /// A panic in the background ends the process, as a bug check would, instead of hanging a test.
-fn run_or_abort(callback: Callback) {
-    if let Err(panic) = std::panic::catch_unwind(|| (callback.function)(callback.context)) {
+fn run_or_abort(function: impl FnOnce()) {
+    if let Err(panic) = std::panic::catch_unwind(AssertUnwindSafe(function)) {
         use std::io::Write;
         // The test harness holds back the panic's own message, and would never show it.
         let text = panic.downcast_ref::<String>().map(String::as_str);
@@ -312,7 +321,7 @@ impl Timer {
             *due = None;
             drop(due);
             raise(1);
-            run_or_abort(callback);
+            run_or_abort(|| (callback.function)(callback.context));
             raise(-1);
         }
     }
@@ -374,11 +383,10 @@ pub(crate) unsafe fn open_output(_: Passive) {}
 
 pub(crate) fn close_output(_: Passive) {}
 
-/// Shows one line, which has no line end.
-pub(crate) fn print(_: Passive, _: Level, _flags: u32, line: &str) {
+pub(crate) fn print(_: Passive, line: &Line<'_>) {
     assert!(is_passive(), "a print at dispatch level");
     match lock(&DEBUGGER).as_mut() {
-        Some(debugger) => debugger(line),
-        None => std::eprintln!("{line}"),
+        Some(debugger) => debugger(line.text),
+        None => std::eprintln!("{}", line.text),
     }
 }

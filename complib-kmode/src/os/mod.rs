@@ -6,6 +6,10 @@
 mod host;
 #[cfg(not(all(windows, feature = "kernel")))]
 pub(crate) use host::*;
+#[cfg(all(windows, feature = "kernel"))]
+mod kernel;
+#[cfg(all(windows, feature = "kernel"))]
+pub(crate) use kernel::*;
 
 /// The alignment that the pool guarantees.
 pub(crate) const POOL_ALIGN: usize = 16;
@@ -20,9 +24,31 @@ pub(crate) fn processor_slot() -> usize {
     processor() as usize % PROCESSOR_SLOTS
 }
 
-/// What a DPC, a timer or a new thread runs.
+/// What a DPC or a timer runs.
 #[derive(Clone, Copy)]
 pub(crate) struct Callback {
     pub(crate) function: fn(usize),
     pub(crate) context: usize,
+}
+
+/// What a new thread runs.
+pub(crate) trait Task: 'static {
+    /// # Safety
+    ///
+    /// `this` is what the thread was started with, and this is the thread's one call.
+    unsafe fn run(this: *mut Self);
+}
+
+/// One line of the trace.
+#[cfg_attr(
+    not(all(windows, feature = "kernel")),
+    expect(dead_code, reason = "only ETW has fields")
+)]
+pub(crate) struct Line<'a> {
+    /// It has no line end.
+    pub(crate) text: &'a str,
+    pub(crate) level: crate::trace::Level,
+    pub(crate) flags: u32,
+    /// When it was traced, which may be well before it is printed.
+    pub(crate) time: u64,
 }

@@ -35,7 +35,7 @@ pub use format::{LINE_BYTES, Text};
 #[doc(hidden)]
 pub use notes::write_note;
 pub use printer::{Counters, counters, flush, recent};
-pub(crate) use printer::{print_now, start, stop, stop_printer};
+pub(crate) use printer::{print_error, start, stop, stop_printer};
 pub use record::Record;
 #[doc(hidden)]
 pub use record::{Scope, Shape, Site};

@@ -122,10 +122,15 @@ static PRINTER: Mutex<Printer> = Mutex::new(Printer {
     reported: (Counters { written: 0, printed: 0, dropped: 0, suppressed: 0 }, None),
 });
 
+type Origin = (Level, u32, Instant);
+
 impl Printer {
-    fn print(&mut self, passive: Passive, level: Level, flags: u32, line: &dyn fmt::Display) {
+    fn print(&mut self, passive: Passive, (level, flags, time): Origin, line: &dyn fmt::Display) {
         self.line.set(line);
-        os::print(passive, level, flags, self.line.as_str());
+        os::print(
+            passive,
+            &os::Line { text: self.line.as_str(), level, flags, time: time.as_nanos() },
+        );
     }
 
     /// Prints the oldest record made before `horizon`, if there is one.
@@ -137,7 +142,7 @@ impl Printer {
             self.report_losses(passive);
         }
         let Some(record) = record else { return false };
-        self.print(passive, record.level(), record.flags(), &record);
+        self.print(passive, (record.level(), record.flags(), record.time()), &record);
         PRINTED.fetch_add(1, Relaxed);
         true
     }
@@ -149,7 +154,7 @@ impl Printer {
         for (count, what) in [(dropped, "records dropped"), (suppressed, "errors suppressed")] {
             if count != 0 {
                 let line = format_args!("[AL]:trace(): {count} {what}");
-                self.print(passive, Level::Warning, AL_DBG_ERROR, &line);
+                self.print(passive, (Level::Warning, AL_DBG_ERROR, Instant::now()), &line);
                 self.reported = (now, Some(Instant::now()));
             }
         }
@@ -162,19 +167,13 @@ pub fn flush(passive: Passive) {
     while PRINTER.lock(passive).print_next(passive, began) && began.elapsed() < FLUSH_LIMIT {}
 }
 
-/// Prints a line that does not pass through the rings or the filter.
-pub(crate) fn print_now(
-    passive: Passive,
-    level: Level,
-    flags: u32,
-    function: &str,
-    text: fmt::Arguments<'_>,
-) {
+/// Prints an error that does not pass through the rings or the filter.
+pub(crate) fn print_error(passive: Passive, function: &str, text: fmt::Arguments<'_>) {
     let line = fmt::from_fn(|out| {
-        record::write_prefix(out, function, level, Shape::Message)?;
+        record::write_prefix(out, function, Level::Error, Shape::Message)?;
         out.write_fmt(text)
     });
-    PRINTER.lock(passive).print(passive, level, flags, &line);
+    PRINTER.lock(passive).print(passive, (Level::Error, AL_DBG_ERROR, Instant::now()), &line);
 }
 
 static STOP: Event = Event::new();
