@@ -21,6 +21,7 @@ pub mod map;
 pub mod mem;
 mod os;
 mod passive;
+pub mod pool;
 mod runtime;
 pub mod sync;
 pub mod thread;

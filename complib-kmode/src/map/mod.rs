@@ -176,6 +176,34 @@ impl<A: MapAdapter> QMap<A> {
         self.raw().list().head().map(|item| unsafe { self.take(item.cast()) })
     }
 
+    /// Moves the values of `source` here, except those whose key is taken.
+    pub fn merge(&mut self, source: &mut Self) {
+        source.move_unless(self, |destination, key| destination.get(key).is_some());
+    }
+
+    /// Compares this map with a `newer` one. Values whose key is only here move to `removed`, and
+    /// those whose key is only in `newer` move to `added`, unless their key is taken there.
+    pub fn delta(&mut self, newer: &mut Self, added: &mut Self, removed: &mut Self) {
+        self.move_unless(removed, |to, key| newer.get(key).or(to.get(key)).is_some());
+        newer.move_unless(added, |to, key| self.get(key).or(to.get(key)).is_some());
+    }
+
+    /// `stays` must pick at least the keys that `destination` has.
+    fn move_unless(&mut self, destination: &mut Self, stays: impl Fn(&Self, u64) -> bool) {
+        let mut next = self.raw().list().head();
+        while let Some(item) = next {
+            // SAFETY: The item is in this map until it is taken.
+            unsafe {
+                next = self.raw().list().next(item);
+                let key = RawMap::key(item.cast());
+                if !stays(destination, key) {
+                    let moved = destination.insert(key, self.take(item.cast()));
+                    debug_assert!(moved.is_ok());
+                }
+            }
+        }
+    }
+
     /// Removes every value.
     pub fn remove_all(&mut self) {
         while self.remove_head().is_some() {}

@@ -306,3 +306,53 @@ impl RawMap {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::vec::Vec;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Checks the tree's rules below `node`, collects its keys and returns its black height.
+    fn check(node: Option<Node>, parent: Option<Node>, keys: &mut Vec<u64>) -> usize {
+        let Some(node) = node else { return 0 };
+        assert!(node.p_up.get() == parent);
+        assert!(if_red(Some(node)).and(if_red(parent)).is_none(), "red under red");
+        let left = check(node.p_left.get(), Some(node), keys);
+        keys.push(node.key.get());
+        assert_eq!(left, check(node.p_right.get(), Some(node), keys), "unequal black heights");
+        left + usize::from(node.color.get() == Color::Black)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 64,
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn the_tree_stays_balanced(toggles in prop::collection::vec(0..200usize, 0..600)) {
+            let items: Vec<_> = (0..200).map(|_| MapItem::new()).collect();
+            let map = RawMap::new();
+            // SAFETY: The map and the items stay in place.
+            unsafe { map.init() };
+            for key in toggles {
+                let item = &items[key];
+                // SAFETY: An item is removed if it is in the map, and otherwise inserted.
+                unsafe {
+                    if item.is_linked() {
+                        map.remove(item.into());
+                    } else {
+                        assert!(map.insert(key as u64, item.into()));
+                    }
+                }
+                let mut keys = Vec::new();
+                check(map.root.get(), None, &mut keys);
+                assert!(keys.into_iter().eq((0..200).filter(|&key| items[key as usize].is_linked())));
+            }
+        }
+    }
+}

@@ -5,7 +5,7 @@
 use core::alloc::Layout;
 use core::fmt;
 use core::marker::PhantomData;
-use core::mem::ManuallyDrop;
+use core::mem::{ManuallyDrop, MaybeUninit};
 use core::ops::{Deref, DerefMut};
 use core::ptr::NonNull;
 
@@ -43,6 +43,21 @@ impl<T> Box<T> {
             block::free(pointer.cast());
             value
         }
+    }
+}
+
+impl<T> Box<MaybeUninit<T>> {
+    /// Room for a value that cannot simply be dropped if there turns out to be none.
+    #[track_caller]
+    pub fn try_new_uninit(tag: Tag) -> Result<Self, AllocError> {
+        Ok(Self { pointer: block::allocate(tag, Layout::new::<T>())?.cast(), _owns: PhantomData })
+    }
+
+    /// Fills the room.
+    pub fn write(mut this: Self, value: T) -> Box<T> {
+        this.write(value);
+        // SAFETY: The block has the layout of a `T`, and now holds one.
+        unsafe { Box::from_raw(Self::into_raw(this).cast()) }
     }
 }
 

@@ -159,3 +159,6 @@ pub(super) fn free_spare_headers() {
         unsafe { os::free(spare.cast(), size_of::<MallocHdr>()) }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -3,8 +3,10 @@
 #![allow(unsafe_code)]
 
 use core::cell::UnsafeCell;
-use core::mem::MaybeUninit;
+use core::marker::PhantomData;
+use core::mem::{ManuallyDrop, MaybeUninit};
 use core::ops::Deref;
+use core::ptr::NonNull;
 
 use crate::Passive;
 use crate::sync::atomic::AtomicU32;
@@ -50,7 +52,7 @@ impl<T> Rundown<T> {
         // for the guard counted above.
         unsafe { (*self.value.get()).write(value) };
         self.state.fetch_or(FILLED, Release);
-        self.release();
+        release(&self.state);
         Ok(())
     }
 
@@ -58,7 +60,12 @@ impl<T> Rundown<T> {
     #[inline]
     pub fn acquire(&self) -> Option<RundownGuard<'_, T>> {
         let enter = |state: u32| state.checked_add(GUARD).filter(|_| is_open(state));
-        self.state.fetch_update(Acquire, Relaxed, enter).ok().map(|_| RundownGuard(self))
+        self.state.fetch_update(Acquire, Relaxed, enter).ok()?;
+        Some(RundownGuard {
+            state: &self.state,
+            value: NonNull::from(&self.value).cast(),
+            _lent: PhantomData,
+        })
     }
 
     /// Whether [`acquire`](Self::acquire) would succeed just now.
@@ -77,24 +84,24 @@ impl<T> Rundown<T> {
         self.close();
         while self.state.load(Acquire) >= GUARD {
             let must_wait = || self.state.fetch_or(WAITERS, Relaxed) >= GUARD;
-            parking::park(passive, self.key(), None, must_wait);
+            parking::park(passive, key(&self.state), None, must_wait);
         }
         let filled = self.state.fetch_and(!FILLED, Acquire) & FILLED != 0;
         // SAFETY: No guard exists or can appear, and only this call saw `FILLED` go.
         filled.then(|| unsafe { (*self.value.get()).assume_init_read() })
     }
+}
 
-    fn key(&self) -> usize {
-        core::ptr::from_ref(&self.state).addr()
-    }
+fn key(state: &AtomicU32) -> usize {
+    core::ptr::from_ref(state).addr()
+}
 
-    #[inline]
-    fn release(&self) {
-        let key = self.key();
-        let state = self.state.fetch_sub(GUARD, Release);
-        if state & WAITERS != 0 && state / GUARD == 1 {
-            parking::unpark(key, usize::MAX);
-        }
+#[inline]
+fn release(state: &AtomicU32) {
+    let key = key(state);
+    let before = state.fetch_sub(GUARD, Release);
+    if before & WAITERS != 0 && before / GUARD == 1 {
+        parking::unpark(key, usize::MAX);
     }
 }
 
@@ -112,20 +119,41 @@ impl<T> Drop for Rundown<T> {
 }
 
 /// Keeps the value of a [`Rundown`] in place.
-pub struct RundownGuard<'a, T>(&'a Rundown<T>);
+pub struct RundownGuard<'a, T: ?Sized> {
+    state: &'a AtomicU32,
+    value: NonNull<T>,
+    _lent: PhantomData<&'a T>,
+}
 
-impl<T> Deref for RundownGuard<'_, T> {
+// SAFETY: A guard is a shared reference with a count, which any thread may release.
+unsafe impl<T: ?Sized + Sync> Send for RundownGuard<'_, T> {}
+// SAFETY: As above.
+unsafe impl<T: ?Sized + Sync> Sync for RundownGuard<'_, T> {}
+
+impl<'a, T: ?Sized> RundownGuard<'a, T> {
+    /// Narrows the guard to the part of the value that `part` finds, or releases it.
+    #[inline]
+    pub fn try_map<U: ?Sized>(
+        this: Self,
+        part: impl FnOnce(&T) -> Option<&U>,
+    ) -> Option<RundownGuard<'a, U>> {
+        let value = NonNull::from(part(&this)?);
+        Some(RundownGuard { state: ManuallyDrop::new(this).state, value, _lent: PhantomData })
+    }
+}
+
+impl<T: ?Sized> Deref for RundownGuard<'_, T> {
     type Target = T;
 
     fn deref(&self) -> &T {
         // SAFETY: The cell was filled when the guard was made, and `take` waits for the guard.
-        unsafe { (*self.0.value.get()).assume_init_ref() }
+        unsafe { self.value.as_ref() }
     }
 }
 
-impl<T> Drop for RundownGuard<'_, T> {
+impl<T: ?Sized> Drop for RundownGuard<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        self.0.release();
+        release(self.state);
     }
 }
