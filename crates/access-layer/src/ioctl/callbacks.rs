@@ -1,0 +1,101 @@
+//! Turns the events of a session's objects into records in its callback queues.
+
+use complib_kmode::mem::{Arc, Box};
+use complib_kmode::trace::AL_DBG_PROXY_CB;
+use complib_kmode::{Passive, trace_info, unsize};
+use ibal_abi::raw;
+use ibal_abi::request::{GetCompCbInfoOut, GetMiscCbInfoOut, MiscRecordType};
+use verbs::{AsyncEvent, EventSink, OrNoMemory, PnpClass, PnpEvent, Result};
+
+use super::session::Session;
+use super::{TAG, UserEvent};
+use crate::object::{Handle, Held};
+use crate::pnp::{Interest, Listener, Notice, Registration};
+use crate::resource::MakeSink;
+
+/// How a process wants to hear of one object.
+pub(super) struct Callbacks {
+    /// The process's own value, which each record carries.
+    pub(super) context: u64,
+    /// The type of the records for asynchronous events, if it wants those.
+    pub(super) events: Option<MiscRecordType>,
+    /// An event to set in place of queueing completion records.
+    pub(super) wait_object: Option<Box<dyn UserEvent>>,
+}
+
+impl Callbacks {
+    pub(super) fn new(context: u64, events: Option<MiscRecordType>) -> Self {
+        Self { context, events, wait_object: None }
+    }
+
+    pub(super) fn sink(self, session: &Arc<Session>) -> impl MakeSink {
+        move |handle| {
+            let sink =
+                Arc::try_new(TAG, Sink { session: session.clone(), handle, callbacks: self })
+                    .or_no_memory()?;
+            Ok(unsize!(sink => dyn EventSink))
+        }
+    }
+}
+
+struct Sink {
+    session: Arc<Session>,
+    handle: Handle,
+    callbacks: Callbacks,
+}
+
+impl EventSink for Sink {
+    fn event(&self, event: AsyncEvent) {
+        trace_info!(AL_DBG_PROXY_CB, "{} on {:#x}", event.code.name(), self.handle.to_raw());
+        if let Some(kind) = self.callbacks.events {
+            let record = raw::AsyncEventRec {
+                context: self.callbacks.context,
+                handle: self.handle.to_raw(),
+                ..(&event).into()
+            };
+            self.session.misc.post(Some(self.handle), GetMiscCbInfoOut::new(kind, &record));
+        }
+    }
+
+    fn completion(&self) {
+        match &self.callbacks.wait_object {
+            Some(event) => event.set(),
+            None => self
+                .session
+                .completions
+                .post(Some(self.handle), GetCompCbInfoOut { cq_context: self.callbacks.context }),
+        }
+    }
+}
+
+/// Makes the two registrations that keep a session's library informed of adapters and port changes.
+pub(super) fn forward_pnp(passive: Passive, session: &Arc<Session>) -> Result<()> {
+    // The replays run in this order, so one `RegComplete` ends both.
+    for (class, complete) in [(PnpClass::Ca, false), (PnpClass::Port, true)] {
+        let listener = Box::try_new(TAG, PnpForwarder(session.clone())).or_no_memory()?;
+        session.instance.register_pnp(
+            passive,
+            Interest { class, complete },
+            unsize!(listener => dyn Listener),
+        )?;
+    }
+    Ok(())
+}
+
+struct PnpForwarder(Arc<Session>);
+
+impl Listener for PnpForwarder {
+    fn notify(&self, _: Passive, _: &Held<'_, Registration>, notice: &Notice) {
+        // The library derives these two from the adapter's own coming and going.
+        if !matches!(notice.event, PnpEvent::PortAdd | PnpEvent::PortRemove) {
+            let ca_guid =
+                notice.subject.as_ref().map_or(0, |subject| subject.attributes.ca.guid.get());
+            let record = raw::MiscPnpRec {
+                pnp_event: notice.event.to_raw(),
+                ca_guid: ca_guid.into(),
+                ..Default::default()
+            };
+            self.0.misc.post(None, GetMiscCbInfoOut::new(MiscRecordType::Pnp, &record));
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! What the access layer needs from the operating system to serve a request.
+
+use complib_kmode::Passive;
+use complib_kmode::mem::{Arc, Box};
+use verbs::{Memory, Status};
+
+use super::{File, NtStatus};
+
+/// Tells running processes apart. Callers see it in object listings, so it is not an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ProcessId(pub u64);
+
+/// The thread that sent a request. The access layer uses it only on that thread, before the request returns.
+pub trait Caller {
+    /// The process that the thread runs in.
+    fn process(&self) -> ProcessId;
+
+    /// Locks and maps `length` bytes of the process's memory. The range is not empty and does not wrap.
+    ///
+    /// A range that the process may not read, or write if `writable`, gives `InvalidPermission`.
+    fn lock(
+        &self,
+        passive: Passive,
+        address: u64,
+        length: u32,
+        writable: bool,
+    ) -> Result<Arc<dyn Memory>, Status>;
+
+    /// The file behind one of the process's handles, if it is open on this device.
+    fn file(&self, passive: Passive, handle: u64) -> Option<Arc<File>>;
+
+    /// The event behind one of the process's handles. Any other handle, or one that may not set the event,
+    /// gives `InvalidParameter`.
+    fn event(&self, passive: Passive, handle: u64) -> Result<Box<dyn UserEvent>, Status>;
+
+    /// Lets the request outlive the call, and makes it cancellable. The request's buffer is not touched again.
+    ///
+    /// After `Ok` the call ends with [`Outcome::Pended`](super::Outcome::Pended). After `Err` the request is
+    /// as it was.
+    fn pend(&mut self, passive: Passive) -> Result<Box<dyn PendedRequest>, NtStatus>;
+}
+
+/// An event of a process. It may be set and dropped at dispatch level.
+pub trait UserEvent: Send + Sync {
+    /// Sets the event.
+    fn set(&self);
+}
+
+/// A request that waits for its answer. All of this works at dispatch level, in constant time.
+///
+/// Until it is claimed, the caller may cancel it, and the cleanup of its file does. The edge then completes it.
+/// Dropping one that has not been completed completes it as cancelled.
+pub trait PendedRequest: Send {
+    /// Whether it has been cancelled. This may be called under a spin lock.
+    fn is_cancelled(&self) -> bool;
+
+    /// Ends the time in which it can be cancelled, and says whether that was soon enough. This may be called
+    /// under a spin lock, and again with the same answer.
+    fn claim(&mut self) -> bool;
+
+    /// Claims it and, if that succeeds, completes it. `output` fits the request's buffer.
+    fn complete(&mut self, status: NtStatus, output: &[u8]);
+}

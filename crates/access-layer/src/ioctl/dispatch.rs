@@ -1,0 +1,127 @@
+//! Checks a request against its row of the table, and calls the handler.
+
+use complib_kmode::trace::{AL_DBG_DEV, AL_DBG_ERROR};
+use complib_kmode::{Passive, trace_error, trace_info, trace_scope};
+use ibal_abi::ntstatus;
+
+use super::call::Call;
+use super::file::Role;
+use super::shape::Reply;
+use super::table::{self, TABLE};
+use super::{Buffers, Caller, File, Outcome};
+
+/// One ioctl.
+pub(super) struct Row {
+    pub(super) code: u32,
+    pub(super) name: &'static str,
+    pub(super) privilege: Privilege,
+    pub(super) input: (Size, usize),
+    pub(super) output: (Size, usize),
+    pub(super) handler: Handler,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Privilege {
+    Anyone,
+    Admin,
+}
+
+/// How a buffer's length must relate to that of the request's structure.
+#[derive(Clone, Copy)]
+pub(super) enum Size {
+    Exact,
+    AtLeast,
+}
+
+pub(super) enum Handler {
+    /// Works on any file.
+    Unbound(fn(Passive, &File, Buffers<'_>) -> Reply),
+    /// Needs a bound file, with one of these roles if any are given.
+    Bound(&'static [Role], fn(&mut Call<'_>, Buffers<'_>) -> Reply),
+}
+
+impl File {
+    /// Serves a request, in the context of the thread that sent it.
+    pub fn ioctl(
+        &self,
+        passive: Passive,
+        caller: &mut dyn Caller,
+        code: u32,
+        buffers: Buffers<'_>,
+    ) -> Outcome {
+        trace_scope!(AL_DBG_DEV);
+        let reply = match TABLE
+            .binary_search_by_key(&code, |row| row.code)
+            .ok()
+            .and_then(|index| TABLE.get(index))
+        {
+            Some(row) => self.serve(passive, caller, row, buffers),
+            None if table::in_original_range(code) => {
+                refuse("an ioctl", "its code is not served", ntstatus::INVALID_PARAMETER)
+            }
+            // Driver Verifier sends made-up codes, so these are no error.
+            None => Err(ntstatus::INVALID_DEVICE_REQUEST),
+        };
+        reply.unwrap_or_else(|status| {
+            trace_info!(
+                AL_DBG_DEV,
+                "ioctl {:#010x} fails with {:#010x}",
+                code,
+                status.cast_unsigned()
+            );
+            Outcome::Done { status, length: 0 }
+        })
+    }
+
+    fn serve(
+        &self,
+        passive: Passive,
+        caller: &mut dyn Caller,
+        row: &Row,
+        buffers: Buffers<'_>,
+    ) -> Reply {
+        trace_info!(
+            AL_DBG_DEV,
+            "{}: {} bytes in, {} out",
+            row.name,
+            buffers.input_len,
+            buffers.output_len
+        );
+        // The pointers and handles in a request mean something only in the process that opened the file.
+        if caller.process() != self.process {
+            return refuse(row.name, "another process opened the file", ntstatus::ACCESS_DENIED);
+        }
+        if row.privilege == Privilege::Admin && !self.administrator {
+            return refuse(row.name, "it is for administrators", ntstatus::ACCESS_DENIED);
+        }
+        if !fits(row.input, buffers.input_len) || !fits(row.output, buffers.output_len) {
+            return refuse(row.name, "a buffer has the wrong size", ntstatus::INVALID_PARAMETER);
+        }
+        match (&row.handler, self.binding()) {
+            (Handler::Unbound(handler), _) => handler(passive, self, buffers),
+            (Handler::Bound(..), None) => {
+                refuse(row.name, "the file is not bound", ntstatus::INVALID_PARAMETER)
+            }
+            (Handler::Bound(roles, _), Some((role, _)))
+                if !roles.is_empty() && !roles.contains(&role) =>
+            {
+                refuse(row.name, "the file is bound for another use", ntstatus::INVALID_PARAMETER)
+            }
+            (Handler::Bound(_, handler), Some((_, session))) => {
+                handler(&mut Call { passive, caller, file: self, session }, buffers)
+            }
+        }
+    }
+}
+
+fn fits((rule, size): (Size, usize), length: usize) -> bool {
+    match rule {
+        Size::Exact => length == size,
+        Size::AtLeast => length >= size,
+    }
+}
+
+pub(super) fn refuse(request: &'static str, reason: &'static str, status: i32) -> Reply {
+    trace_error!(AL_DBG_ERROR, "{} is refused: {}", request, reason);
+    Err(status)
+}

@@ -1,0 +1,75 @@
+//! Binding files to a session, and waiting on its callback queues.
+
+use complib_kmode::trace::AL_DBG_ERROR;
+use complib_kmode::{Passive, trace_error};
+use ibal_abi::request::{BindFileIn, BindIn};
+use ibal_abi::{VERSION, ntstatus};
+use verbs::Status;
+
+use crate::ioctl::call::Call;
+use crate::ioctl::dispatch::refuse;
+use crate::ioctl::file::Role;
+use crate::ioctl::shape::{Reply, done};
+use crate::ioctl::{Buffers, File, Outcome};
+
+pub(crate) fn bind(passive: Passive, file: &File, input: &BindIn) -> Reply {
+    if input.version != VERSION {
+        trace_error!(
+            AL_DBG_ERROR,
+            "a client has ioctl version {}, and the driver {}",
+            input.version,
+            VERSION
+        );
+        return Err(ntstatus::INVALID_PARAMETER);
+    }
+    file.bind(passive, Role::Main, || {
+        file.layer.sessions.open(&file.layer, passive, file.process).map_err(
+            |status| match status {
+                Status::InsufficientMemory => ntstatus::NO_MEMORY,
+                _ => ntstatus::INSUFFICIENT_RESOURCES,
+            },
+        )
+    })?;
+    done(0)
+}
+
+macro_rules! bind_as {
+    ($($name:ident => $role:ident,)*) => {$(
+        pub(crate) fn $name(call: &mut Call<'_>, input: &BindFileIn, _: Buffers<'_>) -> Reply {
+            bind_file(call, input.h_file, Role::$role)
+        }
+    )*};
+}
+
+bind_as! {
+    bind_sa => Sa,
+    bind_pnp => Pnp,
+    bind_misc => Misc,
+    bind_cm => Cm,
+    bind_cq => Completion,
+    bind_nd => NetworkDirect,
+}
+
+fn bind_file(call: &Call<'_>, handle: u64, role: Role) -> Reply {
+    let Some(file) =
+        call.caller.file(call.passive, handle).filter(|file| file.process == call.file.process)
+    else {
+        return refuse(
+            "BIND_x",
+            "the handle is no file that this process opened on this device",
+            ntstatus::INVALID_PARAMETER,
+        );
+    };
+    file.bind(call.passive, role, || Ok(call.session.clone()))?;
+    done(0)
+}
+
+pub(crate) fn wait_for_completion(call: &mut Call<'_>, _: &(), _: Buffers<'_>) -> Reply {
+    call.session.completions.wait(call.caller.pend(call.passive)?);
+    Ok(Outcome::Pended)
+}
+
+pub(crate) fn wait_for_misc(call: &mut Call<'_>, _: &(), _: Buffers<'_>) -> Reply {
+    call.session.misc.wait(call.caller.pend(call.passive)?);
+    Ok(Outcome::Pended)
+}

@@ -1,0 +1,61 @@
+//! The software adapter's fault controls and packet capture.
+
+use ibal_abi::diagnostics::*;
+use ibal_abi::request::StatusOut;
+use verbs::{FabricControl, Faults, Result, Status};
+
+use crate::Device;
+use crate::ioctl::Buffers;
+use crate::ioctl::call::{Call, guid};
+use crate::ioctl::shape::{Reply, conclude};
+use crate::resource::{Ca, Capture};
+
+fn control(device: &Device, action: impl FnOnce(&dyn FabricControl) -> Result<()>) -> Result<()> {
+    action(device.adapter().map_err(|_| Status::InvalidGuid)?.fabric().ok_or(Status::Unsupported)?)
+}
+
+pub(crate) fn set_link(call: &Call<'_>, input: &SetLinkIn, _: &mut StatusOut) -> Result<()> {
+    let (device, port) =
+        call.file.layer.port(call.passive, guid(input.port_guid)?).ok_or(Status::InvalidGuid)?;
+    control(&device, |fabric| fabric.set_link(call.passive, port, input.up != 0))
+}
+
+pub(crate) fn set_faults(call: &Call<'_>, input: &SetFaultsIn, _: &mut StatusOut) -> Result<()> {
+    let device =
+        call.file.layer.device(call.passive, guid(input.ca_guid)?).ok_or(Status::InvalidGuid)?;
+    let faults = Faults {
+        seed: input.seed,
+        loss: input.loss,
+        duplication: input.duplication,
+        reordering: input.reordering,
+    };
+    control(&device, |fabric| fabric.set_faults(call.passive, faults))
+}
+
+pub(crate) fn start_capture(
+    call: &Call<'_>,
+    input: &StartCaptureIn,
+    output: &mut StartCaptureOut,
+) -> Result<()> {
+    output.h_capture =
+        call.lookup::<Ca>(input.h_ca)?.start_capture(call.passive)?.handle().to_raw();
+    Ok(())
+}
+
+pub(crate) fn read_capture(
+    call: &mut Call<'_>,
+    input: &CaptureIn,
+    mut buffers: Buffers<'_>,
+) -> Reply {
+    let read = call
+        .lookup::<Capture>(input.h_capture)
+        .and_then(|capture| capture.read(call.passive, buffers.after::<ReadCaptureOut>()));
+    let (length, lost) = read.unwrap_or_default();
+    let mut output = ReadCaptureOut { status: 0, length: length as u32, lost };
+    conclude::<ReadCapture>(&mut output, read.map(drop));
+    buffers.reply(&output, length)
+}
+
+pub(crate) fn stop_capture(call: &Call<'_>, input: &CaptureIn, _: &mut StatusOut) -> Result<()> {
+    call.destroy::<Capture>(input.h_capture)
+}

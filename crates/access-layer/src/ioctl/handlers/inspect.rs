@@ -1,0 +1,180 @@
+//! The administrators' view into the driver.
+
+use complib_kmode::defer::budget;
+use complib_kmode::mem::{Arc, tracker};
+use complib_kmode::trace::{self, Text};
+use ibal_abi::diagnostics::*;
+use ibal_abi::{Plain, ntstatus};
+
+use crate::ioctl::Buffers;
+use crate::ioctl::call::Call;
+use crate::ioctl::shape::Reply;
+use crate::object::{Handle, Object};
+
+/// The output of a listing, as it fills.
+struct Listing<'a> {
+    buffers: Buffers<'a>,
+    head: ListOut,
+    length: usize,
+}
+
+impl<'a> Listing<'a> {
+    fn new(start: &Cursor, buffers: Buffers<'a>) -> Self {
+        Self { buffers, head: ListOut { next: *start, count: 0, more: 0 }, length: 0 }
+    }
+
+    /// Adds a record, after which the listing would go on at `next`, and says whether there was room.
+    fn add<T: Plain>(&mut self, record: &T, next: Cursor) -> bool {
+        let room = self.buffers.after::<ListOut>().get_mut(self.length..).unwrap_or_default();
+        if self.head.more != 0 || record.write_to_prefix(room).is_err() {
+            self.head.more = 1;
+            return false;
+        }
+        (self.head.next, self.head.count, self.length) =
+            (next, self.head.count + 1, self.length + size_of::<T>());
+        true
+    }
+
+    /// Lists `records`, whose cursor is simply their number.
+    fn numbered<T: Plain>(
+        start: &Cursor,
+        buffers: Buffers<'a>,
+        records: impl Iterator<Item = T>,
+    ) -> Reply {
+        let mut listing = Self::new(start, buffers);
+        (1..)
+            .zip(records)
+            .skip(start.position as usize)
+            .all(|(position, record)| listing.add(&record, Cursor { group: 0, position }));
+        listing.finish()
+    }
+
+    fn finish(mut self) -> Reply {
+        if self.head.more != 0 && self.head.count == 0 {
+            return Err(ntstatus::BUFFER_TOO_SMALL);
+        }
+        self.buffers.reply(&self.head, self.length)
+    }
+}
+
+/// The cursor's group is an instance's handle, and its position a slot in that instance's table.
+pub(crate) fn objects(call: &mut Call<'_>, start: &Cursor, buffers: Buffers<'_>) -> Reply {
+    let mut listing = Listing::new(start, buffers);
+    let mut lowest = start.group;
+    while let Some(session) = call
+        .file
+        .layer
+        .sessions
+        .first(call.passive, |session| session.instance.handle().to_raw() >= lowest)
+    {
+        let group = session.instance.handle().to_raw();
+        let first = if group == start.group {
+            u32::try_from(start.position).unwrap_or(u32::MAX)
+        } else {
+            0
+        };
+        let mut objects = session.instance.objects(first);
+        if !objects.all(|(slot, object)| {
+            listing.add(
+                &describe(session.process.0, &object),
+                Cursor { group, position: u64::from(slot) + 1 },
+            )
+        }) {
+            break;
+        }
+        lowest = group + 1;
+    }
+    listing.finish()
+}
+
+fn describe(process: u64, object: &Arc<Object>) -> ObjectRecord {
+    ObjectRecord {
+        process,
+        handle: object.handle().to_raw(),
+        parent: object.parent().map_or(0, Handle::to_raw),
+        // Less the listing's own.
+        references: Arc::strong_count(object) as u32 - 1,
+        object_type: object.handle().object_type().map_or(0, ObjectType::to_raw),
+        usable: object.is_usable().into(),
+        ..Default::default()
+    }
+}
+
+pub(crate) fn sites(call: &mut Call<'_>, start: &Cursor, buffers: Buffers<'_>) -> Reply {
+    let records = tracker::live_sites(call.passive).map(|site| SiteRecord {
+        blocks: site.blocks,
+        bytes: site.bytes,
+        tag: site.tag.bytes(),
+        line: site.line,
+        file: padded(site.file.bytes().skip(site.file.len().saturating_sub(96))),
+    });
+    Listing::numbered(start, buffers, records)
+}
+
+pub(crate) fn budget(_: &mut Call<'_>, start: &Cursor, buffers: Buffers<'_>) -> Reply {
+    let records = budget::routines().map(|routine| BudgetRecord {
+        name: padded(routine.name.bytes()),
+        budget_ns: budget::get().as_nanos() as u64,
+        max_ns: routine.max.as_nanos() as u64,
+        overruns: routine.overruns,
+        deferrals: routine.deferrals,
+        histogram: routine.histogram,
+    });
+    Listing::numbered(start, buffers, records)
+}
+
+/// The cursor's group is the time of the last line given, and its position counts the lines of that time.
+pub(crate) fn trace(call: &mut Call<'_>, start: &Cursor, buffers: Buffers<'_>) -> Reply {
+    let mut listing = Listing::new(start, buffers);
+    let mut here = Cursor::default();
+    let mut text = Text::<256>::new();
+    for record in trace::recent(call.passive) {
+        let time_ns = record.time().as_nanos();
+        here = Cursor {
+            group: time_ns,
+            position: if time_ns == here.group { here.position + 1 } else { 1 },
+        };
+        if (here.group, here.position) > (start.group, start.position) {
+            text.set(record);
+            let line = TraceRecord {
+                time_ns,
+                processor: record.processor(),
+                level: record.level() as u32,
+                text: padded(text.as_str().bytes()),
+            };
+            if !listing.add(&line, here) {
+                break;
+            }
+        }
+    }
+    listing.finish()
+}
+
+pub(crate) fn control_trace(
+    _: &mut Call<'_>,
+    input: &ControlTraceIn,
+    mut buffers: Buffers<'_>,
+) -> Reply {
+    if input.set_level != 0 {
+        trace::set_level(input.level);
+    }
+    if input.set_flags != 0 {
+        trace::set_flags(input.flags);
+    }
+    let trace::Counters { written, printed, dropped, suppressed } = trace::counters();
+    buffers.reply(
+        &ControlTraceOut {
+            level: trace::level(),
+            flags: trace::flags(),
+            written,
+            printed,
+            dropped,
+            suppressed,
+        },
+        0,
+    )
+}
+
+fn padded<const N: usize>(mut text: impl Iterator<Item = u8>) -> [u8; N] {
+    core::array::from_fn(|_| text.next().unwrap_or(0))
+}

@@ -1,0 +1,14 @@
+//! The handlers. They only translate: from a raw layout to a call on an object, and back.
+
+pub(super) mod av;
+pub(super) mod binding;
+pub(super) mod ca;
+pub(super) mod children;
+pub(super) mod cq;
+pub(super) mod fabric;
+pub(super) mod inspect;
+pub(super) mod memory;
+pub(super) mod pnp;
+pub(super) mod post;
+pub(super) mod qp;
+pub(super) mod srq;

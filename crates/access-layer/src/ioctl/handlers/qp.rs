@@ -1,0 +1,82 @@
+//! Queue pairs and multicast attachments.
+
+use ibal_abi::raw;
+use ibal_abi::request::*;
+use verbs::{Gid, QpAttr, Result, Vendor};
+
+use crate::ioctl::call::Call;
+use crate::ioctl::callbacks::Callbacks;
+use crate::object::Handle;
+use crate::resource::{Attachment, Pd, Qp, QpInfo, Queues};
+
+fn with_handles((attr, info): (QpAttr, QpInfo)) -> raw::QpAttr {
+    raw::QpAttr {
+        h_pd: info.pd.to_raw(),
+        h_sq_cq: info.queues.send_cq.to_raw(),
+        h_rq_cq: info.queues.recv_cq.to_raw(),
+        h_srq: info.queues.srq.map_or(0, Handle::to_raw),
+        ..(&attr).into()
+    }
+}
+
+pub(crate) fn create(
+    call: &Call<'_>,
+    input: &CreateQpIn,
+    output: &mut CreateQpOut,
+    vendor: Vendor<'_>,
+) -> Result<()> {
+    let create = &input.qp_create;
+    let srq = (create.h_srq != 0).then(|| call.lookup(create.h_srq)).transpose()?;
+    let pd = call.lookup::<Pd>(input.h_pd)?;
+    let queues = Queues {
+        send_cq: &call.lookup(create.h_sq_cq)?,
+        recv_cq: &call.lookup(create.h_rq_cq)?,
+        srq: srq.as_ref(),
+    };
+    let events =
+        Callbacks::new(input.context, (input.ev_notify != 0).then_some(MiscRecordType::QpError));
+    let qp =
+        pd.create_qp(call.passive, &create.try_into()?, queues, events.sink(call.session), vendor)?;
+    output.attr = with_handles(call.describe(&qp, |qp| qp.query(call.passive, None))?);
+    output.h_qp = qp.handle().to_raw();
+    Ok(())
+}
+
+pub(crate) fn query(
+    call: &Call<'_>,
+    input: &QueryQpIn,
+    output: &mut QueryQpOut,
+    vendor: Vendor<'_>,
+) -> Result<()> {
+    output.attr = with_handles(call.lookup::<Qp>(input.h_qp)?.query(call.passive, vendor)?);
+    Ok(())
+}
+
+pub(crate) fn modify(
+    call: &Call<'_>,
+    input: &ModifyQpIn,
+    _: &mut VendorStatusOut,
+    vendor: Vendor<'_>,
+) -> Result<()> {
+    call.lookup::<Qp>(input.h_qp)?.modify(call.passive, &(&input.modify_attr).try_into()?, vendor)
+}
+
+pub(crate) fn destroy(call: &Call<'_>, input: &DestroyQpIn, _: &mut StatusOut) -> Result<()> {
+    call.destroy::<Qp>(input.h_qp)
+}
+
+pub(crate) fn attach(
+    call: &Call<'_>,
+    input: &AttachMcastIn,
+    output: &mut AttachMcastOut,
+    vendor: Vendor<'_>,
+) -> Result<()> {
+    let qp = call.lookup::<Qp>(input.h_qp)?;
+    output.h_attach =
+        qp.attach(call.passive, Gid(input.mgid), input.mlid.get(), vendor)?.handle().to_raw();
+    Ok(())
+}
+
+pub(crate) fn detach(call: &Call<'_>, input: &DetachMcastIn, _: &mut StatusOut) -> Result<()> {
+    call.destroy::<Attachment>(input.h_attach)
+}

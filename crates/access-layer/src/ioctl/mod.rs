@@ -1,0 +1,52 @@
+//! The ioctls of `\\.\ibal`.
+//!
+//! A request goes from [`File::ioctl`] through the dispatch table in `table.rs`, which checks its code, file,
+//! privilege and sizes, to a handler, which turns its raw layout into a call on an object.
+
+mod call;
+mod callbacks;
+mod caller;
+mod dispatch;
+mod file;
+mod handlers;
+mod mailbox;
+mod session;
+mod shape;
+mod subscription;
+mod table;
+mod vendor;
+
+use complib_kmode::mem::Tag;
+
+pub use self::caller::{Caller, PendedRequest, ProcessId, UserEvent};
+pub use self::file::File;
+pub(crate) use self::session::Sessions;
+
+const TAG: Tag = Tag::new(b"IbIo");
+
+/// A value of [`ibal_abi::ntstatus`].
+pub type NtStatus = i32;
+
+/// The one buffer of a request, which holds the input and then takes the output.
+pub struct Buffers<'a> {
+    /// As long as the longer of the two. Only the input is read.
+    pub bytes: &'a mut [u8],
+    /// The size of the input.
+    pub input_len: usize,
+    /// The room for the output.
+    pub output_len: usize,
+}
+
+/// How a call of [`File::ioctl`] ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// The request is to be completed now.
+    Done {
+        /// Its status.
+        status: NtStatus,
+        /// The bytes of output, all of which have been written.
+        length: usize,
+    },
+    /// [`Caller::pend`] has taken the request over.
+    Pended,
+}

@@ -1,0 +1,88 @@
+//! The few shapes that handlers come in. Each reads the input once, and returns no byte that it did not write.
+
+use complib_kmode::trace::AL_DBG_DEV;
+use complib_kmode::trace_info;
+use ibal_abi::raw::UmvBuf;
+use ibal_abi::{HasStatus, Plain, Request, ntstatus};
+use verbs::{Result, Vendor};
+
+use super::call::Call;
+use super::{Buffers, NtStatus, Outcome, vendor};
+
+/// How a handler ends. An error is the request's own status, with no output.
+pub(super) type Reply = Result<Outcome, NtStatus>;
+
+pub(super) const fn done(length: usize) -> Reply {
+    Ok(Outcome::Done { status: ntstatus::SUCCESS, length })
+}
+
+impl Buffers<'_> {
+    pub(super) fn input(&self) -> &[u8] {
+        self.bytes.get(..self.input_len).unwrap_or_default()
+    }
+
+    pub(super) fn output(&mut self) -> &mut [u8] {
+        self.bytes.get_mut(..self.output_len).unwrap_or_default()
+    }
+
+    /// The start of the input.
+    pub(super) fn read<T: Plain>(&self) -> Result<T, NtStatus> {
+        T::read_from_prefix(self.input())
+            .map(|(value, _)| value)
+            .map_err(|_| ntstatus::INVALID_PARAMETER)
+    }
+
+    /// Writes the start of the output, and ends the request with it and the `tail` bytes that follow.
+    pub(super) fn reply<T: Plain>(&mut self, head: &T, tail: usize) -> Reply {
+        head.write_to_prefix(self.output()).map_err(|_| ntstatus::INVALID_PARAMETER)?;
+        done(size_of::<T>() + tail)
+    }
+
+    /// The room in the output after a `T`.
+    pub(super) fn after<T>(&mut self) -> &mut [u8] {
+        self.output().get_mut(size_of::<T>()..).unwrap_or_default()
+    }
+}
+
+/// A verb: the request succeeds, and its output carries the verb's status. The output starts as zeros.
+pub(super) fn verb<R: Request<Output: HasStatus>>(
+    call: &mut Call<'_>,
+    mut buffers: Buffers<'_>,
+    handler: impl FnOnce(&Call<'_>, &R::Input, &mut R::Output) -> Result<()>,
+) -> Reply {
+    let mut output = R::Output::default();
+    let result = handler(call, &buffers.read()?, &mut output);
+    conclude::<R>(&mut output, result);
+    buffers.reply(&output, 0)
+}
+
+/// A verb whose input and output both begin with a provider's `umv_buf`.
+pub(super) fn vendor_verb<R: Request<Output: HasStatus>>(
+    call: &mut Call<'_>,
+    mut buffers: Buffers<'_>,
+    handler: impl FnOnce(&Call<'_>, &R::Input, &mut R::Output, Vendor<'_>) -> Result<()>,
+) -> Reply {
+    let (input, mut umv) = (buffers.read()?, buffers.read::<UmvBuf>()?);
+    let mut output = R::Output::default();
+    let result =
+        vendor::exchange(call, &mut umv, |vendor| handler(call, &input, &mut output, vendor));
+    conclude::<R>(&mut output, result);
+    buffers.reply(&output, 0)?;
+    buffers.reply(&umv, size_of::<R::Output>() - size_of::<UmvBuf>())
+}
+
+/// Any other request: one that pends, has a variable size, or reports through its own status.
+pub(super) fn custom<R: Request>(
+    call: &mut Call<'_>,
+    buffers: Buffers<'_>,
+    handler: impl FnOnce(&mut Call<'_>, &R::Input, Buffers<'_>) -> Reply,
+) -> Reply {
+    handler(call, &buffers.read()?, buffers)
+}
+
+pub(super) fn conclude<R: Request<Output: HasStatus>>(output: &mut R::Output, result: Result<()>) {
+    if let Err(status) = result {
+        trace_info!(AL_DBG_DEV, "{} gives {}", R::NAME, status.name());
+    }
+    output.set_status(result);
+}

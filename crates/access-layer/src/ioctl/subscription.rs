@@ -1,0 +1,250 @@
+//! A process's PnP registration. Events wait here for the process, so that the PnP thread never does.
+
+use complib_kmode::mem::{Box, Fifo};
+use complib_kmode::sync::Mutex;
+use complib_kmode::trace::AL_DBG_ERROR;
+use complib_kmode::{Passive, trace_error};
+use ibal_abi::attr_block::port_offset;
+use ibal_abi::request::PnpEventOut;
+use ibal_abi::{ntstatus, raw};
+use verbs::{PnpEvent, Result, Status};
+use zerocopy::IntoBytes;
+
+use super::call::attribute_block;
+use super::{NtStatus, PendedRequest, TAG, UserEvent};
+use crate::object::{Body, Held, Kind, ObjectType, Ref};
+use crate::pnp::{Contexts, Listener, Notice, Registration, Subject};
+
+/// How far a process may fall behind. Past that, it gets the events up to the gap and then `DATA_OVERRUN`.
+const MAX_BACKLOG: usize = 4096;
+
+/// Where the pointers in a record claim that its attribute block lies. The library rebases them.
+const BLOCK_BASE: u64 = 0x1_0000;
+
+pub(super) struct Subscription(Mutex<State>);
+
+struct State {
+    backlog: Fifo<Entry>,
+    /// An event is missing after the backlog, so the contexts are no longer true.
+    overrun: bool,
+    contexts: Contexts,
+    /// The event that the process has been shown, or is about to be, and has not answered.
+    shown: Option<(Ref<Shown>, PnpEventOut)>,
+    waiter: Option<Box<dyn PendedRequest>>,
+    sync_event: Option<Box<dyn UserEvent>>,
+}
+
+enum Entry {
+    Notice(Notice),
+    EndOfReplay,
+}
+
+/// The process's answer to an event.
+pub(super) struct Answer {
+    pub(super) event: u64,
+    /// The new context, or `None` if its callback failed.
+    pub(super) context: Option<u64>,
+}
+
+impl Subscription {
+    /// `sync_event` is set once the process has answered the replay, or no longer can.
+    pub(super) fn new(sync_event: Option<Box<dyn UserEvent>>) -> Self {
+        Self(Mutex::new(State {
+            backlog: Fifo::new(TAG),
+            overrun: false,
+            contexts: Contexts::default(),
+            shown: None,
+            waiter: None,
+            sync_event,
+        }))
+    }
+
+    /// Takes the answer to the last event, and lets `request` wait for the next in place of any earlier request.
+    ///
+    /// An event that has not been answered is shown again.
+    pub(super) fn rearm(
+        &self,
+        passive: Passive,
+        registration: &Held<'_, Registration>,
+        answer: Option<Answer>,
+        request: Box<dyn PendedRequest>,
+    ) {
+        let replaced = self.update(passive, registration, |state| {
+            if let Some(answer) = answer
+                && let Some((event, _)) =
+                    state.shown.take_if(|(_, header)| header.evt_hdl == answer.event)
+            {
+                if let Ok(shown) = event.hold() {
+                    state.contexts.finish(&shown.notice, answer.context);
+                }
+                event.discard(passive);
+            }
+            state.waiter.replace(request)
+        });
+        drop(replaced);
+    }
+
+    /// Changes the state, and then serves the waiting request if that has become possible.
+    fn update<T>(
+        &self,
+        passive: Passive,
+        registration: &Held<'_, Registration>,
+        change: impl FnOnce(&mut State) -> T,
+    ) -> T {
+        let mut state = self.0.lock(passive);
+        let result = change(&mut state);
+        let delivery = state.next(registration).and_then(|next| Some((state.waiter.take()?, next)));
+        drop(state);
+        match delivery {
+            Some((mut request, Ok(header))) => {
+                request.complete(ntstatus::SUCCESS, header.as_bytes())
+            }
+            Some((mut request, Err(status))) => request.complete(status, &[]),
+            None => {}
+        }
+        result
+    }
+}
+
+impl State {
+    fn queue(&mut self, entry: Entry) {
+        if !self.overrun
+            && (self.backlog.len() >= MAX_BACKLOG || self.backlog.try_push(entry).is_err())
+        {
+            trace_error!(
+                AL_DBG_ERROR,
+                "a PnP registration is {} events behind, and loses the rest",
+                self.backlog.len()
+            );
+            self.overrun = true;
+        }
+    }
+
+    /// What the next request is to be told, if there is anything.
+    fn next(
+        &mut self,
+        registration: &Held<'_, Registration>,
+    ) -> Option<Result<PnpEventOut, NtStatus>> {
+        while self.shown.is_none() {
+            match self.backlog.front() {
+                Some(Entry::Notice(notice)) => match show(registration, &mut self.contexts, notice)
+                {
+                    Ok(shown) => self.shown = shown,
+                    // The event stays queued for the next request.
+                    Err(_) => return Some(Err(ntstatus::INSUFFICIENT_RESOURCES)),
+                },
+                Some(Entry::EndOfReplay) => self.end_sync(),
+                None if self.overrun => {
+                    self.end_sync();
+                    return Some(Err(ntstatus::DATA_OVERRUN));
+                }
+                None => return None,
+            }
+            self.backlog.pop();
+        }
+        self.shown.as_ref().map(|(_, header)| Ok(*header))
+    }
+
+    fn end_sync(&mut self) {
+        if let Some(event) = self.sync_event.take() {
+            event.set();
+        }
+    }
+}
+
+fn show(
+    registration: &Held<'_, Registration>,
+    contexts: &mut Contexts,
+    notice: &Notice,
+) -> Result<Option<(Ref<Shown>, PnpEventOut)>> {
+    let Some(context) = contexts.begin(notice)? else { return Ok(None) };
+    let shown = Shown {
+        notice: notice.clone(),
+        context,
+        registration: registration.object().handle().to_raw(),
+    };
+    let evt_size = u32::try_from(shown.size()).map_err(|_| Status::Overflow)?;
+    let event = registration.create(|_| Ok(shown))?;
+    let header = PnpEventOut { evt_hdl: event.handle().to_raw(), evt_size, ..Default::default() };
+    Ok(Some((event, header)))
+}
+
+impl Listener for Subscription {
+    fn notify(&self, passive: Passive, registration: &Held<'_, Registration>, notice: &Notice) {
+        self.update(passive, registration, |state| state.queue(Entry::Notice(notice.clone())));
+    }
+
+    fn replayed(&self, passive: Passive, registration: &Held<'_, Registration>) {
+        self.update(passive, registration, |state| state.queue(Entry::EndOfReplay));
+    }
+
+    fn closed(&self, passive: Passive) {
+        self.0.lock(passive).end_sync();
+    }
+}
+
+/// The event that a process is being shown.
+pub(super) struct Shown {
+    notice: Notice,
+    context: u64,
+    registration: u64,
+}
+
+impl Body for Shown {
+    fn release(&self, _: Passive) {}
+}
+
+impl Kind for Shown {
+    const TYPE: ObjectType = ObjectType::PnpEvent;
+    const INVALID: Status = Status::InvalidHandle;
+    const QUOTA: u32 = Registration::QUOTA;
+}
+
+impl Shown {
+    /// The size of the record, which ends with the attribute block unless the event is a removal.
+    pub(super) fn size(&self) -> usize {
+        self.head_size()
+            + self.described().map_or(0, |subject| attribute_block(&subject.attributes).size())
+    }
+
+    fn head_size(&self) -> usize {
+        match self.notice.subject.as_ref().map(|subject| subject.number) {
+            None => size_of::<raw::PnpRec>(),
+            Some(None) => size_of::<raw::PnpCaRec>(),
+            Some(Some(_)) => size_of::<raw::PnpPortRec>(),
+        }
+    }
+
+    fn described(&self) -> Option<&Subject> {
+        self.notice
+            .subject
+            .as_ref()
+            .filter(|_| !matches!(self.notice.event, PnpEvent::CaRemove | PnpEvent::PortRemove))
+    }
+
+    /// Writes the record to the first [`size`](Self::size) bytes of `out`.
+    pub(super) fn write(&self, out: &mut [u8]) -> Result<()> {
+        let subject = self.notice.subject.as_ref();
+        let described = self.described();
+        // The shorter heads are prefixes of this one.
+        let longest = raw::PnpPortRec {
+            pnp_rec: raw::PnpRec {
+                pnp_event: self.notice.event.to_raw(),
+                h_pnp: self.registration,
+                context: self.context,
+                guid: subject.map_or(0, |subject| subject.guid().get()).into(),
+                ca_guid: subject.map_or(0, |subject| subject.attributes.ca.guid.get()).into(),
+                ..Default::default()
+            },
+            p_ca_attr: described.map_or(0, |_| BLOCK_BASE),
+            p_port_attr: described
+                .and_then(|subject| subject.number)
+                .map_or(0, |port| BLOCK_BASE + port_offset(port.index()) as u64),
+        };
+        let (head, block) =
+            out.split_at_mut_checked(self.head_size()).ok_or(Status::InsufficientMemory)?;
+        head.iter_mut().zip(longest.as_bytes()).for_each(|(to, from)| *to = *from);
+        described
+            .map_or(Ok(()), |subject| attribute_block(&subject.attributes).write(BLOCK_BASE, block))
+    }
+}

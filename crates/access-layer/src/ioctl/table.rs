@@ -1,0 +1,128 @@
+//! Every ioctl that the driver serves.
+
+use ibal_abi::Request;
+use ibal_abi::diagnostics::*;
+use ibal_abi::request::*;
+
+use super::dispatch::{Handler, Privilege, Row, Size};
+use super::file::Role;
+use super::handlers::*;
+use super::shape;
+
+macro_rules! handler {
+    ($request:ty, none, $shape:ident, $handler:path) => {
+        Handler::Unbound(|passive, file, buffers| $handler(passive, file, &buffers.read()?))
+    };
+    ($request:ty, any, $shape:ident, $handler:path) => {
+        handler!($request, (), $shape, $handler)
+    };
+    ($request:ty, ($($role:ident)|*), $shape:ident, $handler:path) => {
+        Handler::Bound(&[$(Role::$role),*], |call, buffers| shape::$shape::<$request>(call, buffers, $handler))
+    };
+}
+
+macro_rules! table {
+    ($($request:ident $file:tt $privilege:ident $input:ident $output:ident $shape:ident $handler:path;)*) => {
+        pub(super) const TABLE: &[Row] = &[$(Row {
+            code: <$request>::CODE,
+            name: <$request>::NAME,
+            privilege: Privilege::$privilege,
+            input: (Size::$input, size_of::<<$request as Request>::Input>()),
+            output: (Size::$output, size_of::<<$request as Request>::Output>()),
+            handler: handler!($request, $file, $shape, $handler),
+        }),*];
+    };
+}
+
+// In order of code. "Binding" is what the file must have been bound as, and "shape" a function in `shape.rs`.
+table! {
+    // Request      Binding      Who    Input   Output  Shape       Handler
+    GetCompCbInfo   (Completion) Anyone AtLeast Exact   custom      binding::wait_for_completion;
+    GetMiscCbInfo   (Misc)       Anyone AtLeast Exact   custom      binding::wait_for_misc;
+    Bind            none         Anyone Exact   Exact   custom      binding::bind;
+    BindSa          any          Anyone Exact   Exact   custom      binding::bind_sa;
+    BindPnp         any          Anyone Exact   Exact   custom      binding::bind_pnp;
+    BindMisc        any          Anyone Exact   Exact   custom      binding::bind_misc;
+    BindCm          any          Anyone Exact   Exact   custom      binding::bind_cm;
+    BindCq          any          Anyone Exact   Exact   custom      binding::bind_cq;
+    BindDestroy     any          Anyone Exact   Exact   custom      binding::bind_pnp;
+    BindNd          any          Anyone Exact   Exact   custom      binding::bind_nd;
+
+    GetVendorLibcfg any          Anyone Exact   Exact   verb        ca::provider_library;
+    OpenCa          any          Anyone Exact   Exact   vendor_verb ca::open;
+    QueryCa         any          Anyone Exact   Exact   vendor_verb ca::query;
+    ModifyCa        any          Admin  Exact   Exact   verb        ca::modify;
+    CloseCa         any          Anyone Exact   Exact   verb        ca::close;
+    CiCall          any          Admin  AtLeast Exact   vendor_verb ca::vendor_call;
+    AllocPd         any          Anyone Exact   Exact   vendor_verb ca::alloc_pd;
+    DeallocPd       any          Anyone Exact   Exact   verb        ca::dealloc_pd;
+    CreateAv        any          Anyone Exact   Exact   vendor_verb av::create;
+    QueryAv         any          Anyone Exact   Exact   vendor_verb av::query;
+    ModifyAv        any          Anyone Exact   Exact   vendor_verb av::modify;
+    DestroyAv       any          Anyone Exact   Exact   verb        av::destroy;
+    CreateSrq       any          Anyone Exact   Exact   vendor_verb srq::create;
+    QuerySrq        any          Anyone Exact   Exact   vendor_verb srq::query;
+    ModifySrq       any          Anyone Exact   Exact   vendor_verb srq::modify;
+    DestroySrq      any          Anyone Exact   Exact   verb        srq::destroy;
+    CreateQp        any          Anyone Exact   Exact   vendor_verb qp::create;
+    QueryQp         any          Anyone Exact   Exact   vendor_verb qp::query;
+    ModifyQp        any          Anyone Exact   Exact   vendor_verb qp::modify;
+    DestroyQp       any          Anyone Exact   Exact   verb        qp::destroy;
+    CreateCq        any          Anyone Exact   Exact   vendor_verb cq::create;
+    QueryCq         any          Anyone Exact   Exact   vendor_verb cq::query;
+    ModifyCq        any          Anyone Exact   Exact   vendor_verb cq::resize;
+    DestroyCq       any          Anyone Exact   Exact   verb        cq::destroy;
+    RegMr           any          Anyone Exact   Exact   verb        memory::register;
+    QueryMr         any          Anyone Exact   Exact   verb        memory::query;
+    ModifyMr        any          Anyone Exact   Exact   verb        memory::modify;
+    RegShared       any          Anyone Exact   Exact   verb        memory::register_shared;
+    DeregMr         any          Anyone Exact   Exact   verb        memory::deregister;
+    CreateMw        any          Anyone Exact   Exact   vendor_verb memory::create_window;
+    QueryMw         any          Anyone Exact   Exact   vendor_verb memory::query_window;
+    BindMw          any          Anyone Exact   Exact   verb        memory::bind_window;
+    DestroyMw       any          Anyone Exact   Exact   verb        memory::destroy_window;
+    PostSend        any          Anyone AtLeast Exact   custom      post::send;
+    PostRecv        any          Anyone AtLeast Exact   custom      post::recv;
+    PostSrqRecv     any          Anyone AtLeast Exact   custom      post::srq_recv;
+    PeekCq          any          Anyone Exact   Exact   verb        cq::peek;
+    PollCq          any          Anyone Exact   AtLeast custom      cq::poll;
+    RearmCq         any          Anyone Exact   Exact   verb        cq::arm;
+    RearmNCq        any          Anyone Exact   Exact   verb        cq::arm_count;
+    AttachMcast     any          Anyone Exact   Exact   vendor_verb qp::attach;
+    DetachMcast     any          Anyone Exact   Exact   verb        qp::detach;
+
+    ReqCreatePdo    none         Admin  AtLeast AtLeast custom      children::create;
+    ReqRemovePdo    none         Admin  AtLeast AtLeast custom      children::remove;
+
+    RegPnp          (Pnp)        Anyone AtLeast AtLeast custom      pnp::register;
+    PollPnp         any          Anyone AtLeast AtLeast custom      pnp::poll;
+    RearmPnp        (Pnp)        Anyone Exact   Exact   custom      pnp::rearm;
+    DeregPnp        (Pnp)        Anyone AtLeast Exact   custom      pnp::deregister;
+
+    ListObjects     any          Admin  Exact   AtLeast custom      inspect::objects;
+    ListSites       any          Admin  Exact   AtLeast custom      inspect::sites;
+    ListBudget      any          Admin  Exact   AtLeast custom      inspect::budget;
+    ListTrace       any          Admin  Exact   AtLeast custom      inspect::trace;
+    ControlTrace    any          Admin  Exact   Exact   custom      inspect::control_trace;
+    SetLink         any          Admin  Exact   Exact   verb        fabric::set_link;
+    SetFaults       any          Admin  Exact   Exact   verb        fabric::set_faults;
+    StartCapture    any          Admin  Exact   Exact   verb        fabric::start_capture;
+    ReadCapture     any          Admin  Exact   AtLeast custom      fabric::read_capture;
+    StopCapture     any          Admin  Exact   Exact   verb        fabric::stop_capture;
+}
+
+const _: () = {
+    let mut index = 1;
+    while index < TABLE.len() {
+        assert!(TABLE[index - 1].code < TABLE[index].code, "the table is searched by code");
+        index += 1;
+    }
+};
+
+/// Whether the original would have looked for a handler. It tells an unserved code from a foreign one.
+pub(super) fn in_original_range(code: u32) -> bool {
+    /// The function numbers that begin and end each of its groups of requests.
+    const FENCES: [u32; 8] = [0, 11, 55, 70, 79, 101, 109, 124];
+    let offset = code.wrapping_sub(0x003B_0000);
+    FENCES.array_windows().any(|[start, end]| start * 4 < offset && offset < end * 4)
+}

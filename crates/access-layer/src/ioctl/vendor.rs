@@ -1,0 +1,46 @@
+//! Carries a provider library's private data to the adapter and back.
+
+use ibal_abi::raw::UmvBuf;
+use verbs::{Result, Status, Vendor, VendorData};
+
+use super::call::{Call, zeroed};
+
+/// The most bytes that a process can have copied into the kernel for an adapter, in one buffer.
+pub(super) const MAX_VENDOR_BYTES: u32 = 64 * 1024;
+
+/// Runs `verb` with a copy of the data that `umv` describes. On success the adapter's answer goes back.
+pub(super) fn exchange(
+    call: &Call<'_>,
+    umv: &mut UmvBuf,
+    verb: impl FnOnce(Vendor<'_>) -> Result<()>,
+) -> Result<()> {
+    let size = umv.input_size.max(umv.output_size);
+    if size > MAX_VENDOR_BYTES {
+        return Err(Status::InvalidParameter);
+    }
+    if size == 0 && umv.command == 0 {
+        return verb(None);
+    }
+    let mut buffer = zeroed(size as usize)?;
+    call.read(umv.p_inout_buf, buffer.get_mut(..umv.input_size as usize).unwrap_or_default())?;
+    let output = (umv.output_size != 0)
+        .then(|| call.lock(umv.p_inout_buf, umv.output_size, true))
+        .transpose()?;
+    let mut data = VendorData {
+        command: umv.command,
+        status: umv.status,
+        input_size: umv.input_size,
+        output_size: umv.output_size,
+        buffer,
+    };
+
+    // Command 0 is how a caller without a provider says so.
+    verb((umv.command != 0).then_some(&mut data))?;
+
+    umv.status = data.status;
+    if let Some(output) = output.filter(|_| data.status == 0) {
+        umv.output_size = umv.output_size.min(data.output_size);
+        output.bytes().write(data.buffer.get(..umv.output_size as usize).unwrap_or_default());
+    }
+    Ok(())
+}

@@ -1,0 +1,112 @@
+//! The access layer as a whole: its threads, adapters and clients.
+
+use core::time::Duration;
+
+use complib_kmode::Passive;
+use complib_kmode::mem::{Arc, Tag};
+use complib_kmode::sync::SpinLock;
+use ibal_abi::request::PkeyArray;
+use verbs::{Adapter, Guid, OrNoMemory, PortNumber, Result};
+
+use crate::Device;
+use crate::ioctl::{NtStatus, ProcessId, Sessions};
+use crate::pnp::Pnp;
+use crate::thread::Thread;
+
+/// The settings that the registry can change.
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    /// How often ports are checked for changes that raised no event. Zero turns that off.
+    pub poll_interval: Duration,
+    /// How much memory the regions of one process may lock.
+    pub max_locked_bytes: u64,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { poll_interval: Duration::from_secs(20), max_locked_bytes: 4 << 30 }
+    }
+}
+
+/// The owner of the child devices, for the two ioctls that change them.
+pub trait Bus: Send + Sync {
+    /// Adds partition children to a port. The request comes from an administrator, unchecked.
+    fn create_children(&self, passive: Passive, request: &PkeyArray) -> Result<(), NtStatus>;
+
+    /// Removes partition children from a port.
+    fn remove_children(&self, passive: Passive, request: &PkeyArray) -> Result<(), NtStatus>;
+}
+
+/// The access layer. A driver has one, for all its adapters.
+pub struct AccessLayer {
+    pub(crate) config: Config,
+    pub(crate) pnp: Arc<Pnp>,
+    pub(crate) sessions: Sessions,
+    /// Finishes asynchronous destroys. It is not the PnP thread, since a destroy may wait for a PnP callback.
+    pub(crate) destroyer: Thread,
+    pub(crate) bus: SpinLock<Option<Arc<dyn Bus>>>,
+}
+
+impl AccessLayer {
+    /// Starts the threads. [`stop`](Self::stop) must follow.
+    pub fn start(passive: Passive, config: Config) -> Result<Arc<Self>> {
+        let pnp = Pnp::try_new(config.poll_interval)?;
+        let layer = Self {
+            config,
+            pnp,
+            sessions: Sessions::new(),
+            destroyer: Thread::new(),
+            bus: SpinLock::new(None),
+        };
+        let layer = Arc::try_new(Tag::new(b"IbAl"), layer).or_no_memory()?;
+        layer.destroyer.start(passive, "AL_OBJ")?;
+        Pnp::start(&layer.pnp, passive).inspect_err(|_| layer.destroyer.stop(passive))?;
+        Ok(layer)
+    }
+
+    /// Ends the threads, once every adapter is removed and every file and instance is closed.
+    pub fn stop(&self, passive: Passive) {
+        drop(self.bus.with(Option::take));
+        self.destroyer.stop(passive);
+        self.pnp.stop(passive);
+    }
+
+    /// Says who serves the ioctls for child devices, until [`stop`](Self::stop).
+    pub fn set_bus(&self, bus: Arc<dyn Bus>) {
+        self.bus.with(|slot| *slot = Some(bus));
+    }
+
+    /// Puts an adapter to use, and returns once the PnP registrations have been told.
+    pub fn add_adapter(&self, passive: Passive, adapter: Arc<dyn Adapter>) -> Result<Arc<Device>> {
+        let device = Device::attach(passive, &self.pnp, adapter)?;
+        Pnp::announce(&self.pnp, passive, &device).inspect_err(|_| device.detach(passive))?;
+        Ok(device)
+    }
+
+    /// Tells the PnP registrations, and then ends every object on the adapter. It waits for no process.
+    ///
+    /// Verbs on the old handles fail from then on, even if the adapter is added again. Destroying them succeeds.
+    pub fn remove_adapter(&self, passive: Passive, device: &Arc<Device>) {
+        Pnp::withdraw(&self.pnp, passive, device);
+        device.detach(passive);
+    }
+
+    /// Frees all that a process has made, although another may keep its files open.
+    pub fn process_exited(&self, passive: Passive, process: ProcessId) {
+        self.sessions.close_all(passive, process);
+    }
+
+    /// The adapter with this node GUID.
+    pub fn device(&self, passive: Passive, guid: Guid) -> Option<Arc<Device>> {
+        self.pnp.devices.find(passive, |device| (device.guid() == guid).then(|| device.clone()))
+    }
+
+    /// The adapter that has the port with this GUID, and the port's number.
+    pub fn port(&self, passive: Passive, guid: Guid) -> Option<(Arc<Device>, PortNumber)> {
+        self.pnp.devices.find(passive, |device| {
+            let number =
+                device.attributes().ports.iter().find(|port| port.attr.guid == guid)?.attr.number;
+            Some((device.clone(), number))
+        })
+    }
+}

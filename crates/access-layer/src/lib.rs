@@ -1,0 +1,20 @@
+//! The InfiniBand access layer: objects and handles, PnP registration, and the ioctls that reach them.
+//!
+//! It knows adapters only through [`verbs`], and the operating system only through complib and
+//! [`ioctl::Caller`], so it runs unchanged in the driver and in host tests.
+
+#![no_std]
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
+mod device;
+pub mod ioctl;
+mod layer;
+pub mod object;
+pub mod pnp;
+pub mod resource;
+mod roster;
+mod thread;
+
+pub use device::Device;
+pub use layer::{AccessLayer, Bus, Config};

@@ -1,0 +1,175 @@
+//! Handles, and the table that resolves them.
+
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use complib_kmode::mem::{Arc, Tag, Vec};
+use complib_kmode::sync::{Once, SpinLock};
+use verbs::{OrNoMemory, Result, Status};
+
+use super::{Object, ObjectType};
+
+const TAG: Tag = Tag::new(b"IbHd");
+
+/// Slots in a page, and pages in a book.
+const FANOUT: usize = 256;
+const BOOKS: usize = 64;
+const CAPACITY: u32 = (BOOKS * FANOUT * FANOUT) as u32;
+const NO_SLOT: u32 = u32::MAX;
+
+/// One counter serves all tables, so that a handle means nothing to another instance either.
+static GENERATION: AtomicU32 = AtomicU32::new(1);
+
+/// Names an object to its owner: a generation in bits 32 to 62, the type in bits 24 to 31, and a slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Handle(u64);
+
+impl Handle {
+    fn new(slot: u32, object_type: ObjectType) -> Self {
+        let generation = GENERATION.fetch_add(1, Relaxed) & (u32::MAX >> 1);
+        Self(u64::from(generation) << 32 | u64::from(object_type.to_raw()) << 24 | u64::from(slot))
+    }
+
+    /// The number that the owner sees. It is never 0.
+    pub const fn to_raw(self) -> u64 {
+        self.0
+    }
+
+    /// The type of the object.
+    pub const fn object_type(self) -> Option<ObjectType> {
+        ObjectType::from_raw(self.type_number())
+    }
+
+    pub(super) const fn from_raw(raw: u64) -> Self {
+        Self(raw)
+    }
+
+    pub(super) const fn type_number(self) -> u8 {
+        (self.0 >> 24) as u8
+    }
+
+    pub(super) fn type_name(self) -> &'static str {
+        self.object_type().map_or("?", ObjectType::name)
+    }
+
+    const fn slot(self) -> u32 {
+        self.0 as u32 & 0xFF_FFFF
+    }
+}
+
+/// The handles of one instance.
+///
+/// It grows by pages that never move, and each slot has its own lock, so lookups of different objects share
+/// nothing that is written.
+pub(super) struct HandleTable {
+    books: Vec<Once<Book>>,
+    free: SpinLock<FreeSlots>,
+}
+
+type Book = Vec<Once<Page>>;
+type Page = Vec<Slot>;
+
+struct Slot {
+    object: SpinLock<Option<Arc<Object>>>,
+    /// Guarded by the table's `free` lock.
+    next_free: AtomicU32,
+}
+
+struct FreeSlots {
+    /// The slot freed last.
+    head: u32,
+    /// This slot and those above have never been used.
+    untouched: u32,
+}
+
+impl HandleTable {
+    pub(super) fn try_new() -> Result<Self> {
+        Ok(Self {
+            books: filled(BOOKS, Once::new)?,
+            free: SpinLock::new(FreeSlots { head: NO_SLOT, untouched: 0 }),
+        })
+    }
+
+    /// Takes an empty slot. [`publish`](Self::publish) or [`free`](Self::free) must follow.
+    pub(super) fn reserve(&self, object_type: ObjectType) -> Result<Handle> {
+        loop {
+            match self.free.with(|free| self.take_slot(free)) {
+                Ok(slot) => return Ok(Handle::new(slot, object_type)),
+                Err(CAPACITY) => return Err(Status::InsufficientResources),
+                Err(missing) => self.grow(missing)?,
+            }
+        }
+    }
+
+    /// A free slot, or the slot whose page has to be added first.
+    fn take_slot(&self, free: &mut FreeSlots) -> Result<u32, u32> {
+        if let Some(slot) = self.slot(free.head) {
+            return Ok(core::mem::replace(&mut free.head, slot.next_free.load(Relaxed)));
+        }
+        let slot = free.untouched;
+        self.slot(slot).ok_or(slot)?;
+        free.untouched += 1;
+        Ok(slot)
+    }
+
+    fn grow(&self, slot: u32) -> Result<()> {
+        let page = slot as usize / FANOUT;
+        let book = self.books.get(page / FANOUT).ok_or(Status::InsufficientResources)?;
+        // A thread that loses the race to set either drops its copy.
+        if book.get().is_none() {
+            drop(book.set(filled(FANOUT, Once::new)?));
+        }
+        if let Some(page) = book.get().and_then(|book| book.get(page % FANOUT)) {
+            drop(page.set(filled(FANOUT, || Slot {
+                object: SpinLock::new(None),
+                next_free: AtomicU32::new(NO_SLOT),
+            })?));
+        }
+        Ok(())
+    }
+
+    fn slot(&self, slot: u32) -> Option<&Slot> {
+        /// Odd, so it permutes a page. It puts objects that were made in a row on different cache lines.
+        const STRIDE: usize = 37;
+        let (page, within) = (slot as usize / FANOUT, slot as usize % FANOUT);
+        let book = self.books.get(page / FANOUT)?.get()?;
+        book.get(page % FANOUT)?.get()?.get(within * STRIDE % FANOUT)
+    }
+
+    pub(super) fn publish(&self, object: Arc<Object>) {
+        if let Some(slot) = self.slot(object.handle.slot()) {
+            slot.object.with(|entry| *entry = Some(object));
+        }
+    }
+
+    pub(super) fn get(&self, handle: Handle) -> Option<Arc<Object>> {
+        let slot = self.slot(handle.slot())?;
+        slot.object.with(|entry| entry.as_ref().filter(|object| object.handle == handle).cloned())
+    }
+
+    /// Empties the handle's slot, unless that has been done. [`free`](Self::free) must follow.
+    pub(super) fn withdraw(&self, handle: Handle) -> Option<Arc<Object>> {
+        self.slot(handle.slot())?
+            .object
+            .with(|entry| entry.take_if(|object| object.handle == handle))
+    }
+
+    pub(super) fn free(&self, handle: Handle) {
+        if let Some(slot) = self.slot(handle.slot()) {
+            self.free.with(|free| {
+                slot.next_free.store(core::mem::replace(&mut free.head, handle.slot()), Relaxed)
+            });
+        }
+    }
+
+    /// The objects in slot `first` and above, with their slots.
+    pub(super) fn objects(&self, first: u32) -> impl Iterator<Item = (u32, Arc<Object>)> {
+        let end = self.free.with(|free| free.untouched);
+        (first..end)
+            .filter_map(|slot| Some((slot, self.slot(slot)?.object.with(|entry| entry.clone())?)))
+    }
+}
+
+#[track_caller]
+fn filled<T>(length: usize, value: impl FnMut() -> T) -> Result<Vec<T>> {
+    Vec::try_from_iter(TAG, core::iter::repeat_with(value).take(length)).or_no_memory()
+}

@@ -1,0 +1,70 @@
+//! Asynchronous destroy, for callers that may not wait.
+
+use complib_kmode::Passive;
+use complib_kmode::mem::Arc;
+use complib_kmode::sync::SpinLock;
+use complib_kmode::{Work, WorkItem};
+use verbs::{OrNoMemory, Result, Status};
+
+use super::{Kind, Object, Ref, TAG};
+use crate::AccessLayer;
+
+/// Learns that an asynchronous destroy has ended.
+pub trait Destroyed: Send + 'static {
+    /// Runs on the access layer's thread, once the object and all that depended on it are gone.
+    fn destroyed(self, passive: Passive);
+}
+
+impl Destroyed for () {
+    fn destroyed(self, _: Passive) {}
+}
+
+/// The means to destroy one object from a callback or at dispatch level.
+///
+/// It is made beforehand, so that the destroy itself needs no memory.
+pub struct LateDestroy<D: Destroyed>(Arc<Job<D>>);
+
+struct Job<D> {
+    item: WorkItem,
+    object: Arc<Object>,
+    invalid: Status,
+    notice: SpinLock<Option<D>>,
+}
+
+impl<D: Destroyed> LateDestroy<D> {
+    /// Prepares to destroy `object`, which is unaffected until [`start`](Self::start).
+    pub fn prepare<K: Kind>(object: &Ref<K>) -> Result<Self> {
+        let job = Job {
+            item: WorkItem::new(),
+            object: object.object.clone(),
+            invalid: K::INVALID,
+            notice: SpinLock::new(None),
+        };
+        Arc::try_new(TAG, job).map(Self).or_no_memory()
+    }
+
+    /// Makes the object unreachable at once and leaves the rest to a thread.
+    ///
+    /// If another destroy came first, this gives the invalid-handle status and `notice` back.
+    pub fn start(&self, layer: &AccessLayer, notice: D) -> Result<(), (Status, D)> {
+        if !self.0.object.doom() {
+            return Err((self.0.invalid, notice));
+        }
+        self.0.notice.with(|slot| *slot = Some(notice));
+        layer.destroyer.queue(&self.0);
+        Ok(())
+    }
+}
+
+impl<D: Destroyed> Work for Job<D> {
+    fn work_item(&self) -> &WorkItem {
+        &self.item
+    }
+
+    fn run(this: &Arc<Self>, passive: Passive) {
+        this.object.finish_destroy(passive);
+        if let Some(notice) = this.notice.with(Option::take) {
+            notice.destroyed(passive);
+        }
+    }
+}

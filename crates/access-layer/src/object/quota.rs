@@ -1,0 +1,136 @@
+//! Limits on what one process can take from the kernel.
+
+use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+
+use complib_kmode::mem::Arc;
+use complib_kmode::trace::AL_DBG_ERROR;
+use complib_kmode::trace_error;
+use verbs::{OrNoMemory, Result, Status};
+
+use super::{ObjectType, TAG};
+
+/// Non-paged memory for queues and messages, whose sizes the process chooses.
+const MAX_QUEUE_BYTES: u64 = 1 << 30;
+
+/// What is charged by amount. Objects are charged by kind, against [`Kind::QUOTA`](super::Kind::QUOTA).
+#[derive(Clone, Copy)]
+pub enum Resource {
+    /// Bytes of non-paged memory in queues and in messages that the process has not fetched.
+    QueueBytes,
+    /// Bytes of the process's pages that its regions lock.
+    LockedBytes,
+}
+
+/// What one process has taken, over all its instances.
+pub struct Quotas {
+    objects: [AtomicU32; 64],
+    queue_bytes: AtomicU64,
+    locked_bytes: AtomicU64,
+    max_locked_bytes: u64,
+}
+
+impl Quotas {
+    /// Quotas with nothing charged.
+    pub fn try_new(max_locked_bytes: u64) -> Result<Arc<Self>> {
+        let objects = [const { AtomicU32::new(0) }; 64];
+        let quotas = Self {
+            objects,
+            queue_bytes: AtomicU64::new(0),
+            locked_bytes: AtomicU64::new(0),
+            max_locked_bytes,
+        };
+        Arc::try_new(TAG, quotas).or_no_memory()
+    }
+
+    pub(super) fn add_object(&self, object_type: ObjectType, limit: u32) -> Result<()> {
+        let count =
+            self.objects.get(usize::from(object_type.to_raw())).ok_or(Status::InvalidParameter)?;
+        count
+            .fetch_update(Relaxed, Relaxed, |count| (count < limit).then(|| count + 1))
+            .map(drop)
+            .map_err(|_| {
+                trace_error!(
+                    AL_DBG_ERROR,
+                    "a process has reached its quota of {} {} objects",
+                    limit,
+                    object_type.name()
+                );
+                Status::InsufficientResources
+            })
+    }
+
+    pub(super) fn remove_object(&self, type_number: u8) {
+        if let Some(count) = self.objects.get(usize::from(type_number)) {
+            count.fetch_sub(1, Relaxed);
+        }
+    }
+
+    fn account(&self, resource: Resource) -> (&AtomicU64, u64, &'static str) {
+        match resource {
+            Resource::QueueBytes => (&self.queue_bytes, MAX_QUEUE_BYTES, "queue memory"),
+            Resource::LockedBytes => (&self.locked_bytes, self.max_locked_bytes, "locked memory"),
+        }
+    }
+}
+
+/// An amount that counts against a quota until this is dropped.
+pub struct Charge {
+    quotas: Arc<Quotas>,
+    resource: Resource,
+    amount: u64,
+}
+
+impl Charge {
+    /// Charges `amount`, or gives `InsufficientResources`.
+    pub fn new(quotas: &Arc<Quotas>, resource: Resource, amount: u64) -> Result<Self> {
+        let mut charge = Self { quotas: quotas.clone(), resource, amount: 0 };
+        charge.set(amount)?;
+        Ok(charge)
+    }
+
+    /// The amount charged.
+    pub fn amount(&self) -> u64 {
+        self.amount
+    }
+
+    /// Changes the amount.
+    pub fn set(&mut self, amount: u64) -> Result<()> {
+        let (used, limit, name) = self.quotas.account(self.resource);
+        let total =
+            |used: u64| (used - self.amount).checked_add(amount).filter(|total| *total <= limit);
+        used.fetch_update(Relaxed, Relaxed, total).map_err(|_| {
+            trace_error!(
+                AL_DBG_ERROR,
+                "{} more bytes would exceed a process's quota of {} bytes of {}",
+                amount.saturating_sub(self.amount),
+                limit,
+                name
+            );
+            Status::InsufficientResources
+        })?;
+        self.amount = amount;
+        Ok(())
+    }
+
+    /// Gives back whatever exceeds `amount`.
+    pub fn lower_to(&mut self, amount: u64) {
+        let excess = self.amount.saturating_sub(amount);
+        self.quotas.account(self.resource).0.fetch_sub(excess, Relaxed);
+        self.amount -= excess;
+    }
+
+    /// Charges for `amount` while `resize` runs, and afterwards if it succeeds.
+    pub fn resize<T>(&mut self, amount: u64, resize: impl FnOnce() -> Result<T>) -> Result<T> {
+        let before = self.amount;
+        self.set(amount.max(before))?;
+        let result = resize();
+        self.lower_to(if result.is_ok() { amount } else { before });
+        result
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.lower_to(0);
+    }
+}

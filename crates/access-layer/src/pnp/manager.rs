@@ -1,0 +1,261 @@
+//! The PnP thread. Each pass brings the registrations up to date with the devices.
+//!
+//! Other threads only set state and wake it, so nothing is queued and a removal needs no memory.
+
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::time::Duration;
+
+use complib_kmode::mem::Arc;
+use complib_kmode::sync::Event;
+use complib_kmode::trace::{AL_DBG_ERROR, AL_DBG_PNP};
+use complib_kmode::{Passive, trace_error, trace_info, trace_scope};
+use complib_kmode::{Progress, Timeout, Timer, Work, WorkItem};
+use verbs::{Attributes, LinkState, OrNoMemory, PnpEvent, PortNumber, Result, Status};
+
+use super::signals::News;
+use super::{Notice, Registration, Subject, TAG, order};
+use crate::Device;
+use crate::object::Ref;
+use crate::roster::Roster;
+use crate::thread::Thread;
+
+/// The original's limit.
+const MAX_ADAPTERS: usize = 64;
+
+pub(crate) struct Pnp {
+    item: WorkItem,
+    worker: Thread,
+    pub(crate) devices: Roster<Arc<Device>>,
+    pub(super) registrations: Roster<Ref<Registration>>,
+    poll_timer: Timer,
+    poll_interval: Duration,
+    poll_due: AtomicBool,
+}
+
+/// How far the registrations know of a device.
+pub(crate) struct Presence {
+    announced: Event,
+    leaving: AtomicBool,
+    withdrawn: Event,
+}
+
+impl Presence {
+    pub(crate) const fn new() -> Self {
+        Self { announced: Event::new(), leaving: AtomicBool::new(false), withdrawn: Event::new() }
+    }
+}
+
+impl Pnp {
+    pub(crate) fn try_new(poll_interval: Duration) -> Result<Arc<Self>> {
+        let pnp = Self {
+            item: WorkItem::new(),
+            worker: Thread::new(),
+            devices: Roster::new(),
+            registrations: Roster::new(),
+            poll_timer: Timer::new(),
+            poll_interval,
+            poll_due: AtomicBool::new(false),
+        };
+        Arc::try_new(TAG, pnp).or_no_memory()
+    }
+
+    pub(crate) fn start(this: &Arc<Self>, passive: Passive) -> Result<()> {
+        this.worker.start(passive, "AL_PNP")?;
+        if !this.poll_interval.is_zero() {
+            Timer::start(this, this.poll_interval);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn stop(&self, passive: Passive) {
+        self.poll_timer.close();
+        self.worker.stop(passive);
+    }
+
+    pub(crate) fn wake(this: &Arc<Self>) {
+        this.worker.queue(this);
+    }
+
+    pub(crate) fn announce(this: &Arc<Self>, passive: Passive, device: &Arc<Device>) -> Result<()> {
+        this.devices.add_if(passive, device.clone(), |devices| {
+            if devices.iter().any(|other| other.guid() == device.guid()) {
+                trace_error!(AL_DBG_ERROR, "adapter {:016x} is there already", device.guid().get());
+                return Err(Status::InvalidGuid);
+            }
+            (devices.len() < MAX_ADAPTERS).then_some(()).ok_or(Status::InsufficientResources)
+        })?;
+        Self::wake(this);
+        device.presence.announced.wait(passive);
+        Ok(())
+    }
+
+    pub(crate) fn withdraw(this: &Arc<Self>, passive: Passive, device: &Device) {
+        device.presence.leaving.store(true, SeqCst);
+        Self::wake(this);
+        device.presence.withdrawn.wait(passive);
+    }
+
+    fn replay(&self, passive: Passive, registration: &Ref<Registration>) {
+        let Some(interest) = registration
+            .hold()
+            .ok()
+            .filter(|body| !body.replayed.swap(true, Relaxed))
+            .map(|body| body.interest)
+        else {
+            return;
+        };
+        for device in self.devices.walk(passive).filter(|device| device.presence.announced.is_set())
+        {
+            let attributes = device.attributes();
+            tell(passive, registration, PnpEvent::CaAdd, &attributes, None);
+            tell_ports(passive, registration, &attributes, order::arrival);
+        }
+        if let Ok(body) = registration.hold() {
+            if interest.complete {
+                body.listener.notify(
+                    passive,
+                    &body,
+                    &Notice { event: PnpEvent::RegComplete, subject: None },
+                );
+            }
+            body.listener.replayed(passive, &body);
+        }
+    }
+
+    fn arrive(&self, passive: Passive, device: &Device) {
+        let attributes = device.attributes();
+        self.registrations
+            .walk(passive)
+            .for_each(|client| tell(passive, &client, PnpEvent::CaAdd, &attributes, None));
+        self.registrations
+            .walk(passive)
+            .for_each(|client| tell_ports(passive, &client, &attributes, order::arrival));
+        device.presence.announced.set();
+    }
+
+    fn depart(&self, passive: Passive, device: &Arc<Device>) {
+        let attributes = device.attributes();
+        self.registrations
+            .walk(passive)
+            .rev()
+            .for_each(|client| tell_ports(passive, &client, &attributes, order::departure));
+        self.registrations
+            .walk(passive)
+            .rev()
+            .for_each(|client| tell(passive, &client, PnpEvent::CaRemove, &attributes, None));
+        self.devices.sweep(passive, |other| !Arc::ptr_eq(other, device));
+        device.presence.withdrawn.set();
+    }
+
+    fn look_for_changes(&self, passive: Passive, device: &Device, news: News) {
+        let (old, new) = match device.refresh(passive) {
+            Ok(snapshots) => snapshots,
+            Err(status) => {
+                trace_error!(
+                    AL_DBG_ERROR,
+                    "adapter {:016x} cannot be queried: {}",
+                    device.guid().get(),
+                    status.name()
+                );
+                return device.signals.restore(news);
+            }
+        };
+        for (was, is) in old.ports.iter().zip(new.ports.iter()) {
+            let port = is.attr.number;
+            for event in order::change(was, is, news.hints(port)) {
+                let deliver = |client| tell(passive, &client, event, &new, Some(port));
+                // Upper layers register later, and must let go first.
+                match event {
+                    PnpEvent::PortDown => self.registrations.walk(passive).rev().for_each(deliver),
+                    _ => self.registrations.walk(passive).for_each(deliver),
+                }
+            }
+        }
+    }
+}
+
+impl Work for Pnp {
+    fn work_item(&self) -> &WorkItem {
+        &self.item
+    }
+
+    fn run(this: &Arc<Self>, passive: Passive) {
+        trace_scope!(AL_DBG_PNP);
+        this.registrations.sweep(passive, |registration| registration.is_usable());
+        this.registrations
+            .walk(passive)
+            .for_each(|registration| this.replay(passive, &registration));
+
+        let poll_due = this.poll_due.swap(false, SeqCst);
+        for device in this.devices.walk(passive) {
+            if !device.presence.announced.is_set() {
+                this.arrive(passive, &device);
+            }
+            if let Some(news) = device.signals.take_news().or(poll_due.then(News::default)) {
+                this.look_for_changes(passive, &device, news);
+            }
+            // A CA that is being closed stays until it has let go of the adapter, so that a removal waits for it.
+            device.opens.sweep(passive, |open| open.parent().is_some());
+            for event in device.signals.take_broadcasts() {
+                device.opens.walk(passive).for_each(|open| open.report(event));
+            }
+        }
+        // Backwards, since each departure shortens the list behind it.
+        for device in
+            this.devices.walk(passive).rev().filter(|device| device.presence.leaving.load(SeqCst))
+        {
+            this.depart(passive, &device);
+        }
+    }
+}
+
+impl Timeout for Pnp {
+    const NAME: &'static str = "port poll";
+
+    fn timer(&self) -> &Timer {
+        &self.poll_timer
+    }
+
+    fn step(this: &Arc<Self>) -> Progress {
+        this.poll_due.store(true, SeqCst);
+        Self::wake(this);
+        Timer::start(this, this.poll_interval);
+        Progress::Done
+    }
+}
+
+fn tell_ports<I: Iterator<Item = PnpEvent>>(
+    passive: Passive,
+    registration: &Ref<Registration>,
+    attributes: &Arc<Attributes>,
+    events: fn(LinkState) -> I,
+) {
+    for port in attributes.ports.iter() {
+        events(port.attr.link_state).for_each(|event| {
+            tell(passive, registration, event, attributes, Some(port.attr.number))
+        });
+    }
+}
+
+/// Delivers an event if the registration is of its class. One that awaits its replay learns the outcome from that.
+fn tell(
+    passive: Passive,
+    registration: &Ref<Registration>,
+    event: PnpEvent,
+    attributes: &Arc<Attributes>,
+    number: Option<PortNumber>,
+) {
+    let Ok(body) = registration.hold() else { return };
+    if event.class() == Some(body.interest.class) && body.replayed.load(Relaxed) {
+        let subject = Subject { attributes: attributes.clone(), number };
+        trace_info!(
+            AL_DBG_PNP,
+            "{} of {:016x} to {:#x}",
+            event.name(),
+            subject.guid().get(),
+            registration.handle().to_raw()
+        );
+        body.listener.notify(passive, &body, &Notice { event, subject: Some(subject) });
+    }
+}

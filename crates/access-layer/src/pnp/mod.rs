@@ -1,0 +1,50 @@
+//! PnP registration: telling clients of adapters and ports as they come, change and go.
+//!
+//! One thread calls every [`Listener`], with no lock held, so all of them see one order of events. A listener
+//! must not wait for a process; the one that serves processes only queues.
+
+mod contexts;
+mod manager;
+mod order;
+mod registration;
+mod signals;
+
+use complib_kmode::mem::{Arc, Tag};
+use verbs::{Attributes, Guid, PnpEvent, PortInfo, PortNumber};
+
+pub use self::contexts::Contexts;
+pub(crate) use self::manager::{Pnp, Presence};
+pub use self::registration::{Interest, Listener, Registration};
+pub(crate) use self::signals::Signals;
+
+const TAG: Tag = Tag::new(b"IbPn");
+
+/// One PnP event.
+#[derive(Clone)]
+pub struct Notice {
+    /// What happened.
+    pub event: PnpEvent,
+    /// What it happened to. `RegComplete` concerns nothing.
+    pub subject: Option<Subject>,
+}
+
+/// An adapter or one of its ports, as it was at an event.
+#[derive(Clone)]
+pub struct Subject {
+    /// The adapter.
+    pub attributes: Arc<Attributes>,
+    /// The port, for an event of the port class.
+    pub number: Option<PortNumber>,
+}
+
+impl Subject {
+    /// The port, for an event of the port class.
+    pub fn port(&self) -> Option<&PortInfo> {
+        self.attributes.port(self.number?).ok()
+    }
+
+    /// The GUID of the port, or else of the adapter.
+    pub fn guid(&self) -> Guid {
+        self.port().map_or(self.attributes.ca.guid, |port| port.attr.guid)
+    }
+}

@@ -1,0 +1,92 @@
+//! A client's request to hear of one class of events.
+
+use core::any::Any;
+use core::sync::atomic::AtomicBool;
+
+use complib_kmode::Passive;
+use complib_kmode::mem::{Arc, Box};
+use verbs::{PnpClass, Result, Status};
+
+use super::{Notice, Pnp};
+use crate::object::{Body, Held, Instance, Kind, ObjectType, Ref};
+
+/// Hears PnP events, on the PnP thread.
+///
+/// A callback may register, and may end any registration with a [`LateDestroy`](crate::object::LateDestroy).
+/// It may not add or remove an adapter.
+pub trait Listener: Any + Send + Sync {
+    /// Takes the next event.
+    fn notify(&self, passive: Passive, registration: &Held<'_, Registration>, notice: &Notice);
+
+    /// Follows the events that describe what was there already.
+    fn replayed(&self, _: Passive, _: &Held<'_, Registration>) {}
+
+    /// Follows the last event, once the registration is destroyed.
+    fn closed(&self, _: Passive) {}
+}
+
+/// What a registration wants to hear.
+#[derive(Clone, Copy)]
+pub struct Interest {
+    /// Adapters or ports.
+    pub class: PnpClass,
+    /// Whether `RegComplete` is to end the replay.
+    pub complete: bool,
+}
+
+/// A PnP registration. Destroying it waits for a running callback, and no other follows.
+pub struct Registration {
+    pnp: Arc<Pnp>,
+    pub(super) interest: Interest,
+    pub(super) listener: Box<dyn Listener>,
+    /// Only the PnP thread uses this.
+    pub(super) replayed: AtomicBool,
+}
+
+impl Registration {
+    /// The listener, if it is an `L`.
+    pub fn listener<L: Listener>(&self) -> Option<&L> {
+        (&*self.listener as &dyn Any).downcast_ref()
+    }
+}
+
+impl Body for Registration {
+    fn release(&self, passive: Passive) {
+        self.listener.closed(passive);
+        Pnp::wake(&self.pnp);
+    }
+}
+
+impl Kind for Registration {
+    const TYPE: ObjectType = ObjectType::Pnp;
+    const INVALID: Status = Status::InvalidHandle;
+    /// Each bound file takes two.
+    const QUOTA: u32 = 4096;
+    const HAS_CHILDREN: bool = true;
+}
+
+impl Ref<Instance> {
+    /// Registers for PnP events. They begin with a replay of what exists, as if it had just been added.
+    pub fn register_pnp(
+        &self,
+        passive: Passive,
+        interest: Interest,
+        listener: Box<dyn Listener>,
+    ) -> Result<Ref<Registration>> {
+        let instance = self.hold()?;
+        let pnp = &instance.layer.pnp;
+        let registration = instance.create(|_| {
+            Ok(Registration {
+                pnp: pnp.clone(),
+                interest,
+                listener,
+                replayed: AtomicBool::new(false),
+            })
+        })?;
+        pnp.registrations
+            .add(passive, registration.clone())
+            .inspect_err(|_| registration.discard(passive))?;
+        Pnp::wake(pnp);
+        Ok(registration)
+    }
+}

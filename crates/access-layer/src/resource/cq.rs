@@ -1,0 +1,94 @@
+//! Completion queues.
+
+use complib_kmode::mem::{Arc, Box};
+use complib_kmode::sync::Mutex;
+use complib_kmode::trace::AL_DBG_CQ;
+use complib_kmode::{Passive, trace_scope};
+use verbs::{Notify, Result, Status, Vendor, WorkCompletion};
+
+use super::{Ca, MakeSink};
+use crate::Device;
+use crate::object::{Body, Charge, Kind, ObjectType, Ref, Resource, Users};
+
+/// A completion queue.
+pub struct Cq {
+    pub(super) hardware: Box<dyn verbs::Cq>,
+    pub(super) device: Arc<Device>,
+    pub(super) qps: Users,
+    charge: Mutex<Charge>,
+}
+
+impl Body for Cq {
+    fn users(&self) -> Option<&Users> {
+        Some(&self.qps)
+    }
+
+    fn release(&self, passive: Passive) {
+        self.hardware.destroy(passive);
+    }
+}
+
+impl Kind for Cq {
+    const TYPE: ObjectType = ObjectType::Cq;
+    const INVALID: Status = Status::InvalidCqHandle;
+    const QUOTA: u32 = 65_536;
+}
+
+/// The memory that a CQ of this size takes, if the adapter can have one.
+fn bytes(device: &Device, size: u32) -> Result<u64> {
+    let valid = (1..=device.limits().max_cqes).contains(&size);
+    valid
+        .then_some(u64::from(size) * size_of::<WorkCompletion>() as u64)
+        .ok_or(Status::InvalidCqSize)
+}
+
+impl Ref<Ca> {
+    /// Makes a completion queue of at least `size` entries.
+    pub fn create_cq(
+        &self,
+        passive: Passive,
+        size: u32,
+        events: impl MakeSink,
+        vendor: Vendor<'_>,
+    ) -> Result<Ref<Cq>> {
+        trace_scope!(AL_DBG_CQ);
+        let ca = self.hold()?;
+        let charge = Charge::new(self.quotas(), Resource::QueueBytes, bytes(&ca.device, size)?)?;
+        ca.create(|cq| {
+            let qps = Users::try_new()?;
+            let hardware = ca.hardware.create_cq(passive, size, events(cq.handle())?, vendor)?;
+            Ok(Cq { hardware, device: ca.device.clone(), qps, charge: Mutex::new(charge) })
+        })
+    }
+}
+
+impl Ref<Cq> {
+    /// How many entries it can hold.
+    pub fn size(&self, passive: Passive, vendor: Vendor<'_>) -> Result<u32> {
+        self.hold()?.hardware.size(passive, vendor)
+    }
+
+    /// Changes the size, keeping the entries, and gives the new size.
+    pub fn resize(&self, passive: Passive, size: u32, vendor: Vendor<'_>) -> Result<u32> {
+        let cq = self.hold()?;
+        let bytes = bytes(&cq.device, size)?;
+        cq.charge.lock(passive).resize(bytes, || cq.hardware.resize(passive, size, vendor))
+    }
+}
+
+impl Cq {
+    /// How many entries it holds.
+    pub fn peek(&self) -> Result<u32> {
+        self.hardware.peek()
+    }
+
+    /// Takes the oldest entry.
+    pub fn poll(&self) -> Result<Option<WorkCompletion>> {
+        self.hardware.poll()
+    }
+
+    /// Asks for one notification.
+    pub fn arm(&self, notify: Notify) -> Result<()> {
+        self.hardware.arm(notify)
+    }
+}

@@ -1,0 +1,272 @@
+//! Memory regions and windows.
+
+use complib_kmode::mem::{Arc, Box, Tag};
+use complib_kmode::sync::Mutex;
+use complib_kmode::trace::{AL_DBG_MR, AL_DBG_MW};
+use complib_kmode::{Passive, trace_scope};
+use verbs::{
+    Access, BindRequest, Memory, MrAttr, MrKeys, MrModify, OrNoMemory, Region, Result, Status,
+    Vendor,
+};
+
+use super::{Pd, Qp};
+use crate::Device;
+use crate::object::{Body, Charge, Handle, Kind, ObjectType, Quotas, Ref, Resource, Usage};
+
+const PAGE: u64 = 4096;
+/// What one memory descriptor list can describe.
+const MAX_LENGTH: u32 = u32::MAX - (PAGE as u32 - 1);
+
+/// Locks the client's pages, given their address, their length and whether they will be written.
+pub type Lock<'a> = &'a dyn Fn(u64, u32, bool) -> Result<Arc<dyn Memory>>;
+
+/// Part of a client's address space.
+#[derive(Clone, Copy)]
+pub struct Range {
+    /// The first address.
+    pub address: u64,
+    /// The size in bytes.
+    pub length: u64,
+}
+
+/// Locked pages. Shared regions have them in common, and they count against the quota once.
+struct Pinned {
+    memory: Arc<dyn Memory>,
+    range: Range,
+    writable: bool,
+    _charge: Charge,
+}
+
+impl Pinned {
+    fn new(
+        quotas: &Arc<Quotas>,
+        lock: Lock<'_>,
+        range: Range,
+        access: Access,
+    ) -> Result<Arc<Self>> {
+        let last = range
+            .length
+            .checked_sub(1)
+            .and_then(|span| range.address.checked_add(span))
+            .ok_or(Status::InvalidParameter)?;
+        let length = u32::try_from(range.length)
+            .ok()
+            .filter(|length| *length <= MAX_LENGTH)
+            .ok_or(Status::InvalidSetting)?;
+        let charge = Charge::new(
+            quotas,
+            Resource::LockedBytes,
+            (last / PAGE - range.address / PAGE + 1) * PAGE,
+        )?;
+        let writable = access.writes();
+        let pinned = Self {
+            memory: lock(range.address, length, writable)?,
+            range,
+            writable,
+            _charge: charge,
+        };
+        Arc::try_new(Tag::new(b"IbMr"), pinned).or_no_memory()
+    }
+}
+
+/// A region's memory, and how the adapter presents it.
+#[derive(Clone)]
+struct Mapping {
+    pinned: Arc<Pinned>,
+    address: u64,
+    access: Access,
+}
+
+impl Mapping {
+    fn new(quotas: &Arc<Quotas>, lock: Lock<'_>, range: Range, access: Access) -> Result<Self> {
+        Ok(Self {
+            pinned: Pinned::new(quotas, lock, range, access)?,
+            address: range.address,
+            access,
+        })
+    }
+
+    /// The same memory with other rights. Pages that were locked for reading are locked anew before any write.
+    fn with_access(&self, quotas: &Arc<Quotas>, lock: Lock<'_>, access: Access) -> Result<Self> {
+        let suffices = self.pinned.writable || !access.writes();
+        let pinned = if suffices {
+            self.pinned.clone()
+        } else {
+            Pinned::new(quotas, lock, self.pinned.range, access)?
+        };
+        Ok(Self { pinned, address: self.address, access })
+    }
+
+    fn region(&self) -> Region {
+        Region { memory: self.pinned.memory.clone(), address: self.address, access: self.access }
+    }
+}
+
+/// A memory region.
+pub struct Mr {
+    hardware: Box<dyn verbs::Mr>,
+    device: Arc<Device>,
+    mapping: Mutex<Mapping>,
+}
+
+impl Body for Mr {
+    fn release(&self, passive: Passive) {
+        self.hardware.destroy(passive);
+    }
+}
+
+impl Kind for Mr {
+    const TYPE: ObjectType = ObjectType::Mr;
+    const INVALID: Status = Status::InvalidMrHandle;
+    const QUOTA: u32 = 262_144;
+}
+
+/// What to change in a region.
+pub struct MrChange<'a> {
+    /// Other memory.
+    pub range: Option<Range>,
+    /// Other rights.
+    pub access: Option<Access>,
+    /// Another protection domain on the same adapter.
+    pub pd: Option<&'a Ref<Pd>>,
+}
+
+impl Ref<Pd> {
+    /// Registers a client's memory, which stays locked for the life of the region.
+    pub fn register(
+        &self,
+        passive: Passive,
+        lock: Lock<'_>,
+        range: Range,
+        access: Access,
+    ) -> Result<Ref<Mr>> {
+        trace_scope!(AL_DBG_MR);
+        let pd = self.hold()?;
+        let mapping = Mapping::new(self.quotas(), lock, range, access)?;
+        pd.create(|_| {
+            let hardware = pd.hardware.register(passive, mapping.region())?;
+            Ok(Mr { hardware, device: pd.device.clone(), mapping: Mutex::new(mapping) })
+        })
+    }
+
+    /// Registers the memory of `source` again. It appears in the page of `address`, at its own offset in a page.
+    pub fn register_shared(
+        &self,
+        passive: Passive,
+        lock: Lock<'_>,
+        source: &Ref<Mr>,
+        address: u64,
+        access: Access,
+    ) -> Result<Ref<Mr>> {
+        trace_scope!(AL_DBG_MR);
+        let (source, pd) = (source.hold()?, self.hold()?);
+        if !Arc::ptr_eq(&source.device, &pd.device) {
+            return Err(Mr::INVALID);
+        }
+        let original = source.mapping.lock(passive);
+        let mut mapping = original.with_access(self.quotas(), lock, access)?;
+        mapping.address = address / PAGE * PAGE + mapping.pinned.range.address % PAGE;
+        mapping.address.checked_add(mapping.pinned.range.length).ok_or(Status::InvalidParameter)?;
+        pd.create(|_| {
+            let hardware =
+                pd.hardware.register_shared(passive, &*source.hardware, mapping.region())?;
+            Ok(Mr { hardware, device: pd.device.clone(), mapping: Mutex::new(mapping) })
+        })
+    }
+
+    /// Makes a memory window.
+    pub fn create_mw(&self, passive: Passive, vendor: Vendor<'_>) -> Result<Ref<Mw>> {
+        trace_scope!(AL_DBG_MW);
+        let pd = self.hold()?;
+        pd.create(|mw| {
+            let usage = pd.windows.add(mw)?;
+            Ok(Mw {
+                hardware: pd.hardware.create_mw(passive, vendor)?,
+                device: pd.device.clone(),
+                _usage: usage,
+            })
+        })
+    }
+}
+
+impl Ref<Mr> {
+    /// The present attributes, and the protection domain.
+    pub fn query(&self, passive: Passive) -> Result<(MrAttr, Handle)> {
+        let mr = self.hold()?;
+        let _unchanging = mr.mapping.lock(passive);
+        Ok((mr.hardware.query(passive)?, self.parent().ok_or(Mr::INVALID)?))
+    }
+
+    /// Registers it anew, and gives the new keys.
+    pub fn modify(&self, passive: Passive, lock: Lock<'_>, change: MrChange<'_>) -> Result<MrKeys> {
+        trace_scope!(AL_DBG_MR);
+        let mr = self.hold()?;
+        let mut mapping = mr.mapping.lock(passive);
+        let old_pd = self.parent_as::<Pd>().ok_or(Mr::INVALID)?;
+        let old_pd = old_pd.hold().map_err(|_| Mr::INVALID)?;
+        let new_pd = change.pd.map(Ref::hold).transpose()?;
+        if new_pd.as_ref().is_some_and(|pd| !Arc::ptr_eq(&pd.device, &mr.device)) {
+            return Err(Pd::INVALID);
+        }
+        let access = change.access.unwrap_or(mapping.access);
+        let next = match change.range {
+            Some(range) => Mapping::new(self.quotas(), lock, range, access)?,
+            None => mapping.with_access(self.quotas(), lock, access)?,
+        };
+        let region = (!Arc::ptr_eq(&next.pinned, &mapping.pinned)).then(|| next.region());
+        let pd = new_pd.as_ref().map(|pd| &*pd.hardware);
+        let keys = mr.hardware.modify(passive, MrModify { region, pd, access: change.access })?;
+        *mapping = next;
+        if let Some(pd) = &new_pd {
+            pd.adopt(&mr, &old_pd);
+        }
+        Ok(keys)
+    }
+
+    /// Destroys the region, unless the adapter refuses because a window is bound to it.
+    pub fn deregister(&self, passive: Passive) -> Result<()> {
+        // A region whose adapter has left has no body, and nothing left to refuse.
+        if let Ok(mr) = self.hold() {
+            mr.hardware.deregister(passive)?;
+        }
+        self.destroy(passive)
+    }
+}
+
+/// A memory window.
+pub struct Mw {
+    hardware: Box<dyn verbs::Mw>,
+    device: Arc<Device>,
+    _usage: Usage,
+}
+
+impl Body for Mw {
+    fn release(&self, passive: Passive) {
+        self.hardware.destroy(passive);
+    }
+}
+
+impl Kind for Mw {
+    const TYPE: ObjectType = ObjectType::Mw;
+    const INVALID: Status = Status::InvalidMwHandle;
+    const QUOTA: u32 = 262_144;
+}
+
+impl Ref<Mw> {
+    /// The present key.
+    pub fn rkey(&self, passive: Passive, vendor: Vendor<'_>) -> Result<u32> {
+        self.hold()?.hardware.rkey(passive, vendor)
+    }
+
+    /// Posts the window's binding to part of `region` on `qp`, and gives its new key.
+    pub fn bind(&self, qp: &Ref<Qp>, region: &Ref<Mr>, request: &BindRequest) -> Result<u32> {
+        let (window, qp, region) = (self.hold()?, qp.hold()?, region.hold()?);
+        if !Arc::ptr_eq(&qp.device, &window.device) {
+            return Err(Qp::INVALID);
+        }
+        if !Arc::ptr_eq(&region.device, &window.device) {
+            return Err(Mr::INVALID);
+        }
+        qp.hardware.bind(&*window.hardware, &*region.hardware, request)
+    }
+}

@@ -1,0 +1,212 @@
+//! Queue pairs, and their attachments to multicast groups.
+
+use complib_kmode::mem::{Arc, Box};
+use complib_kmode::trace::{AL_DBG_MCAST, AL_DBG_QP};
+use complib_kmode::{Passive, trace_info, trace_scope};
+use verbs::{
+    DatagramTarget, Destination, Gid, Payload, QpAttr, QpCreate, QpModify, QpQueues, QpType,
+    Result, Segment, SendRequest, Status, Vendor,
+};
+
+use super::{Av, Cq, MakeSink, Pd, Srq, queue_bytes};
+use crate::Device;
+use crate::object::{Body, Charge, Handle, Held, Kind, ObjectType, Ref, Resource, Usage};
+
+/// The queues that a QP uses, as references or as handles.
+#[derive(Clone, Copy)]
+pub struct Queues<C, S> {
+    /// Where sends complete.
+    pub send_cq: C,
+    /// Where receives complete.
+    pub recv_cq: C,
+    /// Where receives come from, in place of a queue of its own.
+    pub srq: Option<S>,
+}
+
+/// What never changes about a QP.
+#[derive(Clone, Copy)]
+pub struct QpInfo {
+    /// The transport service.
+    pub qp_type: QpType,
+    /// Its protection domain.
+    pub pd: Handle,
+    /// Its queues.
+    pub queues: Queues<Handle, Handle>,
+}
+
+/// An RC, UC or UD queue pair.
+pub struct Qp {
+    pub(super) hardware: Box<dyn verbs::Qp>,
+    /// The adapter.
+    pub device: Arc<Device>,
+    /// Its type and the objects that it uses.
+    pub info: QpInfo,
+    _usages: Queues<Usage, Usage>,
+    _charge: Charge,
+}
+
+impl Body for Qp {
+    fn release(&self, passive: Passive) {
+        self.hardware.destroy(passive);
+    }
+}
+
+impl Kind for Qp {
+    const TYPE: ObjectType = ObjectType::Qp;
+    const INVALID: Status = Status::InvalidQpHandle;
+    const QUOTA: u32 = 65_536;
+    const HAS_CHILDREN: bool = true;
+}
+
+/// The memory that such a QP takes, if the adapter can have one.
+fn bytes(device: &Device, create: &QpCreate, has_srq: bool) -> Result<u64> {
+    use QpType::{ReliableConnected, UnreliableConnected, UnreliableDatagram};
+    let (rq_depth, rq_sge) = if has_srq { (0, 0) } else { (create.rq_depth, create.rq_sge) };
+    if !matches!(create.qp_type, ReliableConnected | UnreliableConnected | UnreliableDatagram) {
+        return Err(Status::InvalidSetting);
+    }
+    if create.sq_depth.max(rq_depth) > device.limits().max_wrs {
+        return Err(Status::InvalidMaxWrs);
+    }
+    if create.sq_sge.max(rq_sge) > device.limits().max_sges {
+        return Err(Status::InvalidMaxSge);
+    }
+    if create.sq_max_inline as usize > Qp::MAX_INLINE {
+        return Err(Status::InvalidSetting);
+    }
+    Ok(queue_bytes(create.sq_depth, create.sq_sge, create.sq_max_inline)
+        .saturating_add(queue_bytes(rq_depth, rq_sge, 0)))
+}
+
+impl Ref<Pd> {
+    /// Makes a queue pair, in RESET.
+    pub fn create_qp(
+        &self,
+        passive: Passive,
+        create: &QpCreate,
+        queues: Queues<&Ref<Cq>, &Ref<Srq>>,
+        events: impl MakeSink,
+        vendor: Vendor<'_>,
+    ) -> Result<Ref<Qp>> {
+        trace_scope!(AL_DBG_QP);
+        let pd = self.hold()?;
+        let (send_cq, recv_cq) = (queues.send_cq.hold()?, queues.recv_cq.hold()?);
+        let srq = queues.srq.map(Ref::hold).transpose()?;
+        if !Arc::ptr_eq(&send_cq.device, &pd.device) || !Arc::ptr_eq(&recv_cq.device, &pd.device) {
+            return Err(Cq::INVALID);
+        }
+        if srq.as_ref().is_some_and(|srq| !Arc::ptr_eq(&srq.device, &pd.device)) {
+            return Err(Srq::INVALID);
+        }
+        let charge = Charge::new(
+            self.quotas(),
+            Resource::QueueBytes,
+            bytes(&pd.device, create, srq.is_some())?,
+        )?;
+        let handles = Queues {
+            send_cq: queues.send_cq.handle(),
+            recv_cq: queues.recv_cq.handle(),
+            srq: queues.srq.map(|srq| srq.handle()),
+        };
+        pd.create(|qp| {
+            let usages = Queues {
+                send_cq: send_cq.qps.add(qp)?,
+                recv_cq: recv_cq.qps.add(qp)?,
+                srq: srq.as_ref().map(|srq| srq.qps.add(qp)).transpose()?,
+            };
+            let queues = QpQueues {
+                send_cq: &*send_cq.hardware,
+                recv_cq: &*recv_cq.hardware,
+                srq: srq.as_ref().map(|srq| &*srq.hardware),
+            };
+            Ok(Qp {
+                hardware: pd.hardware.create_qp(
+                    passive,
+                    create,
+                    queues,
+                    events(qp.handle())?,
+                    vendor,
+                )?,
+                device: pd.device.clone(),
+                info: QpInfo { qp_type: create.qp_type, pd: self.handle(), queues: handles },
+                _usages: usages,
+                _charge: charge,
+            })
+        })
+    }
+}
+
+impl Ref<Qp> {
+    /// The present attributes.
+    pub fn query(&self, passive: Passive, vendor: Vendor<'_>) -> Result<(QpAttr, QpInfo)> {
+        let qp = self.hold()?;
+        Ok((qp.hardware.query(passive, vendor)?, qp.info))
+    }
+
+    /// Makes a state transition.
+    pub fn modify(&self, passive: Passive, change: &QpModify, vendor: Vendor<'_>) -> Result<()> {
+        self.hold()?.hardware.modify(passive, change, vendor)?;
+        trace_info!(AL_DBG_QP, "{:#x} is now {}", self.handle().to_raw(), change.target().name());
+        Ok(())
+    }
+
+    /// Receives a multicast group's datagrams until the result is destroyed.
+    pub fn attach(
+        &self,
+        passive: Passive,
+        mgid: Gid,
+        mlid: u16,
+        vendor: Vendor<'_>,
+    ) -> Result<Ref<Attachment>> {
+        trace_scope!(AL_DBG_MCAST);
+        let qp = self.hold()?;
+        qp.create(|_| qp.hardware.attach(passive, mgid, mlid, vendor).map(Attachment))
+    }
+}
+
+impl Qp {
+    /// The most bytes in an inline send, whatever the adapter allows.
+    pub const MAX_INLINE: usize = 1024;
+
+    /// Holds an address vector for a send. One of another protection domain is refused.
+    pub fn route<'a>(&self, av: &'a Ref<Av>) -> Result<Held<'a, Av>> {
+        av.hold().ok().filter(|_| av.parent() == Some(self.info.pd)).ok_or(Av::INVALID)
+    }
+
+    /// Posts to the send queue. A datagram needs an address vector and a remote QP.
+    pub fn post_send(
+        &self,
+        request: &SendRequest,
+        payload: Payload<'_>,
+        datagram: Option<(&Ref<Av>, DatagramTarget)>,
+    ) -> Result<()> {
+        let Some((av, target)) = datagram else {
+            return self.hardware.post_send(request, payload, None);
+        };
+        self.hardware.post_send(
+            request,
+            payload,
+            Some(Destination { av: &*self.route(av)?.0, target }),
+        )
+    }
+
+    /// Posts to the receive queue.
+    pub fn post_recv(&self, wr_id: u64, segments: &[Segment]) -> Result<()> {
+        self.hardware.post_recv(wr_id, segments)
+    }
+}
+
+/// A QP's attachment to a multicast group.
+pub struct Attachment(Box<dyn verbs::Resource>);
+
+impl Body for Attachment {
+    fn release(&self, passive: Passive) {
+        self.0.destroy(passive);
+    }
+}
+
+impl Kind for Attachment {
+    const TYPE: ObjectType = ObjectType::Attach;
+    const INVALID: Status = Status::InvalidMcastHandle;
+    const QUOTA: u32 = 65_536;
+}

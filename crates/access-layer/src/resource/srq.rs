@@ -1,0 +1,101 @@
+//! Shared receive queues.
+
+use complib_kmode::mem::{Arc, Box};
+use complib_kmode::sync::Mutex;
+use complib_kmode::trace::AL_DBG_SRQ;
+use complib_kmode::{Passive, trace_scope};
+use verbs::{Result, Segment, SrqAttr, SrqModify, Status, Vendor};
+
+use super::{MakeSink, Pd, queue_bytes};
+use crate::Device;
+use crate::object::{Body, Charge, Kind, ObjectType, Ref, Resource, Users};
+
+/// A shared receive queue.
+pub struct Srq {
+    pub(super) hardware: Box<dyn verbs::Srq>,
+    pub(super) device: Arc<Device>,
+    pub(super) qps: Users,
+    max_sge: u32,
+    charge: Mutex<Charge>,
+}
+
+impl Body for Srq {
+    fn users(&self) -> Option<&Users> {
+        Some(&self.qps)
+    }
+
+    fn release(&self, passive: Passive) {
+        self.hardware.destroy(passive);
+    }
+}
+
+impl Kind for Srq {
+    const TYPE: ObjectType = ObjectType::Srq;
+    const INVALID: Status = Status::InvalidSrqHandle;
+    const QUOTA: u32 = 65_536;
+}
+
+/// The memory that a queue of this size takes, if the adapter can have one.
+fn bytes(device: &Device, max_wr: u32, max_sge: u32) -> Result<u64> {
+    if max_wr > device.limits().max_srq_wrs {
+        return Err(Status::InvalidMaxWrs);
+    }
+    if max_sge > device.limits().max_srq_sges {
+        return Err(Status::InvalidMaxSge);
+    }
+    Ok(queue_bytes(max_wr, max_sge, 0))
+}
+
+impl Ref<Pd> {
+    /// Makes a shared receive queue.
+    pub fn create_srq(
+        &self,
+        passive: Passive,
+        attr: &SrqAttr,
+        events: impl MakeSink,
+        vendor: Vendor<'_>,
+    ) -> Result<Ref<Srq>> {
+        trace_scope!(AL_DBG_SRQ);
+        let pd = self.hold()?;
+        let charge = Charge::new(
+            self.quotas(),
+            Resource::QueueBytes,
+            bytes(&pd.device, attr.max_wr, attr.max_sge)?,
+        )?;
+        pd.create(|srq| {
+            let qps = Users::try_new()?;
+            let hardware = pd.hardware.create_srq(passive, attr, events(srq.handle())?, vendor)?;
+            Ok(Srq {
+                hardware,
+                device: pd.device.clone(),
+                qps,
+                max_sge: attr.max_sge,
+                charge: Mutex::new(charge),
+            })
+        })
+    }
+}
+
+impl Ref<Srq> {
+    /// The present attributes.
+    pub fn query(&self, passive: Passive, vendor: Vendor<'_>) -> Result<SrqAttr> {
+        self.hold()?.hardware.query(passive, vendor)
+    }
+
+    /// Resizes the queue or arms its limit.
+    pub fn modify(&self, passive: Passive, change: &SrqModify, vendor: Vendor<'_>) -> Result<()> {
+        let srq = self.hold()?;
+        let mut charge = srq.charge.lock(passive);
+        let bytes = change
+            .max_wr
+            .map_or(Ok(charge.amount()), |max_wr| bytes(&srq.device, max_wr, srq.max_sge))?;
+        charge.resize(bytes, || srq.hardware.modify(passive, change, vendor))
+    }
+}
+
+impl Srq {
+    /// Posts a receive.
+    pub fn post_recv(&self, wr_id: u64, segments: &[Segment]) -> Result<()> {
+        self.hardware.post_recv(wr_id, segments)
+    }
+}

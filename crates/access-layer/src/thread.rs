@@ -1,0 +1,35 @@
+//! A worker thread that starts after its owner has been allocated.
+
+use complib_kmode::mem::Arc;
+use complib_kmode::sync::Once;
+use complib_kmode::{Passive, Work, Worker};
+use verbs::{OrNoMemory, Result};
+
+/// A running thread has to be stopped, not dropped, so it cannot be moved into an allocation that may fail.
+pub(crate) struct Thread(Once<Worker>);
+
+impl Thread {
+    pub(crate) const fn new() -> Self {
+        Self(Once::new())
+    }
+
+    pub(crate) fn start(&self, passive: Passive, name: &'static str) -> Result<()> {
+        if let Err(second) = self.0.set(Worker::start(passive, name, 1).or_no_memory()?) {
+            second.stop(passive);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn queue<W: Work>(&self, work: &Arc<W>) {
+        if let Some(worker) = self.0.get() {
+            worker.queue(work);
+        }
+    }
+
+    /// Runs what is queued, and ends the thread.
+    pub(crate) fn stop(&self, passive: Passive) {
+        if let Some(worker) = self.0.get() {
+            worker.stop(passive);
+        }
+    }
+}
