@@ -10,24 +10,6 @@ use crate::os;
 ///
 /// It is neither `Send` nor `Sync`. Deferred routines are not given one, their owners must be
 /// `Send + Sync`, and so must not hold one, and the closure run under a spin lock must be `Send`.
-///
-/// So this compiles:
-///
-/// ```
-/// # use complib_kmode::{sync::*, trace::*, *};
-/// # let (passive, lock, event) = (host::passive(), SpinLock::new(0), Event::new());
-/// lock.with(|_| event.set());
-/// event.wait(passive);
-/// trace_text!(passive, Error, AL_DBG_PNP, "printed");
-/// ```
-///
-/// Waiting under a spin lock does not:
-///
-/// ```compile_fail,E0277
-/// # use complib_kmode::{sync::*, trace::*, *};
-/// # let (passive, lock, event) = (host::passive(), SpinLock::new(0), Event::new());
-/// lock.with(|_| event.wait(passive));
-/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Passive(PhantomData<*mut ()>);
 

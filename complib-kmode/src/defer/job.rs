@@ -14,17 +14,17 @@ const REQUESTED: u32 = 1;
 const RUNNING: u32 = 2;
 
 /// How to treat an owner whose type has been erased.
-pub(super) struct Routine {
-    pub(super) name: &'static str,
-    pub(super) step: unsafe fn(RawArc) -> Progress,
-    pub(super) release: unsafe fn(RawArc),
+pub(crate) struct Routine {
+    pub(crate) name: &'static str,
+    pub(crate) step: unsafe fn(RawArc) -> Progress,
+    pub(crate) release: unsafe fn(RawArc),
 }
 
 /// # Safety
 ///
 /// `owner` is an `Arc<T>`'s, and is still held.
 #[inline]
-pub(super) unsafe fn borrow<T>(owner: RawArc) -> core::mem::ManuallyDrop<Arc<T>> {
+pub(crate) unsafe fn borrow<T>(owner: RawArc) -> core::mem::ManuallyDrop<Arc<T>> {
     // SAFETY: As the caller promises; the result is never dropped.
     core::mem::ManuallyDrop::new(unsafe { Arc::from_raw(owner) })
 }
@@ -32,13 +32,13 @@ pub(super) unsafe fn borrow<T>(owner: RawArc) -> core::mem::ManuallyDrop<Arc<T>>
 /// # Safety
 ///
 /// `owner` is an `Arc<T>`'s, and is given up.
-pub(super) unsafe fn release<T>(owner: RawArc) {
+pub(crate) unsafe fn release<T>(owner: RawArc) {
     // SAFETY: As the caller promises.
     drop(unsafe { Arc::<T>::from_raw(owner) });
 }
 
 /// A reference to an owner that is `Send + Sync`, with the routine to run on it.
-pub(super) struct Task {
+pub(crate) struct Task {
     owner: RawArc,
     routine: &'static Routine,
 }
@@ -47,7 +47,7 @@ impl Task {
     /// # Safety
     ///
     /// `routine` is for this owner, which is `Send + Sync`. The task takes over the reference.
-    pub(super) unsafe fn new(owner: RawArc, routine: &'static Routine) -> Self {
+    pub(crate) unsafe fn new(owner: RawArc, routine: &'static Routine) -> Self {
         Self { owner, routine }
     }
 }
@@ -59,7 +59,7 @@ impl Drop for Task {
     }
 }
 
-pub(super) struct Job {
+pub(crate) struct Job {
     /// Whoever raises this from zero gets the [`Ticket`], and with it the other fields.
     state: AtomicU32,
     /// Where the budget's statistics for this job are kept, plus one; zero until known.
@@ -74,7 +74,7 @@ unsafe impl Send for Job {}
 unsafe impl Sync for Job {}
 
 impl Job {
-    pub(super) const fn new() -> Self {
+    pub(crate) const fn new() -> Self {
         Self {
             state: AtomicU32::new(0),
             statistics: Cell::new(0),
@@ -89,7 +89,7 @@ impl Job {
     ///
     /// The job stays valid and in place for as long as the task exists.
     #[inline]
-    pub(super) unsafe fn request(&self, task: impl FnOnce() -> Task) -> Option<Ticket> {
+    pub(crate) unsafe fn request(&self, task: impl FnOnce() -> Task) -> Option<Ticket> {
         (self.state.fetch_or(REQUESTED, AcqRel) == 0).then(|| {
             self.task.set(Some(task()));
             Ticket(NonNull::from(self))
@@ -98,7 +98,7 @@ impl Job {
 }
 
 /// The duty to run a job until it is idle, or to [`cancel`](Self::cancel) it.
-pub(super) struct Ticket(NonNull<Job>);
+pub(crate) struct Ticket(NonNull<Job>);
 
 // SAFETY: A job is `Sync`.
 unsafe impl Send for Ticket {}
@@ -110,7 +110,7 @@ impl Ticket {
     }
 
     /// The place of the job's statistics, which `look_up` finds from its name the first time.
-    pub(super) fn statistics(&self, look_up: impl FnOnce(&'static str) -> u8) -> usize {
+    pub(crate) fn statistics(&self, look_up: impl FnOnce(&'static str) -> u8) -> usize {
         let job = self.job();
         if job.statistics.get() == 0 {
             let task = job.task.take();
@@ -121,7 +121,7 @@ impl Ticket {
     }
 
     /// Runs one step. Returns the ticket if there is more to do, or a new request has come.
-    pub(super) fn step(self) -> Option<Self> {
+    pub(crate) fn step(self) -> Option<Self> {
         let job = self.job();
         job.state.swap(RUNNING, AcqRel);
         let task = job.task.take()?;
@@ -138,7 +138,7 @@ impl Ticket {
     }
 
     /// Makes the job idle without running it.
-    pub(super) fn cancel(self) {
+    pub(crate) fn cancel(self) {
         let task = self.job().task.take();
         self.job().state.swap(0, AcqRel);
         drop(task);
@@ -146,7 +146,7 @@ impl Ticket {
 }
 
 /// Tickets in order of arrival, chained through their jobs.
-pub(super) struct Queue {
+pub(crate) struct Queue {
     first: Option<Ticket>,
     last: Option<NonNull<Job>>,
 }
@@ -155,15 +155,15 @@ pub(super) struct Queue {
 unsafe impl Send for Queue {}
 
 impl Queue {
-    pub(super) const fn new() -> Self {
+    pub(crate) const fn new() -> Self {
         Self { first: None, last: None }
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.first.is_none()
     }
 
-    pub(super) fn push(&mut self, ticket: Ticket) {
+    pub(crate) fn push(&mut self, ticket: Ticket) {
         match self.last.replace(ticket.0) {
             // SAFETY: The queue holds the ticket of its last job.
             Some(last) => unsafe { last.as_ref() }.next.set(Some(ticket)),
@@ -171,13 +171,13 @@ impl Queue {
         }
     }
 
-    pub(super) fn push_front(&mut self, ticket: Ticket) {
+    pub(crate) fn push_front(&mut self, ticket: Ticket) {
         self.last.get_or_insert(ticket.0);
         ticket.job().next.set(self.first.take());
         self.first = Some(ticket);
     }
 
-    pub(super) fn pop(&mut self) -> Option<Ticket> {
+    pub(crate) fn pop(&mut self) -> Option<Ticket> {
         let ticket = self.first.take()?;
         self.first = ticket.job().next.take();
         if self.first.is_none() {

@@ -1,4 +1,4 @@
-//! Who holds the references to an [`Arc`](super::Arc). Release builds keep nothing.
+//! Who holds the references to an [`Arc`](super::Arc).
 
 /// A source line that made references which are still held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,99 +17,6 @@ pub(crate) use recorded::{Hold, Holders};
 pub(crate) use unrecorded::{Hold, Holders};
 
 #[cfg(debug_assertions)]
-mod recorded {
-    use core::panic::Location;
-    use core::sync::atomic::AtomicU64;
-    use core::sync::atomic::Ordering::Relaxed;
-
-    use super::Holder;
-    use crate::mem::Tag;
-    use crate::mem::sites::OTHER;
-    use crate::mem::tracker::TRACKER;
-
-    const SLOTS: usize = 12;
-
-    /// The slot in which one reference is counted.
-    #[derive(Clone, Copy)]
-    pub(crate) struct Hold(u8);
-
-    impl Hold {
-        pub(crate) const NONE: Self = Self(0);
-    }
-
-    /// Each slot has a site in its high half and a count in its low half. Slot 0 takes the
-    /// references for which no other is free.
-    #[repr(C)]
-    pub(crate) struct Holders {
-        slots: [AtomicU64; SLOTS],
-    }
-
-    const _: () = assert!(OTHER == 0);
-
-    impl Holders {
-        pub(crate) const fn new() -> Self {
-            Self { slots: [const { AtomicU64::new(0) }; SLOTS] }
-        }
-
-        #[track_caller]
-        pub(crate) fn add(&self) -> Hold {
-            let site = TRACKER.holder_sites.index_of(Tag::new(b"Hold"), Location::caller()) as u64;
-            let same = |slot: u64| (slot >> 32 == site).then_some(slot + 1);
-            let free = |slot: u64| (slot as u32 == 0).then_some(site << 32 | 1);
-            let claim = |update: &dyn Fn(u64) -> Option<u64>| {
-                (1..SLOTS).find(|&at| self.slots[at].fetch_update(Relaxed, Relaxed, update).is_ok())
-            };
-            let slot = claim(&same).or_else(|| claim(&free)).unwrap_or_else(|| {
-                self.slots[0].fetch_add(1, Relaxed);
-                0
-            });
-            Hold(slot as u8)
-        }
-
-        pub(crate) fn remove(&self, hold: Hold) {
-            self.slots[usize::from(hold.0)].fetch_sub(1, Relaxed);
-        }
-
-        pub(crate) fn snapshot(&self) -> Self {
-            Self { slots: self.slots.each_ref().map(|slot| AtomicU64::new(slot.load(Relaxed))) }
-        }
-
-        pub(crate) fn iter(&self) -> impl Iterator<Item = Holder> {
-            let slots = self.slots.iter().map(|slot| slot.load(Relaxed));
-            slots.filter(|&slot| slot as u32 != 0).map(|slot| {
-                let (file, line) = TRACKER.holder_sites.get((slot >> 32) as usize).source();
-                Holder { file, line, references: u64::from(slot as u32) }
-            })
-        }
-    }
-}
-
+mod recorded;
 #[cfg(not(debug_assertions))]
-mod unrecorded {
-    #[derive(Clone, Copy)]
-    pub(crate) struct Hold;
-
-    impl Hold {
-        pub(crate) const NONE: Self = Self;
-    }
-
-    pub(crate) struct Holders;
-
-    impl Holders {
-        pub(crate) const fn new() -> Self {
-            Self
-        }
-
-        #[inline]
-        pub(crate) fn add(&self) -> Hold {
-            Hold
-        }
-
-        #[inline]
-        pub(crate) fn remove(&self, _: Hold) {}
-
-        pub(crate) fn iter(&self) -> impl Iterator<Item = super::Holder> {
-            core::iter::empty()
-        }
-    }
-}
+mod unrecorded;

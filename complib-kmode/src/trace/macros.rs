@@ -60,9 +60,8 @@ macro_rules! trace_text {
 #[macro_export]
 macro_rules! trace_message {
     ($level:ident, $flags:expr, $format:literal $(, $argument:expr)* $(,)?) => {{
-        const {
+        const _: () =
             $crate::trace::check_format($format, <[&str]>::len(&[$(::core::stringify!($argument)),*]));
-        }
         if $crate::trace::enabled($crate::trace::Level::$level, $flags) {
             #[allow(unused_imports)]
             use $crate::trace::TraceArg as _;

@@ -10,14 +10,14 @@ use crate::sync::atomic::{AtomicU64, fence};
 const WRITING: u64 = u64::MAX;
 
 #[repr(C)]
-pub(super) struct Slot<const WORDS: usize> {
+pub(crate) struct Slot<const WORDS: usize> {
     /// One more than the position of the record here; zero before the first.
     stamp: AtomicU64,
     words: [AtomicU64; WORDS],
 }
 
 #[repr(C, align(128))]
-pub(super) struct Ring<const SLOTS: usize, const WORDS: usize> {
+pub(crate) struct Ring<const SLOTS: usize, const WORDS: usize> {
     slots: [Slot<WORDS>; SLOTS],
     /// The position of the next record.
     head: AtomicU64,
@@ -27,13 +27,13 @@ pub(super) struct Ring<const SLOTS: usize, const WORDS: usize> {
 
 /// Why a record could not be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Missing {
+pub(crate) enum Missing {
     Unfinished,
     Overwritten,
 }
 
 impl<const SLOTS: usize, const WORDS: usize> Ring<SLOTS, WORDS> {
-    pub(super) const fn new() -> Self {
+    pub(crate) const fn new() -> Self {
         Self {
             slots: [const {
                 Slot { stamp: AtomicU64::new(0), words: [const { AtomicU64::new(0) }; WORDS] }
@@ -49,19 +49,19 @@ impl<const SLOTS: usize, const WORDS: usize> Ring<SLOTS, WORDS> {
     }
 
     /// The positions that may still be readable.
-    pub(super) fn positions(&self) -> core::ops::Range<u64> {
+    pub(crate) fn positions(&self) -> core::ops::Range<u64> {
         let head = self.head.load(Acquire);
         head.saturating_sub(SLOTS as u64)..head
     }
 
-    pub(super) fn refused(&self) -> u64 {
+    pub(crate) fn refused(&self) -> u64 {
         self.refused.load(Relaxed)
     }
 
     /// Adds a record. Word 0 is a reading of `clock`, which therefore ascends with the position.
     /// `fill` stores the others that it needs.
     #[inline]
-    pub(super) fn write(&self, clock: impl Fn() -> u64, fill: impl FnOnce(&[AtomicU64; WORDS])) {
+    pub(crate) fn write(&self, clock: impl Fn() -> u64, fill: impl FnOnce(&[AtomicU64; WORDS])) {
         let mut position = self.head.load(Acquire);
         let (slot, time) = loop {
             let (slot, time) = (self.slot(position), clock());
@@ -86,7 +86,7 @@ impl<const SLOTS: usize, const WORDS: usize> Ring<SLOTS, WORDS> {
 
     /// Copies the record at `position`, which is before the head. Words that its writer did not
     /// store are left over from earlier records.
-    pub(super) fn read(&self, position: u64) -> Result<[u64; WORDS], Missing> {
+    pub(crate) fn read(&self, position: u64) -> Result<[u64; WORDS], Missing> {
         let slot = self.slot(position);
         if slot.stamp.load(Acquire) == position + 1 {
             let words = core::array::from_fn(|index| slot.words[index].load(Relaxed));
