@@ -1,0 +1,9 @@
+//! The object tree, PnP and the callback queues, over an adapter that records what it is asked to do.
+
+mod adapter;
+mod callbacks;
+mod client;
+mod failures;
+mod objects;
+mod pnp;
+mod subscriptions;

@@ -1,0 +1,162 @@
+use std::sync::Barrier;
+use std::thread;
+
+use host_rig::Process;
+use ibal_abi::request::*;
+use verbs::Status;
+
+use crate::client::*;
+
+#[test]
+fn a_cascade_ends_windows_first_and_then_the_newest_child() {
+    let (rig, logger) = rig();
+    let process = Process::bound(&rig.layer);
+    let ca = open_ca(&process).unwrap();
+    let cq = create_cq(&process, ca, 0).unwrap();
+    let pd = alloc_pd(&process, ca).unwrap();
+    process.verb::<CreateMw>(&CreateMwIn { h_pd: pd, ..Default::default() }).unwrap();
+    let av = create_av(&process, pd).unwrap();
+    create_qp(&process, pd, cq, cq).unwrap();
+    create_av(&process, pd).unwrap();
+    logger.state().destroyed.clear();
+
+    close_ca(&process, ca).unwrap();
+
+    assert_eq!(logger.state().destroyed, ["MW 1", "AV 2", "QP 1", "AV 1", "PD 1", "CQ 1", "CA 1"]);
+    assert_eq!(query_av(&process, av), Err(Status::InvalidAvHandle));
+    drop(process);
+    rig.finish();
+}
+
+#[test]
+fn a_cq_takes_along_just_the_qps_that_use_it() {
+    let (rig, logger) = rig();
+    let process = Process::bound(&rig.layer);
+    let ca = open_ca(&process).unwrap();
+    let pd = alloc_pd(&process, ca).unwrap();
+    let [doomed, other] = [0, 1].map(|context| create_cq(&process, ca, context).unwrap());
+    let qps = [(doomed, other), (other, other), (other, doomed)]
+        .map(|(send, recv)| create_qp(&process, pd, send, recv).unwrap());
+    logger.state().destroyed.clear();
+
+    destroy_cq(&process, doomed).unwrap();
+
+    assert_eq!(logger.state().destroyed, ["QP 3", "QP 1", "CQ 1"]);
+    assert_eq!(qps.map(|qp| destroy_qp(&process, qp).is_ok()), [false, true, false]);
+    drop(process);
+    rig.finish();
+}
+
+#[test]
+fn a_handle_is_void_in_a_reused_slot_and_in_another_instance() {
+    let (rig, _) = rig();
+    let processes = [Process::bound(&rig.layer), Process::bound(&rig.layer)];
+    let pds =
+        processes.each_ref().map(|process| alloc_pd(process, open_ca(process).unwrap()).unwrap());
+    assert_eq!(pds[0] as u32, pds[1] as u32, "the two differ only in their generation");
+    assert_eq!(dealloc_pd(&processes[0], pds[1]), Err(Status::InvalidPdHandle));
+
+    let stale = create_av(&processes[0], pds[0]).unwrap();
+    processes[0].verb::<DestroyAv>(&DestroyAvIn { h_av: stale }).unwrap();
+    let fresh = create_av(&processes[0], pds[0]).unwrap();
+    assert_eq!(stale as u32, fresh as u32);
+    assert_eq!(
+        [stale, fresh].map(|av| query_av(&processes[0], av)),
+        [Err(Status::InvalidAvHandle), Ok(())]
+    );
+    drop(processes);
+    rig.finish();
+}
+
+#[test]
+fn a_removal_ends_the_adapters_objects_and_leaves_the_handles_to_their_owner() {
+    let (mut rig, logger) = rig();
+    let process = Process::bound(&rig.layer);
+    let ca = open_ca(&process).unwrap();
+    let pd = alloc_pd(&process, ca).unwrap();
+    let cq = create_cq(&process, ca, 0).unwrap();
+    let (qp, av) = (create_qp(&process, pd, cq, cq).unwrap(), create_av(&process, pd).unwrap());
+
+    rig.remove();
+    assert_eq!(open_ca(&process), Err(Status::InvalidGuid));
+    rig.add(logger.adapter()).unwrap();
+
+    assert_eq!(query_av(&process, av), Err(Status::InvalidAvHandle));
+    assert_eq!(alloc_pd(&process, ca), Err(Status::InvalidCaHandle));
+    assert_eq!(destroy_qp(&process, qp), Ok(()));
+    assert_eq!(close_ca(&process, ca), Ok(()));
+    assert_eq!(
+        dealloc_pd(&process, pd),
+        Err(Status::InvalidPdHandle),
+        "the cascade still reaches it"
+    );
+    assert!(open_ca(&process).is_ok());
+    drop(process);
+    rig.finish();
+}
+
+/// The logger panics if any of these orders lets the adapter see a destroyed or still needed object.
+#[test]
+fn creation_destruction_and_removal_may_all_race() {
+    let (mut rig, logger) = rig();
+    let process = Process::bound(&rig.layer);
+    for round in 0..200 {
+        let ca = open_ca(&process).unwrap();
+        let (pd, cq) = (alloc_pd(&process, ca).unwrap(), create_cq(&process, ca, 0).unwrap());
+        let qp = create_qp(&process, pd, cq, cq).unwrap();
+        let (start, ledger) = (Barrier::new(6), rig.ledger);
+        let racers: [&(dyn Fn() -> bool + Sync); 5] = [
+            &|| close_ca(&process, ca).is_ok(),
+            &|| close_ca(&process, ca).is_ok(),
+            &|| destroy_cq(&process, cq).is_ok() | dealloc_pd(&process, pd).is_ok(),
+            &|| destroy_qp(&process, qp).is_ok(),
+            &|| {
+                (0..20)
+                    .all(|_| create_qp(&process, pd, cq, cq).and(create_av(&process, pd)).is_ok())
+            },
+        ];
+        let won = thread::scope(|scope| {
+            let threads = racers.map(|racer| {
+                scope.spawn(|| {
+                    ledger.join();
+                    start.wait();
+                    racer()
+                })
+            });
+            start.wait();
+            if round % 2 == 0 {
+                rig.remove();
+                rig.add(logger.adapter()).unwrap();
+            }
+            threads.map(|thread| thread.join().unwrap())
+        });
+        assert_ne!(won[0], won[1], "exactly one close succeeds");
+    }
+    drop(process);
+    rig.finish();
+}
+
+#[test]
+fn the_files_of_one_process_share_its_quota_of_queue_memory() {
+    let (rig, _) = rig();
+    let (process, other) = (Process::bound(&rig.layer), Process::bound(&rig.layer));
+    let second = process.open().unwrap();
+    process.send::<Bind>(second, &BindIn { version: ibal_abi::VERSION }).wait().unwrap();
+    let huge_cq = |process: &Process, file| {
+        let ca: OpenCaOut = process
+            .send::<OpenCa>(file, &OpenCaIn { guid: GUID.into(), ..Default::default() })
+            .output()
+            .unwrap();
+        let input = CreateCqIn { h_ca: ca.h_ca, size: 1 << 24, ..Default::default() };
+        Status::result_of(
+            process.send::<CreateCq>(file, &input).output::<CreateCqOut>().unwrap().status,
+        )
+    };
+    assert_eq!(huge_cq(&process, second), Ok(()));
+    assert_eq!(huge_cq(&process, Process::MAIN), Err(Status::InsufficientResources));
+    assert_eq!(huge_cq(&other, Process::MAIN), Ok(()));
+    process.close(second);
+    assert_eq!(huge_cq(&process, Process::MAIN), Ok(()));
+    drop((process, other));
+    rig.finish();
+}
