@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use core::cell::Cell;
+use core::hint::select_unpredictable;
 use core::ptr::NonNull;
 
 use crate::list::{ListItem, RawList};
@@ -147,8 +148,13 @@ impl RawMap {
     fn search(&self, key: u64) -> Option<Node> {
         let mut node = self.root.get()?;
         loop {
-            let (left, right, here) = (node.p_left.get(), node.p_right.get(), node.key.get());
-            match if key > here { right } else { left } {
+            // Loading both children beside the key halves the latency of a level. Were the loads
+            // not volatile, the compiler would make them one that waits for the comparison.
+            // SAFETY: The links are valid, and nothing writes them meanwhile.
+            let [left, right] =
+                [&node.p_left, &node.p_right].map(|link| unsafe { link.as_ptr().read_volatile() });
+            let here = node.key.get();
+            match select_unpredictable(key > here, right, left) {
                 Some(child) if key != here => node = child,
                 _ => return Some(node),
             }
@@ -157,7 +163,9 @@ impl RawMap {
 
     #[inline]
     pub(crate) fn get(&self, key: u64) -> Option<Item> {
-        self.search(key).filter(|node| node.key.get() == key).map(|node| node.0)
+        // What entered in key order often leaves in it, and then no search is needed.
+        let first = self.list.head().map(Node::of).filter(|first| key <= first.key.get());
+        first.or_else(|| self.search(key)).filter(|node| node.key.get() == key).map(|node| node.0)
     }
 
     pub(crate) fn at_or_after(&self, key: u64) -> Option<Item> {

@@ -52,6 +52,11 @@ impl<'a> SharedBytes<'a> {
         }
     }
 
+    /// Where the bytes are mapped, for a device driver that must be told.
+    pub fn address(self) -> u64 {
+        self.start.as_ptr().expose_provenance() as u64
+    }
+
     /// The number of bytes.
     pub const fn len(self) -> usize {
         self.len

@@ -2,6 +2,7 @@
 
 use core::alloc::{GlobalAlloc, Layout};
 use core::cell::Cell;
+use core::num::NonZero;
 use core::panic::AssertUnwindSafe;
 use core::ptr::NonNull;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -10,8 +11,7 @@ use core::time::Duration;
 use std::alloc::System;
 use std::boxed::Box;
 use std::string::String;
-use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, Once, PoisonError};
-use std::time::Instant;
+use std::sync::{Condvar, Mutex, MutexGuard, Once, PoisonError};
 use std::vec::Vec;
 
 use super::{Callback, Line, POOL_ALIGN, Task};
@@ -24,8 +24,7 @@ const PROCESSORS: u32 = 4;
 pub(crate) struct Context {
     /// Raises to dispatch level that have not been undone.
     raised: Cell<u32>,
-    /// Zero until first asked for.
-    id: Cell<u32>,
+    id: Cell<Option<NonZero<u32>>>,
     /// Allocations left up to and including the one that fails; zero for none.
     pub(crate) fail_countdown: Cell<usize>,
     /// Where this thread's live blocks are counted.
@@ -36,7 +35,7 @@ std::thread_local! {
     pub(crate) static CONTEXT: Context = const {
         Context {
             raised: Cell::new(0),
-            id: Cell::new(0),
+            id: Cell::new(None),
             fail_countdown: Cell::new(0),
             ledger: Cell::new(None),
         }
@@ -58,13 +57,20 @@ fn raise(by: i32) {
 
 #[inline]
 pub(crate) fn thread_id() -> usize {
-    static NEXT: AtomicU32 = AtomicU32::new(1);
-    CONTEXT.with(|context| {
-        if context.id.get() == 0 {
-            context.id.set(NEXT.fetch_add(1, Relaxed));
+    #[cold]
+    fn assign() -> NonZero<u32> {
+        static ASSIGNED: AtomicU32 = AtomicU32::new(0);
+        NonZero::<u32>::MIN.saturating_add(ASSIGNED.fetch_add(1, Relaxed))
+    }
+    let id = CONTEXT.with(|context| match context.id.get() {
+        Some(id) => id,
+        None => {
+            let id = assign();
+            context.id.set(Some(id));
+            id
         }
-        context.id.get() as usize
-    })
+    });
+    id.get() as usize
 }
 
 #[inline]
@@ -76,11 +82,23 @@ pub(crate) fn processor_count() -> u32 {
     PROCESSORS
 }
 
-/// Nanoseconds on the monotonic clock.
+/// Nanoseconds on the monotonic clock. Going through `Instant` would double a trace call's cost.
+#[cfg(unix)]
 #[inline]
 pub(crate) fn now() -> u64 {
-    static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
-    ORIGIN.elapsed().as_nanos() as u64
+    let mut time = core::mem::MaybeUninit::uninit();
+    // SAFETY: This clock always exists, so the call fills in the time.
+    let time = unsafe {
+        libc::clock_gettime(libc::CLOCK_MONOTONIC, time.as_mut_ptr());
+        time.assume_init()
+    };
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+#[cfg(not(unix))]
+pub(crate) fn now() -> u64 {
+    static ORIGIN: std::sync::OnceLock<std::time::Instant> = std::sync::OnceLock::new();
+    ORIGIN.get_or_init(std::time::Instant::now).elapsed().as_nanos() as u64
 }
 
 /// Runs `start` once, so that tests need not start the library.

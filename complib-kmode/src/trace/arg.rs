@@ -105,7 +105,7 @@ pub(super) enum Value {
 /// # Safety
 ///
 /// The words are those of a `&'static str` that was made into an [`Arg`].
-pub(super) unsafe fn text([address, length]: [u64; 2]) -> &'static str {
+unsafe fn text([address, length]: [u64; 2]) -> &'static str {
     let start = core::ptr::with_exposed_provenance(address as usize);
     // SAFETY: As the caller promises.
     unsafe { str::from_utf8_unchecked(core::slice::from_raw_parts(start, length as usize)) }

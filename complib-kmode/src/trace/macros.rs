@@ -33,7 +33,6 @@ macro_rules! trace_scope {
             $crate::trace::Scope::enter(
                 $crate::trace_site!(Verbose, $flags, Entry, ""),
                 $crate::trace_site!(Verbose, $flags, Exit, ""),
-                $crate::function_path!(),
             )
         });
     };
@@ -48,8 +47,7 @@ macro_rules! trace_text {
         if $crate::trace::enabled($crate::trace::Level::$level, $flags) {
             $crate::trace::write_note(
                 $passive,
-                $crate::trace_site!($level, $flags, Message, "{}"),
-                $crate::function_path!(),
+                $crate::trace_site!($level, $flags, Note, "{}"),
                 ::core::format_args!($($text)+),
             );
         }
@@ -66,7 +64,7 @@ macro_rules! trace_message {
             #[allow(unused_imports)]
             use $crate::trace::TraceArg as _;
             $crate::trace_site!($level, $flags, Message, $format)
-                .write($crate::function_path!(), [$(($argument).to_arg()),*]);
+                .write([$(($argument).to_arg()),*]);
         }
     }};
 }
@@ -75,24 +73,15 @@ macro_rules! trace_message {
 #[macro_export]
 macro_rules! trace_site {
     ($level:ident, $flags:expr, $shape:ident, $format:literal) => {{
+        fn f() -> &'static str {
+            ::core::any::type_name_of_val(&f)
+        }
         static SITE: $crate::trace::Site = $crate::trace::Site::new(
-            $crate::trace::Level::$level,
-            $flags,
-            $crate::trace::Shape::$shape,
-            $format,
-            ::core::file!(),
-            ::core::line!(),
+            ($crate::trace::Level::$level, $flags),
+            ($crate::trace::Shape::$shape, $format),
+            (::core::file!(), ::core::line!()),
+            f,
         );
         &SITE
-    }};
-}
-
-/// The path of the enclosing function, followed by `::f`.
-#[doc(hidden)]
-#[macro_export]
-macro_rules! function_path {
-    () => {{
-        fn f() {}
-        ::core::any::type_name_of_val(&f)
     }};
 }

@@ -24,14 +24,9 @@ static g_cl_trace_notes: SpinLock<Notes> =
     SpinLock::new(Notes { texts: [const { Text::new() }; NOTES], written: 0 });
 
 /// The body of [`trace_text!`](crate::trace_text).
-pub fn write_note(
-    passive: Passive,
-    site: &'static Site,
-    function: &'static str,
-    message: fmt::Arguments<'_>,
-) {
+pub fn write_note(passive: Passive, site: &'static Site, message: fmt::Arguments<'_>) {
     let number = keep(message);
-    site.store(function, [Arg { kind: Kind::Note, words: [number, 0] }]);
+    site.write([Arg { kind: Kind::Note, words: [number, 0] }]);
     printer::flush(passive);
 }
 

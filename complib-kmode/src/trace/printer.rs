@@ -7,7 +7,7 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
 
-use super::record::{self, SUPPRESSED, Shape, g_cl_trace_rings};
+use super::record::{self, SUPPRESSED, Shape, g_cl_trace};
 use super::ring::Missing;
 use super::{AL_DBG_ERROR, Level, Record, Text};
 use crate::Passive;
@@ -41,7 +41,7 @@ impl Iterator for Merge {
 
     fn next(&mut self) -> Option<Record> {
         let mut oldest: Option<(Record, &mut u64)> = None;
-        for (ring, cursor) in g_cl_trace_rings.iter().zip(&mut self.cursors) {
+        for (ring, cursor) in g_cl_trace.rings.iter().zip(&mut self.cursors) {
             let record = loop {
                 let positions = ring.positions();
                 self.lost += positions.start.saturating_sub(*cursor);
@@ -95,11 +95,11 @@ static OVERWRITTEN: AtomicU64 = AtomicU64::new(0);
 
 /// The counters as they stand.
 pub fn counters() -> Counters {
-    let refused: u64 = g_cl_trace_rings.iter().map(|ring| ring.refused()).sum();
+    let refused: u64 = g_cl_trace.rings.iter().map(|ring| ring.refused()).sum();
     Counters {
         printed: PRINTED.load(Relaxed),
         dropped: OVERWRITTEN.load(Relaxed) + refused,
-        written: g_cl_trace_rings.iter().map(|ring| ring.positions().end).sum::<u64>() + refused,
+        written: g_cl_trace.rings.iter().map(|ring| ring.positions().end).sum::<u64>() + refused,
         suppressed: SUPPRESSED.load(Relaxed),
     }
 }

@@ -4,11 +4,11 @@
 
 use core::fmt::{self, Write};
 use core::ptr;
-use core::sync::atomic::AtomicU64;
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicBool, AtomicU64};
 
-use super::arg::{self, Arg, TraceArg, Value};
-use super::ring::{Missing, Ring};
+use super::arg::{Arg, Kind, TraceArg, Value};
+use super::ring::{Claim, Missing, Ring};
 use super::{Level, format};
 use crate::os::{self, PROCESSOR_SLOTS};
 use crate::time::Instant;
@@ -19,23 +19,24 @@ const RECORDS_PER_RING: usize = 512;
 // The words of a record. The debugger script knows them.
 const TIME: usize = 0;
 const SITE: usize = 1;
-/// Two words: the function's path.
-const FUNCTION: usize = 2;
 /// A byte with the kind of each argument, and the processor's number in the high half.
-const KINDS: usize = 4;
-const THREAD: usize = 5;
+const KINDS: usize = 2;
+const THREAD: usize = 3;
 /// Two words for each argument.
-const ARGUMENTS: usize = 6;
-const WORDS: usize = 15;
-
-const _: () = assert!(ARGUMENTS + 2 * MAX_ARGUMENTS <= WORDS);
+const ARGUMENTS: usize = 4;
+const WORDS: usize = ARGUMENTS + 2 * MAX_ARGUMENTS;
 
 pub(super) type TraceRing = Ring<RECORDS_PER_RING, WORDS>;
 
+#[repr(C)]
+pub(super) struct TraceRings {
+    pub(super) rings: [TraceRing; PROCESSOR_SLOTS],
+}
+
 /// Part of the image, so that it is in every kernel dump and works before the library starts.
 #[unsafe(no_mangle)]
-pub(super) static g_cl_trace_rings: [TraceRing; PROCESSOR_SLOTS] =
-    [const { Ring::new() }; PROCESSOR_SLOTS];
+pub(super) static g_cl_trace: TraceRings =
+    TraceRings { rings: [const { Ring::new() }; PROCESSOR_SLOTS] };
 
 /// Errors that the rate limit has kept out of the rings.
 pub(super) static SUPPRESSED: AtomicU64 = AtomicU64::new(0);
@@ -53,17 +54,25 @@ pub enum Shape {
     Entry = 1,
     /// A function ends.
     Exit = 2,
+    /// Has text that was formatted at passive level.
+    Note = 3,
 }
 
 /// What is constant about one trace call.
 #[repr(C)]
 pub struct Site {
-    format: &'static str,
-    file: &'static str,
-    line: u32,
-    flags: u32,
+    /// Whether the function has been named, and no rate limit applies.
+    unhindered: AtomicBool,
     level: Level,
     shape: Shape,
+    line: u32,
+    flags: u32,
+    format: &'static str,
+    file: &'static str,
+    /// A function's path is not available to a `const`.
+    function_path: fn() -> &'static str,
+    /// Its address and length, kept from the first call on for the debugger.
+    function: [AtomicU64; 2],
     /// The current window of the rate limit, and in the low byte the errors traced in it.
     limit: AtomicU64,
 }
@@ -71,25 +80,66 @@ pub struct Site {
 impl Site {
     /// Describes a call.
     pub const fn new(
-        level: Level,
-        flags: u32,
-        shape: Shape,
-        format: &'static str,
-        file: &'static str,
-        line: u32,
+        (level, flags): (Level, u32),
+        (shape, format): (Shape, &'static str),
+        (file, line): (&'static str, u32),
+        function_path: fn() -> &'static str,
     ) -> Self {
-        Self { format, file, line, flags, level, shape, limit: AtomicU64::new(0) }
+        let (unhindered, limit) = (AtomicBool::new(false), AtomicU64::new(0));
+        let function = [const { AtomicU64::new(0) }; 2];
+        Self { unhindered, level, shape, line, flags, format, file, function_path, function, limit }
     }
 
-    /// Stores a record, unless it is an error beyond the rate limit.
-    #[inline(never)]
-    pub fn write<const N: usize>(&'static self, function: &'static str, arguments: [Arg; N]) {
-        if self.level > Level::Error || self.admit(os::now()) {
-            self.store(function, arguments);
+    /// Stores a record, unless it is an error beyond the rate limit. Inlining lets the arguments
+    /// go from their registers straight to the ring.
+    #[inline(always)]
+    pub fn write<const N: usize>(&'static self, arguments: [Arg; N]) {
+        const { assert!(N <= MAX_ARGUMENTS) };
+        let kinds =
+            arguments.iter().rev().fold(0, |kinds, argument| kinds << 8 | argument.kind as u32);
+        let Some(record) = self.begin(kinds) else { return };
+        for (index, argument) in arguments.iter().enumerate() {
+            record.set(ARGUMENTS + 2 * index, argument.words[0]);
+            if !matches!(argument.kind, Kind::Unsigned) {
+                record.set(ARGUMENTS + 2 * index + 1, argument.words[1]);
+            }
         }
+        record.commit();
     }
 
     #[cold]
+    #[inline(never)]
+    fn begin(&'static self, kinds: u32) -> Option<Claim<'static, WORDS>> {
+        if !self.unhindered.load(Acquire) && !self.prepare() {
+            return None;
+        }
+        let (processor, thread) = (os::processor(), os::thread_id());
+        let origin = u64::from(processor) << 32 | u64::from(kinds);
+        let record = g_cl_trace.rings[processor as usize % PROCESSOR_SLOTS].claim(os::now)?;
+        record.set(SITE, ptr::from_ref(self).expose_provenance() as u64);
+        record.set(KINDS, origin);
+        record.set(THREAD, thread as u64);
+        Some(record)
+    }
+
+    /// Names the function, and returns whether the record may be written.
+    #[cold]
+    #[inline(never)]
+    fn prepare(&self) -> bool {
+        for (word, value) in self.function.iter().zip(self.function_name().to_arg().words) {
+            word.store(value, Relaxed);
+        }
+        let limited = self.level <= Level::Error && self.shape == Shape::Message;
+        self.unhindered.store(!limited, Release);
+        !limited || self.admit(os::now())
+    }
+
+    /// The function in a path such as `a::Type<T>::name::{{closure}}::f`.
+    fn function_name(&self) -> &'static str {
+        let names = (self.function_path)().rsplit(':');
+        names.filter(|name| !name.is_empty() && !name.starts_with('{')).nth(1).unwrap_or_default()
+    }
+
     fn admit(&self, now: u64) -> bool {
         let window = now / WINDOW_NANOS;
         let count = |limit: u64| match (limit >> 8 < window, limit & 0xff) {
@@ -100,50 +150,22 @@ impl Site {
         SUPPRESSED.fetch_add(u64::from(!admitted), Relaxed);
         admitted
     }
-
-    #[inline(always)]
-    pub(super) fn store<const N: usize>(
-        &'static self,
-        function: &'static str,
-        arguments: [Arg; N],
-    ) {
-        const { assert!(N <= MAX_ARGUMENTS) };
-        let (processor, thread) = (os::processor(), os::thread_id());
-        g_cl_trace_rings[processor as usize % PROCESSOR_SLOTS].write(os::now, |words| {
-            let store_pair = |at: usize, pair: [u64; 2]| {
-                words[at].store(pair[0], Relaxed);
-                words[at + 1].store(pair[1], Relaxed);
-            };
-            let mut kinds = u64::from(processor) << 32;
-            for (index, argument) in arguments.iter().enumerate() {
-                kinds |= (argument.kind as u64) << (8 * index);
-                store_pair(ARGUMENTS + 2 * index, argument.words);
-            }
-            store_pair(FUNCTION, function.to_arg().words);
-            words[SITE].store(ptr::from_ref(self).expose_provenance() as u64, Relaxed);
-            words[KINDS].store(kinds, Relaxed);
-            words[THREAD].store(thread as u64, Relaxed);
-        });
-    }
 }
 
 /// Traces the exit from a function when dropped.
-pub struct Scope {
-    exit: &'static Site,
-    function: &'static str,
-}
+pub struct Scope(&'static Site);
 
 impl Scope {
     /// Traces the entry.
-    pub fn enter(entry: &'static Site, exit: &'static Site, function: &'static str) -> Self {
-        entry.write(function, []);
-        Self { exit, function }
+    pub fn enter(entry: &'static Site, exit: &'static Site) -> Self {
+        entry.write([]);
+        Self(exit)
     }
 }
 
 impl Drop for Scope {
     fn drop(&mut self) {
-        self.exit.write(self.function, []);
+        self.0.write([]);
     }
 }
 
@@ -157,7 +179,7 @@ impl Record {
     }
 
     fn site(&self) -> &'static Site {
-        // SAFETY: A ring gives only whole records, and `store` put a static site in each.
+        // SAFETY: A ring gives only whole records, and `write` put a static site in each.
         unsafe { &*ptr::with_exposed_provenance(self.0[SITE] as usize) }
     }
 
@@ -199,11 +221,9 @@ impl Record {
 impl fmt::Display for Record {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let site = self.site();
-        // SAFETY: `store` put a static string there.
-        let function = function_name(unsafe { arg::text(self.pair(FUNCTION)) });
-        write_prefix(out, function, site.level, site.shape)?;
+        write_prefix(out, site.function_name(), site.level, site.shape)?;
         let kinds = self.0[KINDS].to_le_bytes().into_iter().take(MAX_ARGUMENTS).enumerate();
-        // SAFETY: `store` put each argument's words in the place that goes with its kind.
+        // SAFETY: `write` put each argument's words in the place that goes with its kind.
         let values = kinds
             .map_while(|(at, kind)| unsafe { Value::decode(kind, self.pair(ARGUMENTS + 2 * at)) });
         format::write_message(out, site.format, values)
@@ -219,14 +239,8 @@ pub(super) fn write_prefix(
     let mark = match shape {
         Shape::Entry => " [",
         Shape::Exit => " ]",
-        Shape::Message if level <= Level::Error => " !ERROR!: ",
-        Shape::Message => ": ",
+        _ if level <= Level::Error => " !ERROR!: ",
+        _ => ": ",
     };
     write!(out, "[AL]:{function}(){mark}")
-}
-
-/// The function in a path such as `a::Type<T>::name::{{closure}}::f`.
-fn function_name(path: &str) -> &str {
-    let mut names = path.rsplit(':').filter(|name| !name.is_empty() && !name.starts_with('{'));
-    names.nth(1).unwrap_or(path)
 }

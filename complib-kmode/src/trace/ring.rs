@@ -11,7 +11,7 @@ const WRITING: u64 = u64::MAX;
 
 #[repr(C)]
 pub(crate) struct Slot<const WORDS: usize> {
-    /// One more than the position of the record here; zero before the first.
+    /// How many records have been written here.
     stamp: AtomicU64,
     words: [AtomicU64; WORDS],
 }
@@ -23,6 +23,25 @@ pub(crate) struct Ring<const SLOTS: usize, const WORDS: usize> {
     head: AtomicU64,
     /// Records dropped because their slot's previous writer, a lap behind, had not finished.
     refused: AtomicU64,
+}
+
+/// A record that is being written.
+#[must_use = "the ring takes nothing beyond a record that is never committed"]
+pub(crate) struct Claim<'a, const WORDS: usize> {
+    slot: &'a Slot<WORDS>,
+    lap: u64,
+}
+
+impl<const WORDS: usize> Claim<'_, WORDS> {
+    #[inline]
+    pub(crate) fn set(&self, word: usize, value: u64) {
+        self.slot.words[word].store(value, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn commit(self) {
+        self.slot.stamp.store(self.lap + 1, Release);
+    }
 }
 
 /// Why a record could not be read.
@@ -58,40 +77,35 @@ impl<const SLOTS: usize, const WORDS: usize> Ring<SLOTS, WORDS> {
         self.refused.load(Relaxed)
     }
 
-    /// Adds a record. Word 0 is a reading of `clock`, which therefore ascends with the position.
-    /// `fill` stores the others that it needs.
+    /// Begins a record. Word 0 is a reading of `clock`, which therefore ascends with the position.
     #[inline]
-    pub(crate) fn write(&self, clock: impl Fn() -> u64, fill: impl FnOnce(&[AtomicU64; WORDS])) {
-        let mut position = self.head.load(Acquire);
-        let (slot, time) = loop {
-            let (slot, time) = (self.slot(position), clock());
+    pub(crate) fn claim(&self, clock: impl Fn() -> u64) -> Option<Claim<'_, WORDS>> {
+        loop {
+            let (position, time) = (self.head.load(Acquire), clock());
+            let (slot, lap) = (self.slot(position), position / SLOTS as u64);
             // Moving the head wins the slot, but only once its last record is complete.
-            let vacant = slot.stamp.load(Acquire) == (position + 1).saturating_sub(SLOTS as u64);
-            let next = position + u64::from(vacant);
-            match self.head.compare_exchange(position, next, AcqRel, Acquire) {
-                Ok(_) if vacant => break (slot, time),
-                Ok(_) => {
+            if slot.stamp.load(Acquire) != lap {
+                if self.head.load(Acquire) == position {
                     self.refused.fetch_add(1, Relaxed);
-                    return;
+                    return None;
                 }
-                Err(head) => position = head,
+            } else if self.head.compare_exchange(position, position + 1, AcqRel, Relaxed).is_ok() {
+                slot.stamp.store(WRITING, Release);
+                fence(Release);
+                slot.words[0].store(time, Relaxed);
+                return Some(Claim { slot, lap });
             }
-        };
-        slot.stamp.store(WRITING, Release);
-        fence(Release);
-        slot.words[0].store(time, Relaxed);
-        fill(&slot.words);
-        slot.stamp.store(position + 1, Release);
+        }
     }
 
     /// Copies the record at `position`, which is before the head. Words that its writer did not
     /// store are left over from earlier records.
     pub(crate) fn read(&self, position: u64) -> Result<[u64; WORDS], Missing> {
-        let slot = self.slot(position);
-        if slot.stamp.load(Acquire) == position + 1 {
+        let (slot, stamp) = (self.slot(position), position / SLOTS as u64 + 1);
+        if slot.stamp.load(Acquire) == stamp {
             let words = core::array::from_fn(|index| slot.words[index].load(Relaxed));
             fence(Acquire);
-            if slot.stamp.load(Acquire) == position + 1 {
+            if slot.stamp.load(Acquire) == stamp {
                 return Ok(words);
             }
         }

@@ -227,8 +227,12 @@ fn a_job_serves_every_request_and_never_runs_beside_itself() {
 /// Two writers lap a full ring of one slot while it is read.
 fn lapped_ring() {
     let ring = Rc::new(Ring::<1, 2>::new());
-    let write =
-        |ring: &Ring<1, 2>, value| ring.write(|| value, |words| words[1].store(value, Relaxed));
+    let write = |ring: &Ring<1, 2>, value| {
+        if let Some(record) = ring.claim(|| value) {
+            record.set(1, value);
+            record.commit();
+        }
+    };
     write(&ring, 1);
     assert_eq!(ring.refused(), 0);
     let writers = [2, 3].map(|value| {
