@@ -13,6 +13,7 @@
 #[cfg(not(all(windows, feature = "kernel")))]
 extern crate std;
 
+pub mod debugger;
 pub mod defer;
 #[cfg(not(all(windows, feature = "kernel")))]
 pub mod host;

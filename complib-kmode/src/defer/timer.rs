@@ -201,7 +201,7 @@ struct Clock {
 
 static CLOCKS: [Clock; PROCESSOR_SLOTS] = [const {
     Clock {
-        state: SpinLock::new(State { armed: RawMap::new(), alarm: None, skew: 0, open: false }),
+        state: SpinLock::new(State { armed: RawMap::new(0), alarm: None, skew: 0, open: false }),
         timer: os::Timer::new(),
         expiry: Job::new(),
     }

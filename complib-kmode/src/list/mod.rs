@@ -18,6 +18,13 @@ use crate::mem::{AllocError, Arc, ArcRef, Box, Tag};
 
 type Lent<'a, A> = ArcRef<'a, <A as Adapter>::Value>;
 
+/// Its parameter tells the debugger the type of the values.
+#[repr(C)]
+struct ListHead<T> {
+    list: RawList,
+    _values: PhantomData<T>,
+}
+
 /// A doubly linked list that holds a reference to each of its values. Its head is in the pool, so
 /// the list can be moved, and [`swap`](core::mem::swap) exchanges two in constant time.
 ///
@@ -44,7 +51,7 @@ type Lent<'a, A> = ArcRef<'a, <A as Adapter>::Value>;
 /// ```
 pub struct QList<A: Adapter> {
     /// Initialised. Each item came from `ListArc::<A>::into_item`.
-    raw: NonNull<RawList>,
+    head: NonNull<ListHead<A::Value>>,
     _owns: PhantomData<ListArc<A>>,
 }
 
@@ -57,18 +64,17 @@ impl<A: Adapter> QList<A> {
     /// An empty list.
     #[track_caller]
     pub fn try_new(tag: Tag) -> Result<Self, AllocError> {
-        let raw = Box::into_raw(Box::try_new(tag, RawList::new())?);
+        let head = ListHead { list: RawList::new(A::OFFSET), _values: PhantomData };
+        let head = NonNull::new(Box::into_raw(Box::try_new(tag, head)?)).ok_or(AllocError)?;
         // SAFETY: The head is valid, and stays in its block.
-        unsafe {
-            (*raw).init();
-            Ok(Self { raw: NonNull::new_unchecked(raw), _owns: PhantomData })
-        }
+        unsafe { head.as_ref().list.init() };
+        Ok(Self { head, _owns: PhantomData })
     }
 
     #[inline]
     fn raw(&self) -> &RawList {
         // SAFETY: The list owns its head.
-        unsafe { self.raw.as_ref() }
+        &unsafe { self.head.as_ref() }.list
     }
 
     #[inline]
@@ -246,7 +252,7 @@ impl<A: Adapter> Drop for QList<A> {
     fn drop(&mut self) {
         self.remove_all();
         // SAFETY: The head is a box of ours, and no item points to it any more.
-        drop(unsafe { Box::from_raw(self.raw.as_ptr()) });
+        drop(unsafe { Box::from_raw(self.head.as_ptr()) });
     }
 }
 

@@ -70,14 +70,20 @@ pub(crate) struct RawList {
     end: ListItem,
     count: Cell<usize>,
     state: Cell<u32>,
+    /// Where the items are in their values. Only the debugger reads it.
+    item_offset: u32,
 }
+
+// SAFETY: The list owns the links of its items.
+unsafe impl Send for RawList {}
 
 type Item = NonNull<ListItem>;
 
 impl RawList {
     /// A list that is empty but takes no item before [`init`](Self::init).
-    pub(crate) const fn new() -> Self {
-        Self { end: ListItem::new(), count: Cell::new(0), state: Cell::new(0) }
+    pub(crate) const fn new(item_offset: usize) -> Self {
+        let item_offset = item_offset as u32;
+        Self { end: ListItem::new(), count: Cell::new(0), state: Cell::new(0), item_offset }
     }
 
     /// Does nothing the second time.

@@ -16,6 +16,13 @@ use crate::mem::{AllocError, ArcRef, Box, Tag};
 
 type Lent<'a, A> = ArcRef<'a, <A as Adapter>::Value>;
 
+/// Its parameter tells the debugger the type of the values.
+#[repr(C)]
+struct MapHead<T> {
+    map: RawMap,
+    _values: PhantomData<T>,
+}
+
 /// An [`Adapter`] whose field is a [`MapItem`]. It serves lists too.
 ///
 /// # Safety
@@ -38,7 +45,7 @@ macro_rules! map_adapter {
 /// Searches take logarithmic time and steps take constant time.
 pub struct QMap<A: MapAdapter> {
     /// Initialised. Each item came from `ListArc::<A>::into_item`.
-    raw: NonNull<RawMap>,
+    head: NonNull<MapHead<A::Value>>,
     _owns: PhantomData<ListArc<A>>,
 }
 
@@ -51,18 +58,17 @@ impl<A: MapAdapter> QMap<A> {
     /// An empty map.
     #[track_caller]
     pub fn try_new(tag: Tag) -> Result<Self, AllocError> {
-        let raw = Box::into_raw(Box::try_new(tag, RawMap::new())?);
+        let head = MapHead { map: RawMap::new(A::OFFSET), _values: PhantomData };
+        let head = NonNull::new(Box::into_raw(Box::try_new(tag, head)?)).ok_or(AllocError)?;
         // SAFETY: The head is valid, and stays in its block.
-        unsafe {
-            (*raw).init();
-            Ok(Self { raw: NonNull::new_unchecked(raw), _owns: PhantomData })
-        }
+        unsafe { head.as_ref().map.init() };
+        Ok(Self { head, _owns: PhantomData })
     }
 
     #[inline]
     fn raw(&self) -> &RawMap {
         // SAFETY: The map owns its head.
-        unsafe { self.raw.as_ref() }
+        &unsafe { self.head.as_ref() }.map
     }
 
     #[inline]
@@ -214,6 +220,6 @@ impl<A: MapAdapter> Drop for QMap<A> {
     fn drop(&mut self) {
         self.remove_all();
         // SAFETY: The head is a box of ours, and no item points to it any more.
-        drop(unsafe { Box::from_raw(self.raw.as_ptr()) });
+        drop(unsafe { Box::from_raw(self.head.as_ptr()) });
     }
 }

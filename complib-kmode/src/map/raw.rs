@@ -116,8 +116,8 @@ unsafe impl Send for RawMap {}
 
 impl RawMap {
     /// A map that is empty but takes no item before [`init`](Self::init).
-    pub(crate) const fn new() -> Self {
-        Self { list: RawList::new(), root: Cell::new(None) }
+    pub(crate) const fn new(item_offset: usize) -> Self {
+        Self { list: RawList::new(item_offset), root: Cell::new(None) }
     }
 
     /// Does nothing the second time.
@@ -344,7 +344,7 @@ mod tests {
         #[test]
         fn the_tree_stays_balanced(toggles in prop::collection::vec(0..200usize, 0..600)) {
             let items: Vec<_> = (0..200).map(|_| MapItem::new()).collect();
-            let map = RawMap::new();
+            let map = RawMap::new(0);
             // SAFETY: The map and the items stay in place.
             unsafe { map.init() };
             for key in toggles {

@@ -36,7 +36,7 @@ pub(super) struct Blocks {
 
 impl Blocks {
     pub(super) const fn new() -> Self {
-        Self { alloc_map: RawMap::new(), free_hdr_list: RawList::new() }
+        Self { alloc_map: RawMap::new(0), free_hdr_list: RawList::new(0) }
     }
 
     /// Enters a block, described in `memory`.
