@@ -1,0 +1,162 @@
+//! What a machine boots with.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::native::{Arguments, Cpu, NativeRoutine, Stop};
+
+const REG_DWORD: u32 = 4;
+const REG_SZ: u32 = 1;
+const REG_MULTI_SZ: u32 = 7;
+
+#[derive(Clone)]
+pub(crate) enum Driver {
+    File(PathBuf),
+    Native(NativeRoutine),
+}
+
+#[derive(Clone)]
+pub(crate) struct RegistryValue {
+    /// Lower case, relative to the `Parameters` key.
+    pub path: String,
+    pub kind: u32,
+    pub data: Vec<u8>,
+}
+
+/// The driver, its registry values, and the machine around it.
+#[derive(Clone)]
+#[must_use]
+pub struct Config {
+    pub(crate) driver: Driver,
+    pub(crate) registry: Vec<RegistryValue>,
+    pub(crate) root_device: bool,
+    pub(crate) processors: usize,
+    pub(crate) echo: bool,
+    pub(crate) baud: Option<u32>,
+    pub(crate) etw_session: bool,
+    pub(crate) single_dpc_limit: Duration,
+    pub(crate) cumulative_dpc_limit: Duration,
+    pub(crate) hang_limit: Duration,
+    pub(crate) measure_dpcs: bool,
+    pub(crate) failing_call: u64,
+}
+
+impl Config {
+    /// Boots the driver in the PE file at `path`, with one root-enumerated device.
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self::with_driver(Driver::File(path.into()))
+    }
+
+    /// Boots a driver written as host code. `entry` is its `DriverEntry`.
+    pub fn native(
+        entry: impl Fn(Cpu<'_>, Arguments<'_>) -> Result<u64, Stop> + Send + Sync + 'static,
+    ) -> Self {
+        Self::with_driver(Driver::Native(Arc::new(entry)))
+    }
+
+    fn with_driver(driver: Driver) -> Self {
+        Self {
+            driver,
+            registry: Vec::new(),
+            root_device: true,
+            processors: 4,
+            echo: false,
+            baud: None,
+            etw_session: false,
+            single_dpc_limit: Duration::from_secs(1),
+            cumulative_dpc_limit: Duration::from_secs(3),
+            hang_limit: Duration::from_secs(30),
+            measure_dpcs: false,
+            failing_call: 0,
+        }
+    }
+
+    /// Sets a registry value of any type under the service's `Parameters` key.
+    /// A name such as `IPoIB\DeviceId` lies in a subkey.
+    pub fn value(mut self, name: &str, kind: u32, data: &[u8]) -> Self {
+        let path = name.to_lowercase();
+        self.registry.retain(|value| value.path != path);
+        self.registry.push(RegistryValue { path, kind, data: data.to_vec() });
+        self
+    }
+
+    /// Sets a `REG_DWORD` value.
+    pub fn dword(self, name: &str, value: u32) -> Self {
+        self.value(name, REG_DWORD, &value.to_le_bytes())
+    }
+
+    /// Sets a `REG_SZ` value.
+    pub fn string(self, name: &str, value: &str) -> Self {
+        self.value(name, REG_SZ, &terminated_utf16(value))
+    }
+
+    /// Sets a `REG_MULTI_SZ` value.
+    pub fn multi_string(self, name: &str, values: &[&str]) -> Self {
+        self.value(name, REG_MULTI_SZ, &multi_utf16(values))
+    }
+
+    /// Loads the driver but adds no device until [`Pnp::Add`](crate::Pnp::Add).
+    pub fn without_device(mut self) -> Self {
+        self.root_device = false;
+        self
+    }
+
+    /// Sets the number of processors, from 1 to 2048, in groups of 64. The default is 4.
+    pub fn processors(mut self, count: usize) -> Self {
+        self.processors = count.clamp(1, 2048);
+        self
+    }
+
+    /// Sends debugger output to standard error, as well as capturing it.
+    pub fn echo(mut self, echo: bool) -> Self {
+        self.echo = echo;
+        self
+    }
+
+    /// Attaches the debugger by a serial line, so that each printed byte takes ten bit times.
+    pub fn debugger_baud(mut self, baud: u32) -> Self {
+        self.baud = Some(baud.max(1));
+        self
+    }
+
+    /// Runs an ETW session that enables every provider and keeps its events.
+    pub fn etw_session(mut self) -> Self {
+        self.etw_session = true;
+        self
+    }
+
+    /// Sets how long one DPC, and one unbroken stay at dispatch level, may take in CPU time plus
+    /// debugger time. The defaults are 1 s and 3 s.
+    pub fn watchdog(mut self, single: Duration, cumulative: Duration) -> Self {
+        self.single_dpc_limit = single;
+        self.cumulative_dpc_limit = cumulative;
+        self
+    }
+
+    /// Sets how long a wait that must end may last. The default is 30 s.
+    pub fn hang_limit(mut self, limit: Duration) -> Self {
+        self.hang_limit = limit;
+        self
+    }
+
+    /// Keeps the CPU time of every DPC, for [`Machine::take_dpc_times`](crate::Machine).
+    pub fn measure_dpcs(mut self) -> Self {
+        self.measure_dpcs = true;
+        self
+    }
+
+    /// Fails the driver's `nth` fallible kernel or KMDF call, counted from 1.
+    pub fn fail_call(mut self, nth: u64) -> Self {
+        self.failing_call = nth;
+        self
+    }
+}
+
+pub(crate) fn terminated_utf16(text: &str) -> Vec<u8> {
+    text.encode_utf16().chain([0]).flat_map(u16::to_le_bytes).collect()
+}
+
+pub(crate) fn multi_utf16(texts: &[impl AsRef<str>]) -> Vec<u8> {
+    texts.iter().map(AsRef::as_ref).chain([""]).flat_map(terminated_utf16).collect()
+}

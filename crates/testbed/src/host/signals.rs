@@ -1,0 +1,91 @@
+//! Turns faults in driver code and in guarded accesses into results. Other faults go on to the
+//! handler that was there before.
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::{mem, ptr};
+
+use libc::{REG_RDX, REG_RIP, REG_RSP};
+use parking_lot::Mutex;
+
+use super::{Fault, guarded, stack};
+
+/// Sent to a thread to make it leave driver code that would never return.
+pub(super) const EVICTION: c_int = libc::SIGILL;
+
+const SIGNALS: [(c_int, &str); 5] = [
+    (libc::SIGSEGV, "access violation"),
+    (libc::SIGBUS, "access violation"),
+    (libc::SIGILL, "illegal instruction"),
+    (libc::SIGFPE, "arithmetic exception"),
+    (libc::SIGTRAP, "breakpoint"),
+];
+
+static PREVIOUS: [AtomicPtr<libc::sigaction>; SIGNALS.len()] =
+    [const { AtomicPtr::new(ptr::null_mut()) }; SIGNALS.len()];
+
+type Handler = unsafe extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
+
+/// Puts the handler first in line, unless it already is.
+pub(crate) fn install_fault_handler() {
+    static INSTALLING: Mutex<()> = Mutex::new(());
+    let _installing = INSTALLING.lock();
+    for ((signal, _), previous) in SIGNALS.into_iter().zip(&PREVIOUS) {
+        // SAFETY: zeroes are a valid `sigaction`, and both calls get valid pointers.
+        unsafe {
+            let mut action: libc::sigaction = mem::zeroed();
+            libc::sigaction(signal, ptr::null(), &mut action);
+            if action.sa_sigaction != on_signal as Handler as usize {
+                // Never freed, because a handler on another thread may be reading the old one.
+                previous.store(Box::into_raw(Box::new(action)), Ordering::Release);
+                action.sa_sigaction = on_signal as Handler as usize;
+                action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
+                libc::sigaction(signal, &action, ptr::null_mut());
+            }
+        }
+    }
+}
+
+unsafe extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+    // SAFETY: the kernel passes a valid `siginfo_t` and `ucontext_t`.
+    let (code, address, registers) = unsafe {
+        let context = &mut *context.cast::<libc::ucontext_t>();
+        ((*info).si_code, (*info).si_addr() as u64, &mut context.uc_mcontext.gregs)
+    };
+    let Some(slot) = SIGNALS.iter().position(|&(known, _)| known == signal) else { return };
+    let instruction = registers[REG_RIP as usize].cast_unsigned();
+    let stack_pointer = registers[REG_RSP as usize].cast_unsigned();
+    let is_fault = code > 0;
+    let is_eviction = signal == EVICTION && code == libc::SI_TKILL;
+
+    if is_fault && guarded::code().contains(&instruction) {
+        registers[REG_RIP as usize] = guarded::code().end.cast_signed();
+    } else if let Some(header) = stack::active_header(stack_pointer)
+        && (is_fault || is_eviction)
+    {
+        // SAFETY: the thread is inside `DriverStack::call` on this stack, so the header is alive
+        // and `host` points at the address where that call resumes when it is abandoned.
+        let (header, resume) = unsafe { (&*header, *((*header).host.get() as *const i64)) };
+        let fault = Fault { kind: SIGNALS[slot].1, address, instruction, stack_pointer };
+        header.fault.set(is_fault.then_some(fault));
+        registers[REG_RIP as usize] = resume;
+        registers[REG_RSP as usize] = (header.host.get() + 8).cast_signed();
+        registers[REG_RDX as usize] = 1;
+    } else if !is_eviction {
+        // SAFETY: `install_fault_handler` stored the previous action before this one could run,
+        // and its flags say which type its handler has.
+        unsafe {
+            let previous = &*PREVIOUS[slot].load(Ordering::Acquire);
+            match previous.sa_sigaction {
+                libc::SIG_DFL | libc::SIG_IGN => {
+                    libc::sigaction(signal, previous, ptr::null_mut());
+                    libc::raise(signal);
+                }
+                handler if previous.sa_flags & libc::SA_SIGINFO != 0 => {
+                    mem::transmute::<usize, Handler>(handler)(signal, info, context);
+                }
+                handler => mem::transmute::<usize, extern "C" fn(c_int)>(handler)(signal),
+            }
+        }
+    }
+}

@@ -1,0 +1,269 @@
+//! A machine with a loaded driver.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use crate::config::Driver;
+use crate::host::{self, guarded};
+use crate::image::Image;
+use crate::native::{self, LowerDevice, System};
+use crate::nt::{Kernel, dpc};
+use crate::pnp::RootDevice;
+use crate::{
+    Account, Child, Config, DeviceId, EtwEvent, Pnp, Process, Report, Status, Violation, wdf,
+};
+
+/// Why a machine did not boot.
+#[derive(Debug)]
+pub enum BootError {
+    /// The file is missing, is no driver, or imports something that is not modelled.
+    Load {
+        /// What Windows would say.
+        status: Status,
+        /// The cause, in words.
+        reason: String,
+    },
+    /// `DriverEntry`, `AddDevice` or the start failed. The driver has been unloaded.
+    Start {
+        /// The driver's status, or `STATUS_SYSTEM_SHUTDOWN` after a bug check.
+        status: Status,
+        /// What the driver did wrong on the way.
+        report: Report,
+        /// What the driver printed.
+        debugger_output: String,
+    },
+}
+
+impl BootError {
+    /// The failure as an `NTSTATUS`.
+    pub fn status(&self) -> Status {
+        let (Self::Load { status, .. } | Self::Start { status, .. }) = self;
+        *status
+    }
+}
+
+impl fmt::Display for BootError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Load { reason, .. } => write!(f, "cannot load the driver: {reason}"),
+            Self::Start { status, report, debugger_output } => {
+                write!(f, "the driver failed to start with {status}; {report}")?;
+                debugger_output.lines().try_for_each(|line| write!(f, "\n{line}"))
+            }
+        }
+    }
+}
+
+impl std::error::Error for BootError {}
+
+/// The driver's use of pool, MDLs included.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    /// Allocations since boot.
+    pub allocations: u64,
+    /// Allocations that have not been freed.
+    pub live_allocations: u64,
+    /// Their total size.
+    pub live_bytes: u64,
+}
+
+/// One simulated Windows machine. Any number can run in a process, each with its own copy of the
+/// driver. After a bug check every call fails with `STATUS_SYSTEM_SHUTDOWN`.
+///
+/// Dropping the machine shuts it down.
+pub struct Machine {
+    kernel: Arc<Kernel>,
+    report: OnceLock<Report>,
+}
+
+impl Machine {
+    /// Loads the driver, runs `DriverEntry`, and adds and starts the root device.
+    pub fn boot(config: &Config) -> Result<Self, BootError> {
+        host::install_fault_handler();
+        let (kernel, entry) = match &config.driver {
+            Driver::File(path) => {
+                let image = Image::load(path)?;
+                let entry = image.entry;
+                (Kernel::start(config.clone(), Some(image)), entry)
+            }
+            Driver::Native(body) => {
+                let kernel = Kernel::start(config.clone(), None);
+                let entry = native::register(&kernel, Arc::clone(body));
+                (kernel, entry)
+            }
+        };
+        let machine = Self { kernel, report: OnceLock::new() };
+        let status = match machine.kernel.enter_system(|thread| wdf::load(thread, entry)) {
+            Ok(()) if config.root_device => machine.pnp(Pnp::Add),
+            Ok(()) => Status::SUCCESS,
+            Err(status) => {
+                machine.report.get_or_init(|| machine.power_off());
+                status
+            }
+        };
+        if status.is_success() {
+            return Ok(machine);
+        }
+        let report = machine.shutdown();
+        Err(BootError::Start { status, report, debugger_output: machine.debugger_output() })
+    }
+
+    /// Starts a process.
+    pub fn spawn(&self, account: Account) -> Process {
+        Process::spawn(&self.kernel, account)
+    }
+
+    /// Plays a PnP or power sequence on the root device, and returns when it has ended.
+    pub fn pnp(&self, event: Pnp) -> Status {
+        self.pnp_on(DeviceId::ROOT, event)
+    }
+
+    /// Plays a sequence on any device. An event that does not fit the device's state gives
+    /// `STATUS_NO_SUCH_DEVICE` or `STATUS_INVALID_DEVICE_STATE`, and does not reach the driver.
+    pub fn pnp_on(&self, device: DeviceId, event: Pnp) -> Status {
+        let played = self.kernel.enter_system(|thread| self.kernel.pnp.play(thread, device, event));
+        played.and(self.settle()).err().unwrap_or(Status::SUCCESS)
+    }
+
+    /// Makes a place for one more root-enumerated device. [`Pnp::Add`] brings it up.
+    pub fn root_device(&self) -> DeviceId {
+        self.device(Arc::new(RootDevice))
+    }
+
+    /// Makes a place for a stack with `lower` below the driver. [`Pnp::Add`] brings it up.
+    pub fn device(&self, lower: Arc<dyn LowerDevice>) -> DeviceId {
+        self.kernel.pnp.register(lower)
+    }
+
+    /// Whether the device has been added and not removed since.
+    pub fn is_present(&self, device: DeviceId) -> bool {
+        self.kernel.pnp.is_present(device)
+    }
+
+    /// Sends an ioctl without buffers to the top of a device's stack.
+    pub fn stack_ioctl(&self, device: DeviceId, code: u32) -> Status {
+        self.kernel.pnp.ioctl(device, code)
+    }
+
+    /// The children of all devices, once pending enumerations have run.
+    pub fn children(&self) -> Vec<Child> {
+        self.settle().ok().and_then(|()| self.kernel.pnp.children().ok()).unwrap_or_default()
+    }
+
+    fn settle(&self) -> Result<(), Status> {
+        self.kernel.enter_system(|_| self.kernel.settle())
+    }
+
+    /// Fails the driver's `nth` fallible call from now, counted from 1. Zero fails none.
+    pub fn fail_call(&self, nth: u64) {
+        self.kernel.faults.arm(nth);
+    }
+
+    /// The routine that was made to fail, once that has happened.
+    pub fn failed_call(&self) -> Option<&'static str> {
+        self.kernel.faults.struck()
+    }
+
+    /// A way to run native code in the kernel.
+    pub fn system(&self) -> System {
+        System(Arc::downgrade(&self.kernel))
+    }
+
+    /// The text of each call to `DbgPrint` or `DbgPrintEx`.
+    pub fn debugger_prints(&self) -> Vec<String> {
+        self.kernel.debugger.prints()
+    }
+
+    /// All that the driver has printed.
+    pub fn debugger_output(&self) -> String {
+        self.debugger_prints().concat()
+    }
+
+    /// The events of the [ETW session](Config::etw_session).
+    pub fn etw_events(&self) -> Vec<EtwEvent> {
+        self.kernel.etw.lock().events.clone()
+    }
+
+    /// The violations so far.
+    pub fn violations(&self) -> Vec<Violation> {
+        self.kernel.violations()
+    }
+
+    /// The driver's use of pool.
+    pub fn counters(&self) -> Counters {
+        self.kernel.pool.counters()
+    }
+
+    /// The thread CPU time of each DPC since the last call, with [`Config::measure_dpcs`].
+    pub fn take_dpc_times(&self) -> Vec<Duration> {
+        dpc::take_times(&self.kernel)
+    }
+
+    /// Where the image is mapped. Empty for a native driver.
+    pub fn image(&self) -> Range<u64> {
+        self.kernel.image.as_ref().map_or(0..0, Image::range)
+    }
+
+    /// Every live block of pool, object contexts included. With the image, this is all the memory
+    /// that a crash dump would hold, and all that a kernel address can point to.
+    pub fn pool_blocks(&self) -> Vec<Range<u64>> {
+        self.kernel.pool.blocks()
+    }
+
+    /// The address of a global symbol, from the PDB beside the driver.
+    pub fn symbol(&self, name: &str) -> Option<u64> {
+        Some(self.image().start + self.kernel.image.as_ref()?.symbols.offset_of(name)?)
+    }
+
+    /// Reads the running driver's memory, as a debugger does.
+    pub fn read_memory(&self, address: u64, bytes: &mut [u8]) -> Result<(), Status> {
+        guarded::read_into(address, bytes).then_some(()).ok_or(Status::ACCESS_VIOLATION)
+    }
+
+    /// Writes the running driver's memory, as a debugger does.
+    pub fn write_memory(&self, address: u64, bytes: &[u8]) -> Result<(), Status> {
+        guarded::write(address, bytes).then_some(()).ok_or(Status::ACCESS_VIOLATION)
+    }
+
+    /// Ends every process, removes every device and unloads the driver. Later calls return the
+    /// same report.
+    pub fn shutdown(&self) -> Report {
+        let kernel = &self.kernel;
+        let shut_down = || {
+            for process in kernel.processes.running() {
+                _ = kernel.enter(&process, &[], |thread| kernel.processes.exit(thread));
+            }
+            _ = kernel.enter_system(|thread| {
+                kernel.pnp.remove_all(thread).and_then(|()| wdf::unload(thread))
+            });
+            self.power_off()
+        };
+        self.report.get_or_init(shut_down).clone()
+    }
+
+    fn power_off(&self) -> Report {
+        self.kernel.halt();
+        let report = Report { violations: self.violations() };
+        // After a violation, a thread may be stuck in the driver.
+        if report.is_clean() {
+            self.kernel.join_threads();
+            self.kernel.pnp.clear();
+            self.kernel.natives.write().clear();
+        }
+        report
+    }
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        self.shutdown();
+    }
+}
+
+impl fmt::Debug for Machine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Machine").field("image", &self.image()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,75 @@
+//! Structured exceptions, found through the image's unwind data as Windows finds them.
+//!
+//! Only a scope in the function that made the raising call is modelled, so no frame is unwound.
+
+use super::Thread;
+use crate::Status;
+use crate::flow::{Flow, Ptr, bug_check};
+use crate::host::Frame;
+use crate::image::Image;
+use crate::routine::{self, Returned, Routine, routines};
+
+pub(super) const EXPORTS: &[Routine] = routines! {
+    __C_specific_handler: HIGH => called_directly,
+};
+
+const HAS_EXCEPTION_HANDLER: u8 = 1 << 3;
+/// In place of a filter's address, this stands for `EXCEPTION_EXECUTE_HANDLER`.
+const ALWAYS: u32 = 1;
+
+fn called_directly(_: &Thread<'_>) -> Flow {
+    bug_check!(Parameter, "only the exception dispatcher may call this")
+}
+
+/// Resumes the caller in its `__except` block. Returns the value for `rax`.
+pub(crate) fn raise(thread: &Thread<'_>, frame: Frame<'_>, status: Status) -> Flow<u64> {
+    let image = thread.kernel.image.as_ref();
+    match image.map(|image| find_handler(image, thread.return_address())).transpose()?.flatten() {
+        Some(handler) => frame.redirect(handler),
+        None => bug_check!(Exception, "{status} is raised, and the caller has no handler for it"),
+    }
+    Ok(status.register())
+}
+
+fn find_handler(image: &Image, return_address: u64) -> Flow<Option<u64>> {
+    let base = image.range().start;
+    let covers = |begin: u32, end: u32| {
+        (u64::from(begin)..u64::from(end)).contains(&return_address.wrapping_sub(base))
+    };
+    let mut functions =
+        image.unwind_table.clone().step_by(12).map(|at| Ptr::<[u32; 3]>::at(at).read());
+    let function =
+        functions.find(|entry| entry.as_ref().is_ok_and(|&[begin, end, _]| covers(begin, end)));
+    let Some([_, _, unwind_info]) = function.transpose()? else { return Ok(None) };
+
+    let unwind_info = Ptr::<[u8; 4]>::at(base + u64::from(unwind_info));
+    let [flags, _, code_count, _] = unwind_info.read()?;
+    let handler = unwind_info.field::<[u32; 2]>(4 + 2 * u64::from(code_count).next_multiple_of(2));
+    if flags & HAS_EXCEPTION_HANDLER == 0 {
+        return Ok(None);
+    }
+    let [language_handler, scope_count] = handler.read()?;
+    if jump_target(base + u64::from(language_handler))?
+        != routine::address_of("__C_specific_handler")
+    {
+        bug_check!(Unmodelled, "the testbed models no handler but __C_specific_handler")
+    }
+    for scope in 0..u64::from(scope_count) {
+        let [begin, end, filter, target] = handler.field::<[u32; 4]>(8 + 16 * scope).read()?;
+        if covers(begin, end) {
+            if filter != ALWAYS || target == 0 {
+                bug_check!(Unmodelled, "the testbed models no exception filter and no __finally")
+            }
+            return Ok(Some(base + u64::from(target)));
+        }
+    }
+    Ok(None)
+}
+
+/// Where the import stub `jmp [rip + displacement]` at `stub` leads.
+fn jump_target(stub: u64) -> Flow<Option<u64>> {
+    let [0xFF, 0x25, displacement @ ..] = Ptr::<[u8; 6]>::at(stub).read()? else { return Ok(None) };
+    Ptr::at((stub + 6).wrapping_add_signed(i32::from_le_bytes(displacement).into()))
+        .read()
+        .map(Some)
+}

@@ -1,0 +1,179 @@
+//! Memory descriptor lists, through which the driver reaches user memory.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::pool::Purpose;
+use super::process::Region;
+use super::{KERNEL_MODE, SHARDS, Sharded, Thread};
+use crate::flow::{Exit, Flow, Ptr, bug_check, require};
+use crate::host::{Access, Mapping, PAGE, guarded};
+use crate::routine::{Routine, routines};
+use crate::{Rule, Status, UNINITIALIZED};
+
+pub(super) const EXPORTS: &[Routine] = routines! {
+    IoAllocateMdl: DISPATCH => allocate [fallible],
+    IoFreeMdl: DISPATCH => free,
+    MmProbeAndLockPages: APC => probe_and_lock,
+    MmUnlockPages: DISPATCH => unlock,
+    MmMapLockedPagesSpecifyCache: DISPATCH => map [fallible],
+};
+
+const MAPPED_TO_SYSTEM_VA: u16 = 0x1;
+const PAGES_LOCKED: u16 = 0x2;
+const WRITE_OPERATION: u16 = 0x80;
+const IO_READ_ACCESS: u32 = 0;
+const MAPPING_NO_WRITE: u32 = 0x8000_0000;
+const MAX_LENGTH: u32 = u32::MAX - (PAGE as u32 - 1);
+
+/// `MDL`, without the page frame numbers that follow it.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Mdl {
+    _next: u64,
+    size: u16,
+    flags: u16,
+    _padding: u32,
+    _process: u64,
+    system_address: u64,
+    first_page: u64,
+    byte_count: u32,
+    byte_offset: u32,
+}
+
+impl Mdl {
+    fn address(&self) -> u64 {
+        self.first_page.wrapping_add(self.byte_offset.into())
+    }
+
+    fn pages(&self) -> u64 {
+        (u64::from(self.byte_offset) + u64::from(self.byte_count)).div_ceil(PAGE as u64)
+    }
+}
+
+struct Lock {
+    process: u64,
+    pages: u64,
+    /// Set if the pages are [`UserMemory`](crate::UserMemory). Other pages exist at one address.
+    region: Option<Arc<Region>>,
+    system_mapping: Option<Mapping>,
+}
+
+/// The locked MDLs, by address.
+#[derive(Default)]
+pub(crate) struct LockedPages(Sharded<Mutex<HashMap<u64, Lock>>>);
+
+impl LockedPages {
+    fn shard(&self, mdl: Ptr<Mdl>) -> &Mutex<HashMap<u64, Lock>> {
+        &self.0[(mdl.0 >> 5) as usize % SHARDS]
+    }
+
+    pub fn of_process(&self, process: u64) -> u64 {
+        let count = |locks: &HashMap<u64, Lock>| -> u64 {
+            locks.values().filter(|lock| lock.process == process).map(|lock| lock.pages).sum()
+        };
+        self.0.iter().map(|shard| count(&shard.lock())).sum()
+    }
+}
+
+fn allocate(
+    thread: &Thread<'_>,
+    address: u64,
+    byte_count: u32,
+    secondary: bool,
+    charge_quota: bool,
+    irp: u64,
+) -> Flow<u64> {
+    if irp != 0 {
+        bug_check!(Unmodelled, "the testbed has no IRP to attach an MDL to")
+    }
+    if secondary || charge_quota {
+        thread.report(Rule::Parameter, "SecondaryBuffer and ChargeQuota must be FALSE");
+    }
+    require(byte_count <= MAX_LENGTH, Status::INSUFFICIENT_RESOURCES)?;
+    let byte_offset = address as u32 % PAGE as u32;
+    let first_page = address - u64::from(byte_offset);
+    let system_address = u64::from_ne_bytes([UNINITIALIZED; 8]);
+    let mdl = Mdl { first_page, byte_offset, byte_count, system_address, ..Mdl::new_zeroed() };
+    let (pool, size) = (&thread.kernel.pool, size_of::<Mdl>() + 8 * mdl.pages() as usize);
+    let block = pool.allocate(size, 16, UNINITIALIZED, Purpose::Mdl, thread.return_address())?;
+    Ptr::at(block).write(Mdl { size: size as u16, ..mdl })?;
+    Ok(block)
+}
+
+fn free(thread: &Thread<'_>, mdl: Ptr<Mdl>) -> Flow {
+    if thread.kernel.locked_pages.shard(mdl).lock().contains_key(&mdl.0) {
+        bug_check!(Mdl, "the MDL's pages are still locked")
+    }
+    thread.kernel.pool.free(thread.kernel, mdl.0, |purpose| purpose == Purpose::Mdl).map(drop)
+}
+
+fn probe_and_lock(thread: &Thread<'_>, pointer: Ptr<Mdl>, mode: u8, operation: u32) -> Flow {
+    let (kernel, mdl) = (thread.kernel, pointer.read()?);
+    if mdl.flags & (PAGES_LOCKED | MAPPED_TO_SYSTEM_VA) != 0 {
+        bug_check!(Mdl, "the MDL is already locked, or has been freed")
+    }
+    let (address, length) = (mdl.address(), mdl.byte_count as usize);
+    if mode == KERNEL_MODE && kernel.processes.own_memory(address) {
+        bug_check!(UserPointer, "a user address is probed as KernelMode")
+    }
+    let process = if mode == KERNEL_MODE { &kernel.processes.system } else { thread.caller()? };
+    if kernel.faults.strikes("MmProbeAndLockPages") {
+        return Err(Exit::Raised(Status::INSUFFICIENT_RESOURCES));
+    }
+
+    let write = operation != IO_READ_ACCESS;
+    let region = process.region_with(address, length);
+    let in_image = kernel.image.as_ref().is_some_and(|image| image.range().contains(&address));
+    let accessible = region.is_some() || guarded::probe(address, length, write);
+    if length == 0 || !accessible || (in_image && mode != KERNEL_MODE) {
+        return Err(Exit::Raised(Status::ACCESS_VIOLATION));
+    }
+    let lock = Lock { process: process.id, pages: mdl.pages(), region, system_mapping: None };
+    kernel.locked_pages.shard(pointer).lock().insert(pointer.0, lock);
+    let flags = mdl.flags | PAGES_LOCKED | if write { WRITE_OPERATION } else { 0 };
+    pointer.write(Mdl { flags, ..mdl })
+}
+
+fn map(
+    thread: &Thread<'_>,
+    pointer: Ptr<Mdl>,
+    mode: u8,
+    _caching: u32,
+    _requested_address: u64,
+    bug_check_on_failure: u32,
+    priority: u32,
+) -> Flow<u64> {
+    if mode != KERNEL_MODE {
+        bug_check!(Unmodelled, "the testbed does not map into user space")
+    }
+    if bug_check_on_failure != 0 {
+        thread.report(Rule::Parameter, "BugCheckOnFailure must be FALSE");
+    }
+    let (mdl, mut locks) = (pointer.read()?, thread.kernel.locked_pages.shard(pointer).lock());
+    let Some(lock) = locks.get_mut(&pointer.0).filter(|_| mdl.flags & MAPPED_TO_SYSTEM_VA == 0)
+    else {
+        bug_check!(Mdl, "the MDL is not locked, or is already mapped")
+    };
+    let mut system_address = mdl.address();
+    if let Some(region) = &lock.region {
+        let writable = mdl.flags & WRITE_OPERATION != 0 && priority & MAPPING_NO_WRITE == 0;
+        let mapping = region.map(if writable { Access::WRITE } else { Access::READ })?;
+        system_address = mapping.range().start + (system_address - region.range().start);
+        lock.system_mapping = Some(mapping);
+    }
+    pointer.write(Mdl { flags: mdl.flags | MAPPED_TO_SYSTEM_VA, system_address, ..mdl })?;
+    Ok(system_address)
+}
+
+fn unlock(thread: &Thread<'_>, pointer: Ptr<Mdl>) -> Flow {
+    if thread.kernel.locked_pages.shard(pointer).lock().remove(&pointer.0).is_none() {
+        bug_check!(Mdl, "the MDL is not locked")
+    }
+    let mdl = pointer.read()?;
+    let flags = mdl.flags & !(PAGES_LOCKED | MAPPED_TO_SYSTEM_VA | WRITE_OPERATION);
+    pointer.write(Mdl { flags, ..mdl })
+}

@@ -1,0 +1,223 @@
+//! The NT kernel of one machine.
+
+pub(crate) mod debugger;
+pub(crate) mod dispatcher;
+pub(crate) mod dpc;
+pub(crate) mod etw;
+pub(crate) mod exception;
+mod faults;
+mod format;
+mod lock;
+pub(crate) mod mdl;
+pub(crate) mod namespace;
+pub(crate) mod object;
+pub(crate) mod pool;
+pub(crate) mod process;
+pub(crate) mod processor;
+pub(crate) mod security;
+mod sleep;
+pub(crate) mod text;
+mod thread;
+pub(crate) mod timer;
+mod watchdog;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use crossbeam_utils::CachePadded;
+use parking_lot::{Mutex, RwLock};
+
+use crate::flow::{Exit, Flow};
+use crate::image::Image;
+use crate::native::NativeRoutine;
+use crate::routine::Routine;
+use crate::{Config, Rule, Violation, pnp, wdf};
+pub(crate) use sleep::Patience;
+pub(crate) use thread::{Thread, shard};
+
+pub(crate) type Irql = u8;
+pub(crate) const PASSIVE: Irql = 0;
+pub(crate) const APC: Irql = 1;
+pub(crate) const DISPATCH: Irql = 2;
+pub(crate) const HIGH: Irql = 15;
+
+pub(crate) const KERNEL_MODE: u8 = 0;
+pub(crate) const USER_MODE: u8 = 1;
+
+pub(crate) const EXPORTS: &[&[Routine]] = &[
+    debugger::EXPORTS,
+    dispatcher::EXPORTS,
+    dpc::EXPORTS,
+    etw::EXPORTS,
+    exception::EXPORTS,
+    lock::EXPORTS,
+    mdl::EXPORTS,
+    namespace::EXPORTS,
+    object::EXPORTS,
+    pool::EXPORTS,
+    process::EXPORTS,
+    processor::EXPORTS,
+    security::EXPORTS,
+    timer::EXPORTS,
+    HAL_EXPORTS,
+];
+pub(crate) use timer::HAL_EXPORTS;
+
+/// State on a hot path is split this many ways, so that threads seldom share a cache line.
+pub(crate) const SHARDS: usize = 16;
+pub(crate) type Sharded<T> = [CachePadded<T>; SHARDS];
+
+/// A flood of violations says no more than its beginning.
+const MAX_VIOLATIONS: usize = 1000;
+
+pub(crate) struct Kernel {
+    pub config: Config,
+    pub image: Option<Image>,
+    pub booted: Instant,
+    pub pool: pool::Pool,
+    pub processors: Box<[CachePadded<processor::Processor>]>,
+    pub sleepers: sleep::Sleepers,
+    pub timers: timer::Timers,
+    pub debugger: debugger::Debugger,
+    pub etw: Mutex<etw::Etw>,
+    pub objects: object::Objects,
+    pub namespace: namespace::Namespace,
+    pub locked_pages: mdl::LockedPages,
+    pub processes: process::Processes,
+    pub faults: faults::Faults,
+    pub framework: wdf::Framework,
+    pub pnp: pnp::Manager,
+    pub natives: RwLock<Vec<NativeRoutine>>,
+    halted: AtomicBool,
+    violations: Mutex<Vec<Violation>>,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+    deferred: AtomicUsize,
+}
+
+impl Kernel {
+    pub fn start(config: Config, image: Option<Image>) -> Arc<Self> {
+        let kernel = Arc::new(Self {
+            image,
+            booted: Instant::now(),
+            pool: Default::default(),
+            processors: (0..config.processors).map(|_| Default::default()).collect(),
+            sleepers: Default::default(),
+            timers: Default::default(),
+            debugger: Default::default(),
+            etw: Default::default(),
+            objects: Default::default(),
+            namespace: Default::default(),
+            locked_pages: Default::default(),
+            processes: Default::default(),
+            faults: Default::default(),
+            framework: Default::default(),
+            pnp: Default::default(),
+            natives: Default::default(),
+            halted: AtomicBool::new(false),
+            violations: Default::default(),
+            threads: Default::default(),
+            deferred: AtomicUsize::new(0),
+            config,
+        });
+        kernel.faults.arm(kernel.config.failing_call);
+        kernel.spawn("clock", timer::run_clock);
+        kernel
+    }
+
+    pub fn is_halted(&self) -> bool {
+        self.halted.load(Ordering::Acquire)
+    }
+
+    pub fn check_running(&self) -> Flow {
+        if self.is_halted() { Err(Exit::Halted) } else { Ok(()) }
+    }
+
+    /// Stops the machine for good. Each thread leaves the driver at its next call or wait.
+    pub fn halt(&self) {
+        if !self.halted.swap(true, Ordering::SeqCst) {
+            self.sleepers.wake_all();
+            self.processors.iter().filter_map(|cpu| cpu.owner()).for_each(|owner| owner.evict());
+        }
+    }
+
+    /// Records a violation. What threads run into after a halt is only its aftermath.
+    pub fn record(&self, rule: Rule, detail: String) {
+        let violation = Violation { rule, detail };
+        let mut violations = self.violations.lock();
+        if !self.is_halted()
+            && violations.len() < MAX_VIOLATIONS
+            && !violations.contains(&violation)
+        {
+            eprintln!("testbed: {violation}");
+            violations.push(violation);
+        }
+    }
+
+    pub fn violations(&self) -> Vec<Violation> {
+        self.violations.lock().clone()
+    }
+
+    /// Names a code address as a debugger would.
+    pub fn describe(&self, address: u64) -> String {
+        let name = self.image.as_ref().and_then(|image| image.describe(address));
+        name.unwrap_or_else(|| format!("{address:#x}"))
+    }
+
+    /// Starts a thread of the System process.
+    pub fn spawn(
+        self: &Arc<Self>,
+        name: &str,
+        body: impl FnOnce(&Thread<'_>) -> Flow + Send + 'static,
+    ) {
+        let kernel = Arc::clone(self);
+        let thread = std::thread::Builder::new()
+            .name(format!("testbed {name}"))
+            .spawn(move || _ = kernel.enter_system(body))
+            .expect("cannot start a thread");
+        let mut threads = self.threads.lock();
+        threads.extract_if(.., |thread| thread.is_finished()).for_each(|thread| _ = thread.join());
+        threads.push(thread);
+    }
+
+    /// Runs `work` later at passive level, as a system worker thread would.
+    pub fn defer(self: &Arc<Self>, work: impl FnOnce(&Thread<'_>) -> Flow + Send + 'static) {
+        self.deferred.fetch_add(1, Ordering::SeqCst);
+        self.spawn("worker", |thread| {
+            work(thread)?;
+            thread.kernel.deferred.fetch_sub(1, Ordering::SeqCst);
+            thread.kernel.sleepers.wake(sleep::key(&thread.kernel.deferred));
+            Ok(())
+        });
+    }
+
+    /// Waits until all deferred work is done.
+    pub fn settle(&self) -> Flow {
+        let idle = || Ok(self.deferred.load(Ordering::SeqCst) == 0);
+        self.wait(sleep::key(&self.deferred), Patience::MustEnd("deferred work"), idle).map(drop)
+    }
+
+    /// Records everything that the unloaded driver left behind in the kernel.
+    pub fn check_unloaded(&self) {
+        let leaks = [
+            self.processes.leaks(self),
+            self.timers.leaks(self),
+            dpc::leaks(self),
+            self.etw.lock().leaks(),
+            self.namespace.leaks(),
+            self.objects.leaks(self),
+            self.pool.leaks(self),
+        ];
+        leaks.into_iter().flatten().for_each(|leak| self.record(Rule::Leak, leak));
+        self.pool.check_guards(self);
+    }
+
+    /// Waits for the machine's own threads, after a halt that left none of them in the driver.
+    pub fn join_threads(&self) {
+        let threads = std::mem::take(&mut *self.threads.lock());
+        threads.into_iter().for_each(|thread| _ = thread.join());
+    }
+}
+
+pub(crate) use sleep::{Backoff, key};

@@ -1,0 +1,264 @@
+//! Pool, with guard bytes around each block and a quarantine for freed ones.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+
+use parking_lot::Mutex;
+
+use super::{APC, Kernel, SHARDS, Sharded, Thread, shard};
+use crate::flow::{Exit, Flow, Ptr, bug_check, require};
+use crate::host::{Block, PAGE, guarded};
+use crate::routine::{Routine, routines};
+use crate::{Counters, Rule, Status, UNINITIALIZED};
+
+pub(super) const EXPORTS: &[Routine] = routines! {
+    ExAllocatePool2: DISPATCH => allocate [fallible],
+    ExFreePool: DISPATCH => free,
+    ExFreePoolWithTag: DISPATCH => free_with_tag,
+};
+
+const FLAG_UNINITIALIZED: u64 = 0x2;
+const FLAG_CACHE_ALIGNED: u64 = 0x8;
+const FLAG_RAISE_ON_FAILURE: u64 = 0x20;
+const FLAG_NON_PAGED: u64 = 0x40;
+const FLAG_NON_PAGED_EXECUTE: u64 = 0x80;
+const FLAG_PAGED: u64 = 0x100;
+
+/// Larger requests fail, as they would on a small machine.
+const MAX_SIZE: usize = 1 << 30;
+pub(crate) const GUARD_SIZE: usize = 16;
+pub(crate) const GUARD: u8 = 0xFD;
+pub(crate) const FREED: u8 = 0xDD;
+/// Freed blocks that each shard holds back. Only blocks up to a page are held.
+const QUARANTINE: usize = 256;
+
+/// What a block is for, which decides who may free it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Purpose {
+    Driver {
+        tag: u32,
+        paged: bool,
+    },
+    Mdl,
+    /// The kernel's or the framework's own memory, which the driver sees but does not own.
+    System,
+}
+
+/// In front of the caller's bytes lie the block's locator and then eight guard bytes.
+struct Allocation {
+    block: Block,
+    offset: usize,
+    size: usize,
+    purpose: Purpose,
+    caller: u64,
+}
+
+impl Allocation {
+    fn address(&self) -> u64 {
+        self.block.address() + self.offset as u64
+    }
+
+    fn is_intact(&self) -> bool {
+        let end = self.offset + self.size;
+        self.block.holds_only(self.offset - 8..self.offset, GUARD)
+            && self.block.holds_only(end..end + GUARD_SIZE, GUARD)
+    }
+
+    fn is_untouched_since_free(&self) -> bool {
+        self.block.holds_only(self.offset..self.offset + self.size, FREED)
+    }
+
+    fn describe(&self, kernel: &Kernel) -> String {
+        format!("{} bytes of {}", self.size, origin(kernel, self.purpose, self.caller))
+    }
+}
+
+fn origin(kernel: &Kernel, purpose: Purpose, caller: u64) -> String {
+    let caller = kernel.describe(caller);
+    match purpose {
+        Purpose::Driver { tag, .. } => {
+            format!("pool with tag '{}' from {caller}", tag.to_le_bytes().escape_ascii())
+        }
+        Purpose::Mdl => format!("MDL from {caller}"),
+        Purpose::System => "a kernel object or an object context".into(),
+    }
+}
+
+#[derive(Default)]
+struct Shard {
+    slots: Vec<Option<Allocation>>,
+    free_slots: Vec<usize>,
+    quarantine: VecDeque<Allocation>,
+    counters: Counters,
+}
+
+#[derive(Default)]
+pub(crate) struct Pool(Sharded<Mutex<Shard>>);
+
+impl Pool {
+    /// Zeroed memory that the kernel or the framework shows to the driver.
+    pub fn allocate_system(&self, size: usize) -> Flow<u64> {
+        self.allocate(size, 16, 0, Purpose::System, 0)
+    }
+
+    pub(super) fn allocate(
+        &self,
+        size: usize,
+        alignment: usize,
+        fill: u8,
+        purpose: Purpose,
+        caller: u64,
+    ) -> Flow<u64> {
+        let offset = if size >= PAGE { PAGE } else { alignment };
+        let block = (size <= MAX_SIZE).then(|| Block::new(offset + size + GUARD_SIZE, offset));
+        let block = block.flatten().ok_or(Status::INSUFFICIENT_RESOURCES)?;
+        block.fill(offset - 8..offset, GUARD);
+        block.fill(offset..offset + size, fill);
+        block.fill(offset + size..offset + size + GUARD_SIZE, GUARD);
+        let allocation = Allocation { block, offset, size, purpose, caller };
+        let (address, home) = (allocation.address(), shard());
+
+        let mut shard = self.0[home].lock();
+        let slot = shard.free_slots.pop().unwrap_or(shard.slots.len());
+        if slot == shard.slots.len() {
+            shard.slots.push(None);
+        }
+        shard.slots[slot] = Some(allocation);
+        if purpose != Purpose::System {
+            shard.counters.allocations += 1;
+            shard.counters.live_allocations += 1;
+            shard.counters.live_bytes += size as u64;
+        }
+        Ptr::at(address - 16).write((slot * SHARDS + home) as u64)?;
+        Ok(address)
+    }
+
+    pub fn free_system(&self, kernel: &Kernel, address: u64) -> Flow {
+        self.free(kernel, address, |purpose| purpose == Purpose::System).map(drop)
+    }
+
+    /// Frees a block whose purpose the caller `accepts`, and returns that purpose.
+    pub(super) fn free(
+        &self,
+        kernel: &Kernel,
+        address: u64,
+        accepts: impl FnOnce(Purpose) -> bool,
+    ) -> Flow<Purpose> {
+        let locator = guarded::read::<u64>(address.wrapping_sub(16)).unwrap_or(0) as usize;
+        let (mut shard, slot) = (self.0[locator % SHARDS].lock(), locator / SHARDS);
+        let live = shard.slots.get_mut(slot).and_then(|slot| {
+            slot.take_if(|allocation| {
+                allocation.address() == address && accepts(allocation.purpose)
+            })
+        });
+        let Some(allocation) = live else {
+            match shard.quarantine.iter().find(|freed| freed.address() == address) {
+                Some(freed) => bug_check!(Pool, "double free of {}", freed.describe(kernel)),
+                None => bug_check!(Pool, "{address:#x} is not a live block of this kind and tag"),
+            }
+        };
+        if !allocation.is_intact() {
+            bug_check!(Pool, "overrun of {}", allocation.describe(kernel))
+        }
+        let Allocation { offset, size, purpose, .. } = allocation;
+        shard.free_slots.push(slot);
+        if purpose != Purpose::System {
+            shard.counters.live_allocations -= 1;
+            shard.counters.live_bytes -= size as u64;
+        }
+        allocation.block.fill(offset..offset + size.min(PAGE), FREED);
+        if size <= PAGE {
+            shard.quarantine.push_back(allocation);
+        }
+        if shard.quarantine.len() > QUARANTINE
+            && let Some(oldest) = shard.quarantine.pop_front()
+            && !oldest.is_untouched_since_free()
+        {
+            bug_check!(Pool, "write after free to {}", oldest.describe(kernel))
+        }
+        Ok(purpose)
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.0.iter().map(|shard| shard.lock().counters).fold(Counters::default(), |sum, part| {
+            Counters {
+                allocations: sum.allocations + part.allocations,
+                live_allocations: sum.live_allocations + part.live_allocations,
+                live_bytes: sum.live_bytes + part.live_bytes,
+            }
+        })
+    }
+
+    pub fn blocks(&self) -> Vec<Range<u64>> {
+        let range = |live: &Allocation| live.address()..live.address() + live.size as u64;
+        let of_shard = |shard: &Shard| shard.slots.iter().flatten().map(range).collect::<Vec<_>>();
+        self.0.iter().flat_map(|shard| of_shard(&shard.lock())).collect()
+    }
+
+    pub(super) fn leaks(&self, kernel: &Kernel) -> Vec<String> {
+        let mut sites = BTreeMap::<_, (usize, usize)>::new();
+        for shard in &self.0 {
+            for live in shard.lock().slots.iter().flatten() {
+                let (blocks, bytes) = sites.entry((live.purpose, live.caller)).or_default();
+                (*blocks, *bytes) = (*blocks + 1, *bytes + live.size);
+            }
+        }
+        let leaked = sites.into_iter().filter(|((purpose, _), _)| *purpose != Purpose::System);
+        leaked
+            .map(|((purpose, caller), (blocks, bytes))| {
+                format!("{bytes} bytes in {blocks} blocks of {}", origin(kernel, purpose, caller))
+            })
+            .collect()
+    }
+
+    /// Records the damage that no later free will come across.
+    pub(super) fn check_guards(&self, kernel: &Kernel) {
+        for shard in &self.0 {
+            let shard = shard.lock();
+            for live in shard.slots.iter().flatten().filter(|live| !live.is_intact()) {
+                kernel.record(Rule::Pool, format!("overrun of {}", live.describe(kernel)));
+            }
+            for freed in shard.quarantine.iter().filter(|freed| !freed.is_untouched_since_free()) {
+                kernel
+                    .record(Rule::Pool, format!("write after free to {}", freed.describe(kernel)));
+            }
+        }
+    }
+}
+
+fn check_paged_irql(thread: &Thread<'_>, paged: bool) {
+    if paged && thread.irql() > APC {
+        thread.report(Rule::Irql, format!("paged pool at IRQL {}", thread.irql()));
+    }
+}
+
+fn allocate(thread: &Thread<'_>, flags: u64, size: usize, tag: u32) -> Flow<u64> {
+    let pool = flags & (FLAG_NON_PAGED | FLAG_NON_PAGED_EXECUTE | FLAG_PAGED);
+    require(pool.count_ones() == 1 && tag != 0, Status::INVALID_PARAMETER)?;
+    if size == 0 {
+        thread.report(Rule::Pool, "an allocation of zero bytes");
+    }
+    let paged = pool == FLAG_PAGED;
+    check_paged_irql(thread, paged);
+    let alignment = if flags & FLAG_CACHE_ALIGNED != 0 { 64 } else { 16 };
+    let fill = if flags & FLAG_UNINITIALIZED != 0 { UNINITIALIZED } else { 0 };
+    let purpose = Purpose::Driver { tag, paged };
+    match thread.kernel.pool.allocate(size, alignment, fill, purpose, thread.return_address()) {
+        Err(Exit::Failed(status)) if flags & FLAG_RAISE_ON_FAILURE != 0 => {
+            Err(Exit::Raised(status))
+        }
+        result => result,
+    }
+}
+
+fn free(thread: &Thread<'_>, address: u64) -> Flow {
+    free_with_tag(thread, address, 0)
+}
+
+fn free_with_tag(thread: &Thread<'_>, address: u64, given: u32) -> Flow {
+    let accepts =
+        |purpose| matches!(purpose, Purpose::Driver { tag, .. } if given == 0 || given == tag);
+    let purpose = thread.kernel.pool.free(thread.kernel, address, accepts)?;
+    check_paged_irql(thread, matches!(purpose, Purpose::Driver { paged: true, .. }));
+    Ok(())
+}

@@ -1,0 +1,283 @@
+//! Processes, their exit, and the driver's own threads.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
+
+use parking_lot::{Mutex, RwLock};
+
+use super::dispatcher;
+use super::object::{Handles, KERNEL_HANDLE, Kind, Object};
+use super::{Backoff, Kernel, Sharded, Thread, shard};
+use crate::flow::{Exit, Flow, Ptr, bug_check, require};
+use crate::host::{Access, Mapping};
+use crate::routine::{Routine, routines};
+use crate::{Account, Rule, Status, wdf};
+
+pub(super) const EXPORTS: &[Routine] = routines! {
+    PsGetCurrentProcessId: HIGH => current_process_id,
+    PsGetCurrentThreadId: HIGH => current_thread_id,
+    PsGetCurrentThread: HIGH => current_thread,
+    KeGetCurrentThread: HIGH => current_thread,
+    PsSetCreateProcessNotifyRoutine: PASSIVE => set_notify_routine,
+    PsCreateSystemThread: PASSIVE => create_thread [fallible],
+    PsTerminateSystemThread: PASSIVE => terminate_thread,
+};
+
+const SYSTEM_ID: u64 = 4;
+const OBJ_KERNEL_HANDLE: u32 = 0x200;
+const ATTRIBUTES_OFFSET: u64 = 24;
+
+/// Pages whose user address is out of the driver's reach, except through an MDL.
+pub(crate) struct Region {
+    user_view: Mapping,
+    pub pages: Mapping,
+}
+
+impl Region {
+    pub fn new(length: usize) -> std::io::Result<Self> {
+        let pages = Mapping::aliasable(length)?;
+        Ok(Self { user_view: Mapping::new(length, Access::NONE)?, pages })
+    }
+
+    pub fn range(&self) -> Range<u64> {
+        self.user_view.range()
+    }
+
+    pub(super) fn map(&self, access: Access) -> Result<Mapping, Status> {
+        let length = (self.range().end - self.range().start) as usize;
+        let mapping =
+            self.pages.alias().and_then(|all| all.protect(0, length, access).map(|()| all));
+        mapping.map_err(|_| Status::INSUFFICIENT_RESOURCES)
+    }
+}
+
+pub(crate) struct Process {
+    pub id: u64,
+    pub account: Account,
+    pub handles: Handles,
+    pub regions: Mutex<Vec<Arc<Region>>>,
+    /// Threads that are in a system call and not merely waiting.
+    calls: Sharded<AtomicUsize>,
+    exiting: AtomicBool,
+    /// Held during the exit, so that a second caller returns only once it is over.
+    exit: Mutex<()>,
+}
+
+/// A system call under way, which holds up the process's exit.
+pub(crate) struct Call<'a>(&'a AtomicUsize);
+
+impl Drop for Call<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
+}
+
+impl Process {
+    fn new(id: u64, account: Account) -> Self {
+        Self {
+            id,
+            account,
+            handles: Handles::default(),
+            regions: Mutex::default(),
+            calls: Default::default(),
+            exiting: AtomicBool::new(false),
+            exit: Mutex::default(),
+        }
+    }
+
+    pub fn is_system(&self) -> bool {
+        self.id == SYSTEM_ID
+    }
+
+    pub fn begin_call(&self) -> Result<Call<'_>, Status> {
+        let call = Call(&self.calls[shard()]);
+        call.0.fetch_add(1, SeqCst);
+        if self.exiting.load(SeqCst) { Err(Status::PROCESS_IS_TERMINATING) } else { Ok(call) }
+    }
+
+    pub(super) fn region_with(&self, address: u64, length: usize) -> Option<Arc<Region>> {
+        let end = address.checked_add(length as u64)?;
+        let holds =
+            |region: &&Arc<Region>| region.range().contains(&address) && end <= region.range().end;
+        self.regions.lock().iter().find(holds).cloned()
+    }
+}
+
+pub(crate) struct Processes {
+    pub system: Process,
+    running: Mutex<BTreeMap<u64, Arc<Process>>>,
+    count: AtomicU64,
+    /// Read-locked around each call, because removing a routine waits for its calls.
+    notify_routines: RwLock<Vec<u64>>,
+    /// The driver's threads that it has not waited for, with their start routines.
+    unjoined: Mutex<BTreeMap<u64, (Arc<Object>, u64)>>,
+}
+
+impl Default for Processes {
+    fn default() -> Self {
+        Self {
+            system: Process::new(SYSTEM_ID, Account::Administrator),
+            running: Mutex::default(),
+            count: AtomicU64::new(0),
+            notify_routines: RwLock::default(),
+            unjoined: Mutex::default(),
+        }
+    }
+}
+
+impl Processes {
+    pub fn create(&self, account: Account) -> Arc<Process> {
+        let process = Arc::new(Process::new(1000 + 4 * self.count.fetch_add(1, SeqCst), account));
+        self.running.lock().insert(process.id, Arc::clone(&process));
+        process
+    }
+
+    pub fn running(&self) -> Vec<Arc<Process>> {
+        self.running.lock().values().cloned().collect()
+    }
+
+    /// Whether `address` lies in [`UserMemory`](crate::UserMemory) of any process.
+    pub(super) fn own_memory(&self, address: u64) -> bool {
+        self.running().iter().any(|process| process.region_with(address, 1).is_some())
+    }
+
+    pub fn notify(&self, thread: &Thread<'_>, id: u64, created: bool) -> Flow {
+        for &routine in self.notify_routines.read().iter() {
+            thread.callback(
+                "the process notify routine",
+                routine,
+                &[SYSTEM_ID, id, created.into()],
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Ends the process that `thread` belongs to, in the order of `PspExitThread`.
+    pub fn exit(&self, thread: &Thread<'_>) -> Flow {
+        let (kernel, process) = (thread.kernel, thread.process);
+        let _exit = process.exit.lock();
+        if process.exiting.swap(true, SeqCst) {
+            return Ok(());
+        }
+        let cancel = || wdf::cancel_requests(thread, |request| request.process == process.id);
+        let mut backoff = Backoff::default();
+        while process.calls.iter().any(|calls| calls.load(SeqCst) > 0) {
+            cancel()?;
+            backoff.pause(kernel, "the threads of an exiting process to leave the driver")?;
+        }
+        self.notify(thread, process.id, false)?;
+        cancel()?.iter().try_for_each(|request| wdf::await_cancelled(kernel, request))?;
+        for handle in process.handles.values() {
+            process.handles.close(thread, handle)?;
+        }
+        self.running.lock().remove(&process.id);
+        match kernel.locked_pages.of_process(process.id) {
+            0 => kernel.settle(),
+            pages => {
+                bug_check!(LockedPages, "bug check 0x76: a process exits with {pages} pages locked")
+            }
+        }
+    }
+
+    pub(super) fn note_joined(&self, thread: &Thread<'_>, body: u64) -> Flow {
+        let joined = self.unjoined.lock().remove(&body);
+        joined.map_or(Ok(()), |(object, _)| object.release(thread))
+    }
+
+    /// A thread that nobody waited for counts as alive: only luck could have ended it in time.
+    pub(super) fn leaks(&self, kernel: &Kernel) -> Vec<String> {
+        let (threads, routines) = (self.unjoined.lock(), self.notify_routines.read());
+        let threads =
+            threads.values().map(|&(_, start)| ("a thread that was not waited for", start));
+        threads
+            .chain(routines.iter().map(|&routine| ("a process notify routine", routine)))
+            .map(|(what, address)| format!("{what}: {}", kernel.describe(address)))
+            .collect()
+    }
+}
+
+fn current_process_id(thread: &Thread<'_>) -> Flow<u64> {
+    Ok(thread.process.id)
+}
+
+fn current_thread_id(thread: &Thread<'_>) -> Flow<u64> {
+    Ok(u64::from(thread.id().0) * 4)
+}
+
+/// Threads that the driver did not create have an address that serves only for comparing.
+fn current_thread(thread: &Thread<'_>) -> Flow<u64> {
+    Ok(thread.object.get().unwrap_or(0xFFFF_9000_0000_0000 | u64::from(thread.id().0) << 12))
+}
+
+fn set_notify_routine(thread: &Thread<'_>, routine: u64, remove: bool) -> Flow<Status> {
+    let kernel = thread.kernel;
+    let Some(mut routines) =
+        kernel.processes.notify_routines.try_write_for(kernel.config.hang_limit)
+    else {
+        bug_check!(Hang, "a process notify routine does not return")
+    };
+    match (routines.iter().position(|&known| known == routine), remove) {
+        (Some(index), true) => _ = routines.remove(index),
+        (None, true) => return Ok(Status::PROCEDURE_NOT_FOUND),
+        (Some(_), false) => return Ok(Status::INVALID_PARAMETER),
+        (None, false) => {
+            // The machine-wide table may be full.
+            require(
+                !kernel.faults.strikes("PsSetCreateProcessNotifyRoutine"),
+                Status::INVALID_PARAMETER,
+            )?;
+            routines.push(routine);
+        }
+    }
+    Ok(Status::SUCCESS)
+}
+
+#[expect(clippy::too_many_arguments, reason = "the routine has seven")]
+fn create_thread(
+    thread: &Thread<'_>,
+    result: Ptr<u64>,
+    _access: u32,
+    attributes: Ptr,
+    process: u64,
+    client_id: u64,
+    start: u64,
+    context: u64,
+) -> Flow<Status> {
+    if process != 0 || client_id != 0 {
+        bug_check!(Parameter, "a driver must pass NULL for ProcessHandle and ClientId")
+    }
+    let flags =
+        if attributes.is_null() { 0 } else { attributes.field(ATTRIBUTES_OFFSET).read()? };
+    if flags & OBJ_KERNEL_HANDLE == 0u32 && !thread.process.is_system() {
+        thread.report(Rule::KernelObject, "the thread's handle lands in a user's process");
+    }
+    let kernel = thread.kernel;
+    let object = kernel.objects.create(kernel, Kind::Thread)?;
+    dispatcher::initialize(Ptr::at(object.body), dispatcher::Kind::Thread, 0, false)?;
+    result.write(kernel.processes.system.handles.insert(&object, KERNEL_HANDLE))?;
+    object.retain();
+    kernel.processes.unjoined.lock().insert(object.body, (Arc::clone(&object), start));
+    kernel.spawn("driver", move |thread| {
+        thread.object.set(Some(object.body));
+        match thread.callback("a system thread", start, &[context]) {
+            // While the machine runs, only `PsTerminateSystemThread` abandons the driver's frames.
+            Ok(_) | Err(Exit::Halted) => thread.kernel.check_running()?,
+            Err(exit) => return Err(exit),
+        }
+        dispatcher::signal(thread.kernel, Ptr::at(object.body), dispatcher::Kind::Thread)?;
+        object.release(thread)
+    });
+    Ok(Status::SUCCESS)
+}
+
+fn terminate_thread(thread: &Thread<'_>) -> Flow {
+    if thread.object.get().is_none() {
+        bug_check!(Parameter, "the driver did not create this thread")
+    }
+    if !thread.held().borrow().is_empty() || thread.critical_regions.get() > 0 {
+        bug_check!(Lock, "the thread ends holding a lock, or in a critical region")
+    }
+    Err(Exit::Halted)
+}

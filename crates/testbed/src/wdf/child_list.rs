@@ -1,0 +1,222 @@
+//! The default child list of a bus driver.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use zerocopy::FromBytes;
+
+use super::device::PnpCapabilities;
+use super::init::{self, ChildInit, Role};
+use super::object::{Body, Object, look_up};
+use crate::flow::{Flow, Ptr, bug_check, require};
+use crate::nt::{Kernel, Thread};
+use crate::routine::{Routine, routines};
+use crate::{Child, Status};
+
+pub(super) const FUNCTIONS: &[Routine] = routines! {
+    WdfFdoGetDefaultChildList: DISPATCH => default_list,
+    WdfChildListBeginScan: DISPATCH => begin_scan,
+    WdfChildListEndScan: DISPATCH => end_scan,
+    WdfChildListAddOrUpdateChildDescriptionAsPresent: DISPATCH => mark_present [fallible],
+};
+
+/// `WDF_CHILD_LIST_CONFIG`.
+#[derive(Clone, Copy, FromBytes)]
+#[repr(C)]
+pub(super) struct ListConfig {
+    _size: u32,
+    description_size: u32,
+    address_size: u32,
+    create_device: u64,
+    other_callbacks: [u64; 9],
+}
+
+impl Ptr<ListConfig> {
+    pub(super) fn validated(self) -> Flow<ListConfig> {
+        let config = self.sized()?;
+        require(
+            config.description_size != 0 && config.create_device != 0,
+            Status::INVALID_PARAMETER,
+        )?;
+        if config.address_size != 0 || config.other_callbacks != [0; 9] {
+            bug_check!(
+                Unmodelled,
+                "the testbed models only flat descriptions and EvtChildListCreateDevice"
+            )
+        }
+        Ok(config)
+    }
+}
+
+struct Entry {
+    /// The framework's copy of the identification description.
+    description: u64,
+    /// Reported since the scan began.
+    seen: bool,
+    missing: bool,
+    device: Option<Arc<Object>>,
+}
+
+#[derive(Default)]
+struct State {
+    entries: Vec<Entry>,
+    scans: usize,
+}
+
+pub(super) struct ChildList {
+    config: ListConfig,
+    state: Mutex<State>,
+}
+
+impl ChildList {
+    pub fn new(config: ListConfig) -> Self {
+        Self { config, state: Mutex::default() }
+    }
+
+    pub fn free_descriptions(&self, kernel: &Kernel) -> Flow {
+        let entries = std::mem::take(&mut self.state.lock().entries);
+        entries.iter().try_for_each(|entry| kernel.pool.free_system(kernel, entry.description))
+    }
+
+    fn remove(&self, thread: &Thread<'_>, doomed: impl Fn(&Entry) -> bool) -> Flow {
+        let entries: Vec<_> =
+            self.state.lock().entries.extract_if(.., |entry| doomed(entry)).collect();
+        entries.into_iter().try_for_each(|entry| {
+            entry.device.map_or(Ok(()), |device| device.delete(thread))?;
+            thread.kernel.pool.free_system(thread.kernel, entry.description)
+        })
+    }
+
+    fn create_device(&self, thread: &Thread<'_>, handle: u64, description: u64) -> Flow {
+        let (status, device) =
+            init::lend(thread.kernel, Role::Child(ChildInit::default()), |init| {
+                let callback = self.config.create_device;
+                thread.optional_callback(
+                    "EvtChildListCreateDevice",
+                    callback,
+                    &[handle, description, init],
+                )
+            })?;
+        match status {
+            Status::RETRY => bug_check!(Unmodelled, "the testbed does not retry a child"),
+            _ if status.is_success() && device.is_none() => {
+                bug_check!(Parameter, "EvtChildListCreateDevice succeeded without a device")
+            }
+            _ => {}
+        }
+        let mut state = self.state.lock();
+        if let Some(entry) = state.entries.iter_mut().find(|entry| entry.description == description)
+        {
+            entry.device = device;
+            entry.missing |= !status.is_success();
+        }
+        Ok(())
+    }
+}
+
+impl Object {
+    fn child_list(&self) -> Flow<&ChildList> {
+        match &self.body {
+            Body::ChildList(list) => Ok(list),
+            _ => self.wrong_type("WDFCHILDLIST"),
+        }
+    }
+}
+
+fn list_of(parent: &Object) -> Flow<Option<Arc<Object>>> {
+    Ok(parent.device()?.state.lock().child_list.clone())
+}
+
+/// Answers a query for bus relations: missing children go, and new ones get their devices.
+/// While a scan is open nothing changes, and its end brings another query.
+pub(crate) fn enumerate(thread: &Thread<'_>, parent: &Object) -> Flow {
+    let Some(object) = list_of(parent)? else { return Ok(()) };
+    let list = object.child_list()?;
+    loop {
+        list.remove(thread, |entry| entry.missing)?;
+        let state = list.state.lock();
+        let new = state.entries.iter().find(|entry| entry.device.is_none() && state.scans == 0);
+        let Some(description) = new.map(|entry| entry.description) else { return Ok(()) };
+        drop(state);
+        list.create_device(thread, object.handle, description)?;
+    }
+}
+
+pub(super) fn remove_children(thread: &Thread<'_>, parent: &Object) -> Flow {
+    list_of(parent)?.map_or(Ok(()), |list| list.child_list()?.remove(thread, |_| true))
+}
+
+/// The children as the PnP manager sees them.
+pub(crate) fn children(parent: &Object) -> Flow<Vec<Child>> {
+    let Some(list) = list_of(parent)? else { return Ok(Vec::new()) };
+    let bus_number = parent.device()?.state.lock().bus.map(|bus| bus.number);
+    let state = list.child_list()?.state.lock();
+    let describe = |object: &Arc<Object>| {
+        let device = object.device()?;
+        let Role::Child(init) = &device.init.role else { return object.wrong_type("child") };
+        let capabilities = device.state.lock().capabilities;
+        Ok(Child {
+            serial: object.handle,
+            unique_id: capabilities.has(PnpCapabilities::UNIQUE_ID),
+            silent_install: capabilities.has(PnpCapabilities::SILENT_INSTALL),
+            removable: capabilities.has(PnpCapabilities::REMOVABLE),
+            bus_number,
+            ..init.identity()
+        })
+    };
+    state.entries.iter().filter_map(|entry| entry.device.as_ref()).map(describe).collect()
+}
+
+fn default_list(thread: &Thread<'_>, device: u64) -> Flow<u64> {
+    Ok(list_of(look_up(thread, device)?.as_ref())?.map_or(0, |list| list.handle))
+}
+
+fn begin_scan(thread: &Thread<'_>, handle: u64) -> Flow {
+    let object = look_up(thread, handle)?;
+    let mut state = object.child_list()?.state.lock();
+    state.scans += 1;
+    state.entries.iter_mut().for_each(|entry| entry.seen = false);
+    Ok(())
+}
+
+fn end_scan(thread: &Thread<'_>, handle: u64) -> Flow {
+    let object = look_up(thread, handle)?;
+    let mut state = object.child_list()?.state.lock();
+    let Some(scans) = state.scans.checked_sub(1) else { bug_check!(Parameter, "no scan is open") };
+    state.scans = scans;
+    if scans == 0 {
+        state.entries.iter_mut().for_each(|entry| entry.missing |= !entry.seen);
+        crate::pnp::invalidate_relations(thread.kernel);
+    }
+    Ok(())
+}
+
+/// Descriptions are compared byte for byte, padding included.
+fn mark_present(
+    thread: &Thread<'_>,
+    handle: u64,
+    description: Ptr<u32>,
+    address: u64,
+) -> Flow<Status> {
+    let object = look_up(thread, handle)?;
+    let list = object.child_list()?;
+    require(
+        address == 0 && description.read()? == list.config.description_size,
+        Status::INVALID_DEVICE_REQUEST,
+    )?;
+    let bytes = description.read_bytes(list.config.description_size as usize)?;
+    let mut state = list.state.lock();
+    for entry in state.entries.iter_mut().filter(|entry| !entry.missing) {
+        if Ptr::<u8>::at(entry.description).read_bytes(bytes.len())? == bytes {
+            entry.seen = true;
+            return Ok(Status::OBJECT_NAME_EXISTS);
+        }
+    }
+    let description = thread.kernel.pool.allocate_system(bytes.len())?;
+    Ptr::<u8>::at(description).write_bytes(&bytes)?;
+    state.entries.push(Entry { description, seen: true, missing: false, device: None });
+    if state.scans == 0 {
+        crate::pnp::invalidate_relations(thread.kernel);
+    }
+    Ok(Status::SUCCESS)
+}
