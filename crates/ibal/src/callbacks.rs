@@ -1,0 +1,162 @@
+//! The driver's callback queues: a thread reads each, and hands every record to the object that it names.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use iba::verbs::AsyncEvent;
+use ibal_abi::request::{GetMiscCbInfo, GetMiscCbInfoOut, MiscRecordType};
+use ibal_abi::{Request, ntstatus, raw};
+
+use crate::session::{File, Session};
+use crate::{Error, Result, lock};
+
+/// How many unread events an object keeps. Beyond that the oldest goes.
+const MAX_UNREAD_EVENTS: usize = 1024;
+
+type Handler<Record> = Arc<dyn Fn(&Record) + Send + Sync>;
+
+struct Table<Record> {
+    handlers: HashMap<u64, Handler<Record>>,
+    stopped: bool,
+}
+
+/// The reader of one callback queue.
+pub struct Callbacks<R: Request> {
+    file: Arc<File>,
+    table: Arc<Mutex<Table<R::Output>>>,
+    thread: Option<JoinHandle<Result<()>>>,
+}
+
+impl<R: Request<Input = ()> + 'static> Callbacks<R> {
+    /// Reads records from `file`. `context_of` says whom a record is for.
+    pub fn start(file: File, context_of: fn(&R::Output) -> Option<u64>) -> Result<Self> {
+        let file = Arc::new(file);
+        let table = Arc::new(Mutex::new(Table { handlers: HashMap::new(), stopped: false }));
+        let (thread_file, thread_table) = (file.clone(), table.clone());
+        let thread = thread::Builder::new()
+            .name("ibal callbacks".into())
+            .spawn(move || Self::deliver(&thread_file, &thread_table, context_of))
+            .map_err(Error::Thread)?;
+        Ok(Self { file, table, thread: Some(thread) })
+    }
+
+    fn deliver(
+        file: &File,
+        table: &Mutex<Table<R::Output>>,
+        context_of: fn(&R::Output) -> Option<u64>,
+    ) -> Result<()> {
+        // Sending under the lock means that `drop` either stops a request or finds it to cancel.
+        let ask = || match lock(table) {
+            table if table.stopped => Ok(None),
+            _table => file.start::<R>(&()).map(Some),
+        };
+        let mut next = ask()?;
+        while let Some(mut pending) = next {
+            let record = match pending.wait(Duration::MAX) {
+                // After an overrun the driver has dropped some records, and goes on with newer ones.
+                Err(Error::Request { ntstatus: ntstatus::DATA_OVERRUN, .. }) => None,
+                other => other?,
+            };
+            // Destroying a record's object waits for the next request, and a handler may destroy it.
+            next = ask()?;
+            let context = record.as_ref().and_then(context_of);
+            let handler = context.and_then(|context| lock(table).handlers.get(&context).cloned());
+            if let Some((handler, record)) = handler.zip(record) {
+                handler(&record);
+            }
+        }
+        Ok(())
+    }
+
+    /// Calls `handler` with each record that carries the new route's context.
+    pub fn route(&self, handler: impl Fn(&R::Output) + Send + Sync + 'static) -> Route<R> {
+        static NEXT_CONTEXT: AtomicU64 = AtomicU64::new(1);
+        self.route_as(NEXT_CONTEXT.fetch_add(1, Ordering::Relaxed), handler)
+    }
+
+    /// Like [`Self::route`], with the context of the same object's route on the other queue.
+    pub fn route_as(
+        &self,
+        context: u64,
+        handler: impl Fn(&R::Output) + Send + Sync + 'static,
+    ) -> Route<R> {
+        lock(&self.table).handlers.insert(context, Arc::new(handler));
+        Route { table: self.table.clone(), context }
+    }
+}
+
+impl<R: Request> Drop for Callbacks<R> {
+    fn drop(&mut self) {
+        lock(&self.table).stopped = true;
+        self.file.cancel();
+        // A handler may hold the last object of its instance, and a thread cannot wait for itself.
+        if let Some(thread) =
+            self.thread.take().filter(|thread| thread.thread().id() != thread::current().id())
+        {
+            // It ends with the cancelled request's error, or with a handler's panic that is already reported.
+            let _ = thread.join();
+        }
+    }
+}
+
+/// A handler's place in the table, until this is dropped.
+pub struct Route<R: Request> {
+    table: Arc<Mutex<Table<R::Output>>>,
+    /// What the driver is given to put in its records.
+    pub context: u64,
+}
+
+impl<R: Request> Drop for Route<R> {
+    fn drop(&mut self) {
+        // The handler may own other routes, so it is dropped outside the lock.
+        let handler = lock(&self.table).handlers.remove(&self.context);
+        drop(handler);
+    }
+}
+
+/// Whom a record of the miscellaneous queue is for.
+pub fn misc_context(record: &GetMiscCbInfoOut) -> Option<u64> {
+    use MiscRecordType::{CaError, CqError, QpError, SrqError};
+    match MiscRecordType::from_raw(record.rec_type)? {
+        CaError | CqError | QpError | SrqError => {
+            Some(record.record::<raw::AsyncEventRec>().context)
+        }
+        _ => None,
+    }
+}
+
+/// The asynchronous events of one object.
+pub struct Events {
+    unread: Arc<(Mutex<VecDeque<AsyncEvent>>, Condvar)>,
+    route: Route<GetMiscCbInfo>,
+}
+
+impl Events {
+    pub fn new(session: &Session) -> Self {
+        let unread = Arc::new((Mutex::new(VecDeque::new()), Condvar::new()));
+        let shared = unread.clone();
+        let route = session.misc.route(move |record| {
+            let mut events = lock(&shared.0);
+            if events.len() == MAX_UNREAD_EVENTS {
+                events.pop_front();
+            }
+            events.push_back(AsyncEvent::from(&record.record::<raw::AsyncEventRec>()));
+            shared.1.notify_one();
+        });
+        Self { unread, route }
+    }
+
+    /// The context to create the object with.
+    pub fn context(&self) -> u64 {
+        self.route.context
+    }
+
+    pub fn next(&self, timeout: Duration) -> Option<AsyncEvent> {
+        let (events, arrived) = &*self.unread;
+        let waited = arrived.wait_timeout_while(lock(events), timeout, |events| events.is_empty());
+        waited.unwrap_or_else(PoisonError::into_inner).0.pop_front()
+    }
+}

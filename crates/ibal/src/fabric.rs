@@ -1,0 +1,101 @@
+//! The software adapter's cables, faults and packet capture. Real adapters answer `Unsupported`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use iba::Guid;
+use iba::verbs::{CaptureHeader, Faults};
+use ibal_abi::diagnostics::{
+    ReadCapture, ReadCaptureOut, SetFaults, SetFaultsIn, SetLink, SetLinkIn, StartCapture,
+    StartCaptureIn, StopCapture,
+};
+use ibal_abi::{HasStatus, Request};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::object::Object;
+use crate::session::failed;
+use crate::{Adapter, Error, Instance, Result};
+
+const READ_SIZE: usize = 256 * 1024;
+
+impl Instance {
+    /// Plugs or unplugs the cable of a port.
+    pub fn set_link(&self, port: Guid, up: bool) -> Result<()> {
+        let input = SetLinkIn { port_guid: port.get().into(), up: up.into(), ..Default::default() };
+        self.session.main.verb::<SetLink>(&input).map(drop)
+    }
+}
+
+impl Adapter {
+    /// Replaces the faults that the switch injects, for every adapter on it, until they are replaced again.
+    pub fn set_faults(&self, faults: Faults) -> Result<()> {
+        let Faults { seed, loss, duplication, reordering } = faults;
+        let ca_guid = self.guid().get().into();
+        let input =
+            SetFaultsIn { ca_guid, seed, loss, duplication, reordering, ..Default::default() };
+        self.object.file().verb::<SetFaults>(&input).map(drop)
+    }
+
+    /// Records the packets that cross the switch until the result is dropped. There can be one capture at a time.
+    pub fn capture(&self) -> Result<Capture> {
+        let handle = self
+            .object
+            .file()
+            .verb::<StartCapture>(&StartCaptureIn { h_ca: self.object.handle })?
+            .h_capture;
+        Ok(Capture {
+            object: self.object.child::<StopCapture>(handle, Vec::new()),
+            buffer: vec![0; READ_SIZE],
+            lost: 0,
+        })
+    }
+}
+
+/// A running packet capture.
+pub struct Capture {
+    object: Arc<Object>,
+    buffer: Vec<u8>,
+    lost: u64,
+}
+
+/// A packet that crossed the switch.
+#[derive(Clone, Copy, Debug)]
+pub struct CapturedPacket<'a> {
+    /// The time since the capture began.
+    pub time: Duration,
+    /// How many packets just before this one found the driver's buffer full.
+    pub lost: u32,
+    /// The packet, from its local route header to its last CRC.
+    pub bytes: &'a [u8],
+}
+
+impl Capture {
+    /// Takes the oldest packets, without waiting. There are none only if the driver holds none.
+    pub fn read(&mut self) -> Result<Vec<CapturedPacket<'_>>> {
+        let malformed = || Error::BadAnswer(ReadCapture::NAME);
+        self.object.file().bytes::<ReadCapture>(self.object.handle.as_bytes(), &mut self.buffer)?;
+        let (head, rest) =
+            ReadCaptureOut::read_from_prefix(&self.buffer).map_err(|_| malformed())?;
+        head.status().map_err(failed::<ReadCapture>)?;
+        self.lost = head.lost;
+
+        let mut rest = rest.get(..head.length as usize).ok_or_else(malformed)?;
+        let mut packets = Vec::new();
+        while let Ok((header, after)) = CaptureHeader::read_from_prefix(rest) {
+            let bytes;
+            (bytes, rest) =
+                after.split_at_checked(header.length.get().into()).ok_or_else(malformed)?;
+            packets.push(CapturedPacket {
+                time: Duration::from_nanos(header.time.get()),
+                lost: header.lost.get(),
+                bytes,
+            });
+        }
+        Ok(packets)
+    }
+
+    /// How many packets had found the driver's buffer full by the last [`Self::read`].
+    pub fn lost(&self) -> u64 {
+        self.lost
+    }
+}

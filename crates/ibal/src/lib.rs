@@ -1,0 +1,66 @@
+//! Safe InfiniBand verbs over `ibbus.sys`.
+//!
+//! On Windows the library talks to the installed driver. Elsewhere it loads the same binary, named by
+//! `$IBBUS_SYS`, into a model of the kernel inside the calling process.
+//!
+//! ```no_run
+//! let instance = ibal::Instance::open()?;
+//! for guid in instance.adapters()? {
+//!     for port in instance.open_adapter(guid)?.query()?.ports {
+//!         println!("{} is {} with LID {}", port.attr.guid, port.attr.link_state, port.attr.lid);
+//!     }
+//! }
+//! # Ok::<(), ibal::Error>(())
+//! ```
+//!
+//! # Lifetimes
+//!
+//! Every object is destroyed when it is dropped, and keeps alive what it was made from or uses, so they can
+//! be dropped in any order. [`Adapter::close`] and the `destroy` methods end an object at once instead,
+//! together with everything that depends on it. Calls on those dependants then fail.
+//!
+//! All objects can be shared between threads.
+
+#![warn(missing_docs)]
+
+mod adapter;
+mod buffer;
+mod callbacks;
+mod connect;
+mod cq;
+pub mod diagnostics;
+mod domain;
+mod error;
+mod fabric;
+mod instance;
+mod memory;
+mod object;
+mod os;
+mod pnp;
+mod qp;
+mod session;
+mod srq;
+mod work;
+
+pub use adapter::{Adapter, Attributes, PortInfo};
+pub use buffer::Buffer;
+pub use connect::{Connection, Endpoint};
+pub use cq::CompletionQueue;
+pub use domain::{AddressVector, ProtectionDomain};
+pub use error::{Error, Result};
+pub use fabric::{Capture, CapturedPacket};
+pub use iba::verbs::*;
+pub use iba::{Gid, Guid, PortNumber, mad};
+pub use instance::{Instance, Partition};
+pub use memory::{MemoryRegion, MemoryWindow, RegionChange};
+pub use pnp::{PnpNotice, PnpWatch};
+pub use qp::{MulticastAttachment, QpBuilder, QueuePair};
+pub use srq::SharedReceiveQueue;
+#[cfg(not(windows))]
+pub use testbed;
+pub use work::{Payload, Receive, Work};
+
+/// Locks a mutex whose data is whole between any two statements, so that a panic cannot spoil it.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,135 @@
+//! The system calls, as the testbed plays them.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use ibal_abi::DEVICE_PATH;
+use testbed::{Account, Config, Handle, Machine, Mode, Status};
+
+use crate::{Error, lock};
+
+/// Waits longer than this have no limit, so that adding them to the time cannot overflow.
+const FOREVER: Duration = Duration::from_secs(1 << 32);
+
+fn checked<T>(status: Status, value: T) -> Result<T, i32> {
+    if status.is_success() { Ok(value) } else { Err(status.0) }
+}
+
+/// The process that calls the driver.
+#[derive(Clone)]
+pub struct Process {
+    inner: testbed::Process,
+    /// The machine that the library booted, which runs as long as anything uses it.
+    _machine: Option<Arc<Machine>>,
+}
+
+impl From<testbed::Process> for Process {
+    fn from(inner: testbed::Process) -> Self {
+        Self { inner, _machine: None }
+    }
+}
+
+impl Process {
+    /// A process on the one machine that runs `$IBBUS_SYS`, which is booted if it is not running.
+    pub fn current() -> Result<Self, Error> {
+        static RUNNING: Mutex<Weak<Machine>> = Mutex::new(Weak::new());
+        let mut running = lock(&RUNNING);
+        let machine = match running.upgrade() {
+            Some(machine) => machine,
+            None => {
+                let path = PathBuf::from(std::env::var_os("IBBUS_SYS").ok_or(Error::NoDriverFile)?);
+                let config = Config::new(&path).echo(true);
+                Arc::new(Machine::boot(&config).map_err(|cause| Error::Boot(path, cause))?)
+            }
+        };
+        *running = Arc::downgrade(&machine);
+        Ok(Self { inner: machine.spawn(Account::Administrator), _machine: Some(machine) })
+    }
+
+    pub fn open_device(&self) -> Result<File, i32> {
+        let handle = self.inner.open(DEVICE_PATH, Mode::Overlapped).map_err(|status| status.0)?;
+        Ok(File(Owned { process: self.clone(), handle }))
+    }
+
+    pub fn create_event(&self) -> Result<Event, i32> {
+        Ok(Event(Owned { process: self.clone(), handle: self.inner.create_event(false) }))
+    }
+}
+
+struct Owned {
+    process: Process,
+    handle: Handle,
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // This fails only after the process has exited, which closed the handle.
+        let _ = self.process.inner.close(self.handle);
+    }
+}
+
+/// The device, open for overlapped requests.
+pub struct File(Owned);
+
+impl File {
+    pub fn handle(&self) -> u64 {
+        self.0.handle.0
+    }
+
+    /// Sends a request, waits for it, and gives the size of its output.
+    pub fn ioctl(&self, code: u32, input: &[u8], output: &mut [u8]) -> Result<usize, i32> {
+        let done = self.0.process.inner.ioctl(self.0.handle, code, input, output);
+        checked(done.status, done.returned)
+    }
+
+    /// Sends a request, and returns once the driver has seen it.
+    pub fn start(&self, code: u32, input: &[u8], output_size: usize) -> Result<Pending, i32> {
+        Ok(Pending(self.0.process.inner.start_ioctl(self.0.handle, code, input, output_size)))
+    }
+
+    /// Cancels every request that is waiting on this file.
+    pub fn cancel(&self) {
+        // There may be none.
+        let _ = self.0.process.inner.cancel_io(self.0.handle);
+    }
+}
+
+/// A request that may still be waiting. Dropping it cancels it.
+pub struct Pending(testbed::Pending);
+
+impl Pending {
+    /// The output, or `None` if the time ran out.
+    pub fn wait(&mut self, timeout: Duration) -> Result<Option<Vec<u8>>, i32> {
+        self.0
+            .wait_timeout(timeout.min(FOREVER))
+            .map(|done| checked(done.status, done.output))
+            .transpose()
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        if !self.0.is_done() {
+            self.0.cancel();
+        }
+    }
+}
+
+/// An event that resets when a wait for it ends.
+pub struct Event(Owned);
+
+impl Event {
+    pub fn handle(&self) -> u64 {
+        self.0.handle.0
+    }
+
+    /// Whether the event was set in time.
+    pub fn wait(&self, timeout: Duration) -> Result<bool, i32> {
+        self.0
+            .process
+            .inner
+            .wait_event(self.0.handle, Some(timeout.min(FOREVER)))
+            .map_err(|status| status.0)
+    }
+}

@@ -1,0 +1,189 @@
+//! Queue pairs.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use iba::Gid;
+use iba::verbs::{AsyncEvent, QpAttr, QpCreate, QpModify, QpType};
+use ibal_abi::raw;
+use ibal_abi::request::{
+    self, AttachMcast, CreateQp, DestroyQp, DetachMcast, ModifyQp, PostRecv, QueryQp,
+};
+
+use crate::callbacks::Events;
+use crate::object::{Dependency, Object};
+use crate::session::failed;
+use crate::work::{post_receives, post_sends};
+use crate::{
+    CompletionQueue, Error, Payload, ProtectionDomain, Receive, Result, SharedReceiveQueue, Work,
+};
+
+/// The choices for a new queue pair, from [`ProtectionDomain::qp`].
+#[derive(Clone, Copy)]
+#[must_use = "no queue pair exists until `create` is called"]
+pub struct QpBuilder<'a> {
+    pd: &'a ProtectionDomain,
+    send_cq: &'a CompletionQueue,
+    recv_cq: &'a CompletionQueue,
+    srq: Option<&'a SharedReceiveQueue>,
+    create: QpCreate,
+}
+
+impl ProtectionDomain {
+    /// Describes a queue pair whose requests complete on `cq`.
+    ///
+    /// Unless told otherwise it holds 128 sends and 128 receives of up to 4 segments, and 64 inline bytes.
+    pub fn qp<'a>(&'a self, qp_type: QpType, cq: &'a CompletionQueue) -> QpBuilder<'a> {
+        let create = QpCreate {
+            qp_type,
+            sq_max_inline: 64,
+            sq_depth: 128,
+            rq_depth: 128,
+            sq_sge: 4,
+            rq_sge: 4,
+            sq_signaled: false,
+        };
+        QpBuilder { pd: self, send_cq: cq, recv_cq: cq, srq: None, create }
+    }
+}
+
+impl<'a> QpBuilder<'a> {
+    /// Completes receives on a queue of their own.
+    pub fn recv_cq(self, recv_cq: &'a CompletionQueue) -> Self {
+        Self { recv_cq, ..self }
+    }
+
+    /// Takes receives from a shared queue.
+    pub fn srq(self, srq: &'a SharedReceiveQueue) -> Self {
+        Self { srq: Some(srq), ..self }
+    }
+
+    /// How many sends and receives can be outstanding.
+    pub fn depth(self, sq_depth: u32, rq_depth: u32) -> Self {
+        Self { create: QpCreate { sq_depth, rq_depth, ..self.create }, ..self }
+    }
+
+    /// How many segments a send and a receive can have.
+    pub fn segments(self, sq_sge: u32, rq_sge: u32) -> Self {
+        Self { create: QpCreate { sq_sge, rq_sge, ..self.create }, ..self }
+    }
+
+    /// How many bytes a [`Payload::Inline`] can have.
+    pub fn inline(self, sq_max_inline: u32) -> Self {
+        Self { create: QpCreate { sq_max_inline, ..self.create }, ..self }
+    }
+
+    /// Makes every send give a completion, even an [unsignaled](Work::unsignaled) one.
+    pub fn signal_all(self) -> Self {
+        Self { create: QpCreate { sq_signaled: true, ..self.create }, ..self }
+    }
+
+    /// Makes the queue pair, in the RESET state.
+    pub fn create(self) -> Result<QueuePair> {
+        let pd = &self.pd.object;
+        let events = Events::new(&pd.session);
+        let qp_create = raw::QpCreate {
+            h_sq_cq: pd.handle_of(&self.send_cq.object)?,
+            h_rq_cq: pd.handle_of(&self.recv_cq.object)?,
+            h_srq: self.srq.map_or(Ok(0), |srq| pd.handle_of(&srq.object))?,
+            ..(&self.create).into()
+        };
+        let context = events.context();
+        let input = request::CreateQpIn {
+            h_pd: pd.handle,
+            qp_create,
+            context,
+            ev_notify: 1,
+            ..Default::default()
+        };
+        let output = pd.file().verb::<CreateQp>(&input)?;
+        let queues = [&self.send_cq.object, &self.recv_cq.object]
+            .into_iter()
+            .chain(self.srq.map(|srq| &srq.object));
+        let uses = queues.map(|queue| queue.clone() as Dependency).collect();
+        Ok(QueuePair {
+            object: pd.child::<DestroyQp>(output.h_qp, uses),
+            number: output.attr.num.get(),
+            events,
+        })
+    }
+}
+
+/// A send queue and a receive queue: one end of a connection, or a datagram socket.
+pub struct QueuePair {
+    pub(crate) object: Arc<Object>,
+    number: u32,
+    events: Events,
+}
+
+impl QueuePair {
+    /// The number by which peers address it.
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// The present attributes.
+    pub fn query(&self) -> Result<QpAttr> {
+        let input = request::QueryQpIn { h_qp: self.object.handle, ..Default::default() };
+        QpAttr::try_from(&self.object.file().verb::<QueryQp>(&input)?.attr)
+            .map_err(failed::<QueryQp>)
+    }
+
+    /// Makes one state transition. [`Self::connect`] and [`Self::activate`] make the usual three.
+    pub fn modify(&self, change: &QpModify) -> Result<()> {
+        let modify_attr = raw::QpMod::from(change);
+        if matches!(change, QpModify::Rtr(_))
+            && QpModify::try_from(&modify_attr).is_ok_and(|sent| sent != *change)
+        {
+            return Err(Error::InvalidArgument(
+                "the only options of a move to RTR are the alternate path, P_Key, Q_Key, access and depths",
+            ));
+        }
+        let input =
+            request::ModifyQpIn { h_qp: self.object.handle, modify_attr, ..Default::default() };
+        self.object.file().verb::<ModifyQp>(&input).map(drop)
+    }
+
+    /// Posts a request to the send queue.
+    pub fn post(&self, work: Work<'_>) -> Result<()> {
+        self.post_all(&[work])
+    }
+
+    /// Posts requests to the send queue with one call to the driver. [`Error::Post`] says how far it got.
+    pub fn post_all(&self, list: &[Work<'_>]) -> Result<()> {
+        post_sends(&self.object, list)
+    }
+
+    /// Posts a receive.
+    pub fn post_recv<'a>(&self, wr_id: u64, into: impl Into<Payload<'a>>) -> Result<()> {
+        self.post_recv_all(&[Receive { wr_id, into: into.into() }])
+    }
+
+    /// Posts receives with one call to the driver. [`Error::Post`] says how far it got.
+    pub fn post_recv_all(&self, list: &[Receive<'_>]) -> Result<()> {
+        post_receives::<PostRecv>(&self.object, list)
+    }
+
+    /// Receives a multicast group's datagrams until the result is dropped.
+    pub fn attach(&self, mgid: Gid, mlid: u16) -> Result<MulticastAttachment> {
+        let input = request::AttachMcastIn {
+            h_qp: self.object.handle,
+            mgid: mgid.0,
+            mlid: mlid.into(),
+            ..Default::default()
+        };
+        let handle = self.object.file().verb::<AttachMcast>(&input)?.h_attach;
+        Ok(MulticastAttachment { _object: self.object.child::<DetachMcast>(handle, Vec::new()) })
+    }
+
+    /// The next event about the queue pair, or `None` if there is none within `timeout`.
+    pub fn next_event(&self, timeout: Duration) -> Option<AsyncEvent> {
+        self.events.next(timeout)
+    }
+}
+
+/// A queue pair's place in a multicast group.
+#[must_use = "dropping it detaches the queue pair"]
+pub struct MulticastAttachment {
+    _object: Arc<Object>,
+}
