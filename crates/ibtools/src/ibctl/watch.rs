@@ -1,0 +1,88 @@
+//! `ibctl watch`.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use ibal::{PnpClass, PnpEvent, PnpNotice, PnpWatch};
+use serde_json::json;
+
+use super::{Context, FOLLOW_STEP, Follower, Limit};
+
+/// How long to wait for an event that is known to be coming.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Stop after this many changes; 0 prints only what exists
+    #[arg(long, value_name = "N")]
+    count: Option<u64>,
+    #[command(flatten)]
+    pub limit: Limit,
+}
+
+struct Watcher {
+    adapters: PnpWatch,
+    ports: PnpWatch,
+    remaining: Option<u64>,
+    is_timed: bool,
+}
+
+pub fn start(context: &mut Context<'_>, options: &Options) -> Result<Box<dyn Follower>> {
+    let mut replayed = |class| {
+        let mut watch = context.instance.watch(class)?;
+        loop {
+            let notice = watch.next(PATIENCE)?;
+            match notice.ok_or_else(|| {
+                anyhow::anyhow!("the driver did not finish describing what exists")
+            })? {
+                PnpNotice { event: PnpEvent::RegComplete, .. } => return anyhow::Ok(watch),
+                notice => print(context, &notice)?,
+            }
+        }
+    };
+    let (adapters, ports) = (replayed(PnpClass::Ca)?, replayed(PnpClass::Port)?);
+    Ok(Box::new(Watcher {
+        adapters,
+        ports,
+        remaining: options.count,
+        is_timed: options.limit.seconds.is_some(),
+    }))
+}
+
+impl Follower for Watcher {
+    fn follow(&mut self, context: &mut Context<'_>, timeout: Duration) -> Result<bool> {
+        while self.remaining != Some(0) {
+            let notice = match self.adapters.next(Duration::ZERO)? {
+                None => self.ports.next(timeout)?,
+                notice => notice,
+            };
+            let Some(notice) = notice else { return Ok(true) };
+            print(context, &notice)?;
+            self.remaining = self.remaining.map(|remaining| remaining - 1);
+        }
+        Ok(false)
+    }
+
+    /// Changes that were counted on may still be on their way when the last command ends.
+    fn finish(mut self: Box<Self>, context: &mut Context<'_>) -> Result<()> {
+        let start = Instant::now();
+        while self.follow(context, FOLLOW_STEP)? && !self.is_timed {
+            let Some(remaining) = self.remaining else { break };
+            ensure!(
+                start.elapsed() < PATIENCE,
+                "{remaining} of the changes that --count asks for did not come"
+            );
+        }
+        Ok(())
+    }
+}
+
+fn print(context: &mut Context<'_>, notice: &PnpNotice) -> Result<()> {
+    let guid = notice.guid.map(|guid| guid.to_string()).unwrap_or_default();
+    let port = notice.port().map(|port| (port.attr.number.get(), port.attr.lid));
+    let detail =
+        port.map(|(number, lid)| format!("  port {number}  lid {lid:#06x}")).unwrap_or_default();
+    let (number, lid) = port.unzip();
+    let json = json!({"event": notice.event.name(), "guid": guid, "port": number, "lid": lid});
+    context.line(format_args!("{:<20} {guid}{detail}", notice.event), json)
+}
