@@ -1,0 +1,40 @@
+//! What the end-to-end tests share. Each test boots its own copy of the driver that `$IBBUS_SYS` names.
+//!
+//! - [`Bed`] is the machine. Dropping it unloads the driver, and fails the test unless that is clean.
+//! - [`Client`] sends raw ioctls as the original `ibal.dll` does, and checks every output for leaks.
+//! - [`Node`] is a port with a domain, a queue and memory, for tests of data transfer through `ibal`.
+
+mod bed;
+mod client;
+mod node;
+
+use std::time::{Duration, Instant};
+
+pub use bed::{Bed, driver_path, on_each_adapter};
+pub use client::{Client, Objects, Waiting, leak_in};
+pub use node::{ALL_ACCESS, MEMORY_SIZE, Node, QKEY, connect, connect_with, pattern};
+
+/// How long a test waits for something that must happen. Only a failing test waits that long.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// How long a test watches for something that must not happen.
+pub const GLANCE: Duration = Duration::from_millis(30);
+
+/// Waits until `condition` holds.
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "waited in vain until {what}");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// The status of a verb that must have failed.
+#[track_caller]
+pub fn refusal<T>(result: ibal::Result<T>) -> ibal::Status {
+    match result {
+        Ok(_) => panic!("the call succeeded"),
+        Err(error) => error.status().unwrap_or_else(|| panic!("the call has no status: {error}")),
+    }
+}
