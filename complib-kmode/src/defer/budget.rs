@@ -49,7 +49,7 @@ impl Name {
 
 #[repr(C)]
 struct Budget {
-    /// Zero stands for the default.
+    /// Zero stands for the default, until the library starts.
     budget_ns: AtomicU64,
     names: SpinLock<[Name; ROUTINES]>,
     /// By lane, then by routine. Only the DPC of a lane writes to its row.

@@ -19,9 +19,14 @@ struct Notes {
     written: u64,
 }
 
+#[repr(C)]
+struct Notebook {
+    notes: SpinLock<Notes>,
+}
+
 #[unsafe(no_mangle)]
-static g_cl_trace_notes: SpinLock<Notes> =
-    SpinLock::new(Notes { texts: [const { Text::new() }; NOTES], written: 0 });
+static g_cl_trace_notes: Notebook =
+    Notebook { notes: SpinLock::new(Notes { texts: [const { Text::new() }; NOTES], written: 0 }) };
 
 /// The body of [`trace_text!`](crate::trace_text).
 pub fn write_note(passive: Passive, site: &'static Site, message: fmt::Arguments<'_>) {
@@ -34,7 +39,7 @@ pub fn write_note(passive: Passive, site: &'static Site, message: fmt::Arguments
 fn keep(message: fmt::Arguments<'_>) -> u64 {
     let mut text = Text::new();
     text.set(message);
-    g_cl_trace_notes.with(|notes| {
+    g_cl_trace_notes.notes.with(|notes| {
         let number = notes.written;
         notes.texts[number as usize % NOTES].clone_from(&text);
         notes.written += 1;
@@ -45,7 +50,7 @@ fn keep(message: fmt::Arguments<'_>) -> u64 {
 #[inline(never)]
 pub(super) fn show(number: u64, out: &mut fmt::Formatter<'_>) -> fmt::Result {
     let mut text = Text::new();
-    let kept = g_cl_trace_notes.with(|notes| {
+    let kept = g_cl_trace_notes.notes.with(|notes| {
         text.clone_from(&notes.texts[number as usize % NOTES]);
         notes.written - number <= NOTES as u64
     });
