@@ -8,7 +8,7 @@
 
 const fs = require("fs");
 const path = require("path");
-const vm = require("vm");
+const { load } = require("./load");
 
 const [folder, command, argument] = process.argv.slice(2);
 const dump = JSON.parse(fs.readFileSync(path.join(folder, "dump.json"), "utf8"));
@@ -91,8 +91,5 @@ const host = {
     getModuleSymbolAddress: lookUp(dump.symbols, Int64.of),
 };
 
-const script = path.join(__dirname, "..", "ibbus.js");
-const context = vm.createContext({ host, BigInt: undefined });
-vm.runInContext(fs.readFileSync(script, "utf8"), context, { filename: script });
-context.initializeScript();
+load(host).initializeScript();
 commands.get(command)(/^\d/.test(argument) ? Int64.of(argument) : argument);
