@@ -1,5 +1,6 @@
 //! The root of one client's objects.
 
+use complib_kmode::debugger::Root;
 use complib_kmode::mem::Arc;
 use complib_kmode::trace::AL_DBG_HDL;
 use complib_kmode::{Passive, trace_info};
@@ -12,6 +13,8 @@ use crate::AccessLayer;
 /// One client's use of the access layer: the original's `H_AL`. Destroying it frees all that the client made.
 pub struct Instance {
     pub(crate) layer: Arc<AccessLayer>,
+    /// Lets `!ibobjects` find the tree.
+    _root: Root,
 }
 
 impl Body for Instance {
@@ -30,7 +33,12 @@ impl Instance {
     pub fn open(layer: &Arc<AccessLayer>, quotas: Arc<Quotas>) -> Result<Ref<Self>> {
         let owner =
             Arc::try_new(TAG, Owner { handles: HandleTable::try_new()?, quotas }).or_no_memory()?;
-        Object::create(&owner, None, |_| Ok(Self { layer: layer.clone() }))
+        Object::create(&owner, None, |this| {
+            Ok(Self {
+                layer: layer.clone(),
+                _root: Root::try_new::<Object>(TAG, this).or_no_memory()?,
+            })
+        })
     }
 }
 
