@@ -59,6 +59,14 @@ impl<'a> Cpu<'a> {
         self.0.call(self.import(name)?, &arguments).map_err(Stop)
     }
 
+    /// Calls a kernel export in a `__try` block. Returns the exception that it raised, or success.
+    pub fn try_call(self, name: &str, arguments: &[u64]) -> Result<Status, Stop> {
+        self.0.native_handler.set(Some(Status::SUCCESS));
+        let result = self.call(name, arguments);
+        let status = self.0.native_handler.take().unwrap_or(Status::SUCCESS);
+        result.map(|_| status)
+    }
+
     /// Calls a Windows x64 function with at most ten arguments, on the driver's stack. It must
     /// return at the IRQL and with the locks that it was called with.
     pub fn callback(self, address: u64, arguments: &[u64]) -> Result<u64, Stop> {
@@ -76,6 +84,11 @@ impl<'a> Cpu<'a> {
     /// Reads kernel memory.
     pub fn read<T: FromBytes>(self, address: u64) -> Result<T, Stop> {
         Ptr::at(address).read().map_err(Stop)
+    }
+
+    /// Reads a run of kernel memory.
+    pub fn read_bytes(self, address: u64, length: usize) -> Result<Vec<u8>, Stop> {
+        Ptr::<u8>::at(address).read_bytes(length).map_err(Stop)
     }
 
     /// Writes kernel memory.

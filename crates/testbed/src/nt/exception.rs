@@ -23,6 +23,10 @@ fn called_directly(_: &Thread<'_>) -> Flow {
 
 /// Resumes the caller in its `__except` block. Returns the value for `rax`.
 pub(crate) fn raise(thread: &Thread<'_>, frame: Frame<'_>, status: Status) -> Flow<u64> {
+    if thread.native_handler.get().is_some() {
+        thread.native_handler.set(Some(status));
+        return Ok(0);
+    }
     let image = thread.kernel.image.as_ref();
     match image.map(|image| find_handler(image, thread.return_address())).transpose()?.flatten() {
         Some(handler) => frame.redirect(handler),

@@ -44,6 +44,8 @@ pub(crate) struct Thread<'a> {
     pub near: &'a [&'a Arc<wdf::Object>],
     /// The routine that the driver is calling, and the driver's stack pointer at that call.
     pub call_site: Cell<(&'static str, u64)>,
+    /// Set while native code is in a `__try` block. An exception replaces the status in it.
+    pub native_handler: Cell<Option<Status>>,
     pub(super) irql: Cell<Irql>,
     pub(super) critical_regions: Cell<u32>,
     pub(super) in_dpc: Cell<bool>,
@@ -75,6 +77,7 @@ impl Kernel {
             process,
             near,
             call_site: Cell::new(("", 0)),
+            native_handler: Cell::new(None),
             irql: Cell::new(PASSIVE),
             critical_regions: Cell::new(0),
             in_dpc: Cell::new(false),

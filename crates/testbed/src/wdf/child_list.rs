@@ -15,6 +15,7 @@ use crate::{Child, Status};
 
 pub(super) const FUNCTIONS: &[Routine] = routines! {
     WdfFdoGetDefaultChildList: DISPATCH => default_list,
+    WdfChildListGetDevice: DISPATCH => parent_device,
     WdfChildListBeginScan: DISPATCH => begin_scan,
     WdfChildListEndScan: DISPATCH => end_scan,
     WdfChildListAddOrUpdateChildDescriptionAsPresent: DISPATCH => mark_present [fallible],
@@ -169,6 +170,11 @@ pub(crate) fn children(parent: &Object) -> Flow<Vec<Child>> {
 
 fn default_list(thread: &Thread<'_>, device: u64) -> Flow<u64> {
     Ok(list_of(look_up(thread, device)?.as_ref())?.map_or(0, |list| list.handle))
+}
+
+fn parent_device(thread: &Thread<'_>, handle: u64) -> Flow<u64> {
+    let object = look_up(thread, handle)?;
+    object.child_list().map(|_| object.parent())
 }
 
 fn begin_scan(thread: &Thread<'_>, handle: u64) -> Flow {

@@ -255,6 +255,10 @@ impl Object {
         Ok(object)
     }
 
+    pub(super) fn parent(&self) -> u64 {
+        self.attributes.parent
+    }
+
     pub(super) fn wrong_type<T>(&self, expected: &str) -> Flow<T> {
         bug_check!(WdfHandle, "{:#x} is a {}, not a {expected}", self.handle, self.body.type_name())
     }
