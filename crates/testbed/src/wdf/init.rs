@@ -23,6 +23,7 @@ pub(super) const FUNCTIONS: &[Routine] = routines! {
     WdfDeviceInitSetPnpPowerEventCallbacks: DISPATCH => set_pnp_callbacks,
     WdfDeviceInitSetFileObjectConfig: DISPATCH => set_file_config,
     WdfDeviceInitSetIoInCallerContextCallback: DISPATCH => set_in_caller_context,
+    WdfDeviceInitSetRequestAttributes: DISPATCH => set_request_attributes,
     WdfFdoInitSetFilter: PASSIVE => set_filter,
     WdfFdoInitSetDefaultChildListConfig: PASSIVE => set_child_list,
     WdfFdoInitQueryProperty: PASSIVE => query_property [fallible],
@@ -87,6 +88,7 @@ pub(super) struct DeviceInit {
     pub name: Option<String>,
     pub callbacks: Callbacks,
     pub files: Option<(FileConfig, Attributes)>,
+    pub requests: Attributes,
     pub in_caller_context: u64,
 }
 
@@ -103,6 +105,7 @@ fn allocate(kernel: &Kernel, role: Role) -> Flow<u64> {
         name: None,
         callbacks: Callbacks::default(),
         files: None,
+        requests: Attributes::default(),
         in_caller_context: 0,
     };
     kernel.framework.inits.lock().insert(address, Slot::Open(Box::new(init)));
@@ -209,6 +212,13 @@ fn set_in_caller_context(thread: &Thread<'_>, init: u64, callback: u64) -> Flow 
     insist(edit(thread, init, |init| {
         init.in_caller_context = callback;
         require(callback != 0, Status::INVALID_PARAMETER)
+    }))
+}
+
+fn set_request_attributes(thread: &Thread<'_>, init: u64, attributes: Ptr<Attributes>) -> Flow {
+    insist(edit(thread, init, |init| {
+        init.requests = attributes.validated(Allowed::CONSTRAINTS)?;
+        require(!attributes.is_null(), Status::INVALID_PARAMETER)
     }))
 }
 

@@ -298,11 +298,21 @@ impl Object {
                 descendants.push(child);
             }
         }
-        thread.optional_callback("EvtCleanupCallback", self.attributes.cleanup, &[self.handle])?;
-        Ok(true)
+        self.clean_up(thread).map(|()| true)
     }
 
-    fn let_go(&self, thread: &Thread<'_>) -> Flow {
+    pub(super) fn has_cleanup(&self) -> bool {
+        self.attributes.cleanup != 0
+    }
+
+    pub(super) fn clean_up(&self, thread: &Thread<'_>) -> Flow {
+        thread
+            .optional_callback("EvtCleanupCallback", self.attributes.cleanup, &[self.handle])
+            .map(drop)
+    }
+
+    /// Drops the framework's own reference.
+    pub(super) fn let_go(&self, thread: &Thread<'_>) -> Flow {
         let mut life = self.life.lock();
         life.stage = Stage::Deleted;
         self.destroy_if_unused(thread, life)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::file::File;
-use super::object::{Attributes, Body, Object, look_up, was_handle};
+use super::object::{Body, Object, look_up, was_handle};
 use super::queue;
 use crate::flow::{Flow, Ptr, bug_check, require};
 use crate::host::{Block, guarded};
@@ -84,6 +84,8 @@ pub(super) enum Place {
     CallerContext,
     Queued(u64),
     Driver,
+    /// Its cleanup callback is running, and its caller does not know yet.
+    Completing,
     Completed(IoStatus),
 }
 
@@ -149,8 +151,8 @@ impl Object {
     }
 }
 
-fn new_request(kernel: &Kernel, request: Request) -> Flow<Arc<Object>> {
-    Object::create(kernel, Body::Request(request), Attributes::default(), 0)
+fn new_request(kernel: &Kernel, device: &Object, request: Request) -> Flow<Arc<Object>> {
+    Object::create(kernel, Body::Request(request), device.device()?.init.requests, 0)
 }
 
 fn new_state(place: Place) -> Mutex<State> {
@@ -167,13 +169,16 @@ pub(super) fn create_file(
     if callback == 0 {
         return Ok(Status::SUCCESS);
     }
-    let (process, device, file_object) = (thread.process.id, device.handle, file.handle);
-    let state = new_state(Place::Driver);
-    let request = new_request(
-        thread.kernel,
-        Request { process, file: 0, device, file_object, ioctl: None, state },
-    )?;
-    let arguments = [device, request.handle, file_object];
+    let request = Request {
+        process: thread.process.id,
+        file: 0,
+        device: device.handle,
+        file_object: file.handle,
+        ioctl: None,
+        state: new_state(Place::Driver),
+    };
+    let request = new_request(thread.kernel, device, request)?;
+    let arguments = [device.handle, request.handle, file.handle];
     thread.in_critical_region(|| thread.callback("EvtDeviceFileCreate", callback, &arguments))?;
     await_cancelled(thread.kernel, &request)?;
     Ok(request.outcome().map_or(Status::UNSUCCESSFUL, |outcome| outcome.status))
@@ -217,7 +222,8 @@ impl Ioctl {
             ioctl: Some((self, Buffer::new(&self)?)),
             state: new_state(Place::CallerContext),
         };
-        let object = new_request(kernel, request).map_err(|_| Status::INSUFFICIENT_RESOURCES)?;
+        let object =
+            new_request(kernel, device, request).map_err(|_| Status::INSUFFICIENT_RESOURCES)?;
         kernel.enter(process, &[&object, file_object.unwrap_or(device), device], |thread| {
             let callback = device.device()?.init.in_caller_context;
             if callback != 0 {
@@ -290,12 +296,17 @@ pub(crate) fn await_cancelled(kernel: &Kernel, object: &Object) -> Flow {
     }
 }
 
-fn finish(
+/// In KMDF's order: the cleanup callback, the IRP's completion, and then the object's release.
+fn finish<'a>(
     thread: &Thread<'_>,
-    object: &Arc<Object>,
-    mut state: MutexGuard<'_, State>,
+    object: &'a Arc<Object>,
+    mut state: MutexGuard<'a, State>,
     outcome: IoStatus,
 ) -> Flow {
+    if object.has_cleanup() {
+        state.place = Place::Completing;
+        MutexGuard::unlocked(&mut state, || object.clean_up(thread))?;
+    }
     if let Some((_, buffer)) = &object.request()?.ioctl {
         buffer.retire(outcome.returned)?;
     }
@@ -306,7 +317,7 @@ fn finish(
         thread.kernel.defer(move |worker| file.release(worker));
     }
     drop(state);
-    object.delete(thread)?;
+    object.let_go(thread)?;
     if pended {
         thread.kernel.sleepers.wake(key::<Object>(object));
     }
@@ -330,7 +341,9 @@ fn complete_with_information(
     let request = object.request()?;
     let state = request.state.lock();
     match state.place {
-        Place::Completed(_) => bug_check!(RequestCompletedTwice, "{handle:#x} is complete"),
+        Place::Completing | Place::Completed(_) => {
+            bug_check!(RequestCompletedTwice, "{handle:#x} is complete")
+        }
         Place::Queued(_) => bug_check!(Request, "the request belongs to a queue"),
         _ if status == Status::PENDING => bug_check!(Request, "completed with STATUS_PENDING"),
         _ => {}
