@@ -319,7 +319,8 @@ function ibobjects(start) {
         const [handle, body] = [place.at("handle").word(), place.at("body.state").number()];
         const state = !(body & CLOSED) ? (body & FILLED ? "usable" : "creating") : body & FILLED ? "ending" : "ended";
         const type = indent + (typeName(handle.limbs[0] >>> 24) || "?");
-        printRow([address.hex(), handle.hex(), arc.at("strong").number(), Math.floor(body / GUARD), state, type], widths);
+        const references = arc.at("strong").number();
+        printRow([address.hex(), handle.hex(), references, Math.floor(body / GUARD), state, type], widths);
         if (start !== undefined && tracker.checked) {
             const totals = new Map();
             tracker.addHolders(arc.at("holders"), totals);
@@ -385,7 +386,8 @@ function formatArgument(kind, [first, second], [prefixed, zeroFilled, width, rad
 function formatLine(site, kinds, words) {
     const [ERROR, ENTRY, EXIT] = [2, 1, 2];
     const shape = site.at("shape").number();
-    const mark = shape === ENTRY ? " [" : shape === EXIT ? " ]" : site.at("level").number() <= ERROR ? " !ERROR!: " : ": ";
+    const isError = site.at("level").number() <= ERROR;
+    const mark = shape === ENTRY ? " [" : shape === EXIT ? " ]" : isError ? " !ERROR!: " : ": ";
     let next = 0;
     const fill = (match, ...placeholder) => {
         if (match === "{{" || match === "}}") {
@@ -461,6 +463,6 @@ function ibbudget() {
 /** Called by the debugger. @returns {Array} what the script adds to it */
 // eslint-disable-next-line no-unused-vars
 function initializeScript() {
-    const commands = [ibobjects, ibtrace, ibleaks, ibbudget];
-    return [new host.apiVersionSupport(1, 3), ...commands.map((command) => new host.functionAlias(command, command.name))];
+    const alias = (command) => new host.functionAlias(command, command.name);
+    return [new host.apiVersionSupport(1, 3), ...[ibobjects, ibtrace, ibleaks, ibbudget].map(alias)];
 }

@@ -157,6 +157,7 @@ fn serve_in_dpc(index: usize) {
 
 pub(super) fn start(passive: Passive) -> Result<(), AllocError> {
     for (index, lane) in LANES.iter().enumerate().take(thread::processor_count()) {
+        lane.attention.reset();
         let thread =
             Thread::spawn(passive, "dpc overflow", |passive| lane.serve_on_thread(passive))?;
         *lane.thread.lock(passive) = Some(thread);

@@ -105,7 +105,9 @@ pub(super) unsafe fn insert(block: NonNull<u8>, header: Header) -> Result<(), Al
 /// Checks and poisons a block that is about to be freed. Each fault panics at a line of its own,
 /// because a bug check records the line and not the message.
 pub(super) fn remove(block: NonNull<u8>) {
-    let Some((header, surplus)) = with_blocks(|blocks| blocks.remove(block)) else {
+    let (removed, last) =
+        with_blocks(|blocks| (blocks.remove(block), blocks.alloc_map.list().count() == 0));
+    let Some((header, surplus)) = removed else {
         panic!("{block:p} was freed twice, or never allocated");
     };
     let (file, line) = TRACKER.sites.get(header.site()).source();
@@ -119,6 +121,10 @@ pub(super) fn remove(block: NonNull<u8>) {
         let guard: [u8; GUARD_BYTES] = block.add(header.size()).cast().read();
         assert!(guard == GUARD, "overrun of the block from {file}:{line}");
         block.write_bytes(FREED, header.size().min(POISON_LIMIT));
+    }
+    // The last free may come after the library has stopped, or failed to start.
+    if last {
+        free_spare_headers();
     }
 }
 

@@ -16,9 +16,10 @@ use wdk_sys::_EVENT_TYPE::NotificationEvent;
 use wdk_sys::_KWAIT_REASON::Executive;
 use wdk_sys::_MODE::KernelMode;
 use wdk_sys::{
-    ALL_PROCESSOR_GROUPS, DPFLTR_ERROR_LEVEL, EX_DEFAULT_PUSH_LOCK_FLAGS, HANDLE, KDPC, KEVENT,
-    KIRQL, KSPIN_LOCK, KTIMER, LARGE_INTEGER, NT_SUCCESS, OBJ_KERNEL_HANDLE, OBJECT_ATTRIBUTES,
-    PASSIVE_LEVEL, PKDPC, PVOID, STATUS_SUCCESS, SYNCHRONIZE, ULONG_PTR, ntddk,
+    ALL_PROCESSOR_GROUPS, DPFLTR_ERROR_LEVEL, EX_DEFAULT_PUSH_LOCK_FLAGS, HANDLE,
+    IO_NETWORK_INCREMENT, KDPC, KEVENT, KIRQL, KSPIN_LOCK, KTIMER, LARGE_INTEGER, NT_SUCCESS,
+    OBJ_KERNEL_HANDLE, OBJECT_ATTRIBUTES, PASSIVE_LEVEL, PKDPC, PVOID, STATUS_SUCCESS, SYNCHRONIZE,
+    ULONG_PTR, ntddk,
 };
 
 use super::{Callback, Line, POOL_ALIGN, Task};
@@ -190,8 +191,9 @@ impl Signal {
     }
 
     pub(crate) fn raise(&self) {
+        // The boost lets the thread preempt one that polls for the result of its work.
         // SAFETY: The event is initialised. With no wait to follow, dispatch level is allowed.
-        unsafe { ntddk::KeSetEvent(self.0.get(), 0, 0) };
+        unsafe { ntddk::KeSetEvent(self.0.get(), IO_NETWORK_INCREMENT as _, 0) };
     }
 
     pub(crate) fn wait(&self, _: Passive, timeout: Option<Duration>) {

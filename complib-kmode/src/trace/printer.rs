@@ -21,6 +21,8 @@ use crate::time::Instant;
 const BUSY_PERIOD: Duration = Duration::from_millis(5);
 const QUIET_PERIOD: Duration = Duration::from_millis(250);
 
+/// A print that takes this long went over a serial line.
+const SLOW_PRINT: Duration = Duration::from_millis(1);
 /// How often losses are reported, so that those reports do not crowd out the trace.
 const LOSS_PERIOD: Duration = Duration::from_secs(1);
 /// How long the backlog may hold up a flush or the unload, behind a slow debugger.
@@ -184,8 +186,15 @@ fn serve(passive: Passive) {
     while !STOP.wait_for(passive, period) {
         let verbose = super::level() > Level::Warning as u32;
         period = if verbose { BUSY_PERIOD } else { QUIET_PERIOD.min(period * 2) };
-        while !STOP.is_set() && PRINTER.lock(passive).print_next(passive, Instant::now()) {
+        let mut began = Instant::now();
+        while !STOP.is_set() && PRINTER.lock(passive).print_next(passive, began) {
             period = BUSY_PERIOD;
+            // Every processor stands still during a print, so leave them half the time.
+            let took = began.elapsed();
+            if took >= SLOW_PRINT {
+                STOP.wait_for(passive, took.min(QUIET_PERIOD));
+            }
+            began = Instant::now();
         }
     }
 }
