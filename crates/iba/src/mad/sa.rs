@@ -254,7 +254,7 @@ impl PortInfoRecord {
 }
 
 impl ServiceRecord {
-    components! { ID = 0, GID = 1, PKEY = 2, LEASE = 4, KEY = 5, NAME = 6 }
+    components! { SERVICE_ID = 0, GID = 1, PKEY = 2, LEASE = 4, KEY = 5, NAME = 6 }
     /// The components of [`Self::data`].
     pub const DATA: u64 = ((1 << 30) - 1) << 7;
 }

@@ -21,9 +21,12 @@ pub mod capability {
     pub const IS_SM: u32 = 1 << 1;
     pub const TRAP: u32 = 1 << 3;
     pub const AUTOMATIC_MIGRATION: u32 = 1 << 5;
-    pub const SL_MAPPING: u32 = 1 << 6;
+    pub const SM_DISABLED: u32 = 1 << 10;
     pub const SYSTEM_IMAGE_GUID: u32 = 1 << 11;
     pub const CONNECTION_MANAGEMENT: u32 = 1 << 16;
+    pub const SNMP_TUNNELING: u32 = 1 << 17;
+    pub const DEVICE_MANAGEMENT: u32 = 1 << 19;
+    pub const VENDOR_CLASS: u32 = 1 << 20;
     pub const CLIENT_REREGISTRATION: u32 = 1 << 25;
 }
 

@@ -1,0 +1,165 @@
+//! What each processor needs to move packets, and the loop that moves them.
+
+use complib_kmode::mem::{AllocError, Arc, Vec};
+use complib_kmode::sync::SpinLock;
+use complib_kmode::{Dpc, Progress, thread};
+use iba::packet::{Headers, MAX_PAYLOAD};
+
+use crate::TAG;
+use crate::fabric::Config;
+use crate::memory::KeyCache;
+use crate::network::{Counters, Outcome, Packet, Transit};
+use crate::qp::{ByKey, Qp, Source};
+use crate::table::Cache;
+
+/// Further processors share an engine.
+const MAX_ENGINES: usize = 64;
+/// The rounds that a post makes itself at passive level, where the IRQL drops after each: about 2 MiB.
+const PASSIVE_ROUNDS: usize = 72;
+/// The rounds that a post makes itself at dispatch level, on its caller's DPC budget.
+const DISPATCH_ROUNDS: usize = 1;
+
+/// One processor's caches and counters. A packet is sent, switched and received under one hold of its lock.
+pub struct Engine {
+    pub source_keys: KeyCache,
+    /// Holds a payload that cannot be borrowed: inline data, or bytes from several segments.
+    scratch: Vec<u8>,
+    pub arrivals: Arrivals,
+}
+
+/// The part of an engine that is used while a payload is borrowed from the rest.
+pub struct Arrivals {
+    pub qps: Cache<ByKey>,
+    pub keys: KeyCache,
+    pub counters: Counters,
+}
+
+#[repr(align(128))]
+struct Padded(SpinLock<Engine>);
+
+pub struct Engines(Vec<Padded>);
+
+impl Engines {
+    pub fn new(config: &Config) -> Result<Self, AllocError> {
+        let count = thread::processor_count().clamp(1, MAX_ENGINES);
+        let mut engines = Vec::try_with_capacity(TAG, count)?;
+        for _ in 0..count {
+            let arrivals = Arrivals {
+                qps: Cache::new()?,
+                keys: KeyCache::new()?,
+                counters: Counters::new(config)?,
+            };
+            let scratch = Vec::try_filled(TAG, MAX_PAYLOAD, 0)?;
+            engines.try_push(Padded(SpinLock::new(Engine {
+                source_keys: KeyCache::new()?,
+                scratch,
+                arrivals,
+            })))?;
+        }
+        Ok(Self(engines))
+    }
+
+    /// Runs `section` on the calling processor's engine.
+    #[inline]
+    pub fn with<R>(&self, section: impl FnOnce(&mut Engine) -> R + Send) -> R {
+        let engine = self.0.get(thread::processor() % MAX_ENGINES).unwrap_or(&self.0[0]);
+        engine.0.with(section)
+    }
+
+    /// Visits each engine in turn. On return, every packet that was on its way at the call has arrived.
+    pub fn for_each(&self, mut visit: impl FnMut(&mut Engine) + Send) {
+        self.0.iter().for_each(|engine| engine.0.with(&mut visit));
+    }
+}
+
+/// The QPs that have work to do. Whoever gives a QP work must drive it or schedule it.
+#[derive(Default)]
+pub struct Runnable {
+    /// The key of the QP being driven, and whether it has work.
+    own: Option<(u32, bool)>,
+    /// One more QP, usually its peer, that takes turns with it.
+    peer: Option<Arc<Qp>>,
+}
+
+impl Runnable {
+    pub fn add(&mut self, qp: &Arc<Qp>) {
+        match (&mut self.own, &self.peer) {
+            (Some((key, busy)), _) if *key == qp.key => *busy = true,
+            (_, None) => self.peer = Some(qp.clone()),
+            (_, Some(peer)) if peer.key == qp.key => {}
+            _ => Dpc::schedule(qp),
+        }
+    }
+
+    fn take_own(&mut self) -> bool {
+        self.own.as_mut().is_some_and(|(_, busy)| core::mem::take(busy))
+    }
+}
+
+impl Drop for Runnable {
+    fn drop(&mut self) {
+        if let Some(peer) = &self.peer {
+            Dpc::schedule(peer);
+        }
+    }
+}
+
+/// Moves the packets of a QP that was just given work, and leaves what remains to its DPC.
+pub fn drive_inline(qp: &Arc<Qp>) {
+    let rounds = if thread::is_passive() { PASSIVE_ROUNDS } else { DISPATCH_ROUNDS };
+    if drive(qp, rounds) == Progress::More {
+        Dpc::schedule(qp);
+    }
+}
+
+/// Lets `qp`, and a QP that it gives work to, take up to `rounds` steps each. Says whether `qp` has work left.
+pub fn drive(qp: &Arc<Qp>, rounds: usize) -> Progress {
+    let mut runnable = Runnable { own: Some((qp.key, true)), peer: None };
+    for _ in 0..rounds {
+        let own = runnable.take_own();
+        if own {
+            step(qp, &mut runnable);
+        }
+        match runnable.peer.take() {
+            Some(peer) => step(&peer, &mut runnable),
+            None if own => {}
+            None => break,
+        }
+    }
+    if runnable.take_own() { Progress::More } else { Progress::Done }
+}
+
+/// Sends the next packet of `qp`, and carries back its acknowledgement.
+fn step(qp: &Arc<Qp>, runnable: &mut Runnable) {
+    let subnet = &qp.subnet;
+    let busy = qp.transmit.with(|()| {
+        subnet.engines.with(|engine| {
+            let mut transit = Transit::new(subnet, &mut engine.arrivals, runnable);
+            let source = Source {
+                keys: &mut engine.source_keys,
+                scratch: &mut engine.scratch,
+                trains: !transit.is_watched(),
+            };
+            let mut headers = Headers::default();
+            let outcome = match qp.context.with(|context| context.next_packet(source, &mut headers))
+            {
+                Some(outgoing) => {
+                    let packet = Packet {
+                        headers: &headers,
+                        payload: outgoing.payload,
+                        count: outgoing.count,
+                    };
+                    transit.send(outgoing.link, &packet, outgoing.first_member)
+                }
+                None => Outcome::Sent,
+            };
+            qp.context.with(|context| {
+                context.sent(outcome);
+                context.settle(qp)
+            })
+        })
+    });
+    if busy {
+        runnable.add(qp);
+    }
+}

@@ -1,0 +1,149 @@
+//! The adapters and their switch, as one whole.
+
+use complib_kmode::Passive;
+use complib_kmode::mem::{Arc, Vec, unsize};
+use complib_kmode::sync::Rundown;
+use verbs::{Adapter, EventSink, Guid, OrNoMemory, PortNumber, Result, Status};
+
+use crate::TAG;
+use crate::adapter::Hca;
+use crate::engine::Engines;
+use crate::limits::{MAX_ADAPTERS, MAX_PORTS};
+use crate::management::{Management, manage};
+use crate::memory::Keys;
+use crate::network::{Groups, Injector, LinkId, Recorder, Switch};
+use crate::qp::ByKey;
+use crate::table::Table;
+
+/// The locally administered OUI that begins every GUID.
+pub const VENDOR_ID: u32 = 0x02_1b00;
+
+/// What a fabric consists of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Config {
+    /// How many adapters, from 1 to [`MAX_ADAPTERS`].
+    pub adapters: u8,
+    /// How many ports each has, from 1 to [`MAX_PORTS`].
+    pub ports: u8,
+    /// Whether the built-in subnet manager runs. Without it, ports wait in INIT for another.
+    pub subnet_manager: bool,
+    /// Part of every GUID, to tell apart the fabrics of one machine.
+    pub instance: u8,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { adapters: 1, ports: 2, subnet_manager: true, instance: 0 }
+    }
+}
+
+impl Config {
+    /// How many cables the switch has.
+    pub(crate) fn cables(&self) -> u8 {
+        self.adapters * self.ports
+    }
+
+    /// The cable of an adapter's port.
+    pub(crate) fn link(&self, adapter: u8, port: PortNumber) -> Result<LinkId> {
+        (port.get() <= self.ports)
+            .then(|| LinkId(adapter * self.ports + port.get()))
+            .ok_or(Status::InvalidPort)
+    }
+
+    /// The adapter and port at the end of a cable. `None` for the switch's own port.
+    pub(crate) fn end_of(&self, link: LinkId) -> Option<(u8, PortNumber)> {
+        let index = link.0.checked_sub(1)?;
+        Some((index / self.ports, PortNumber::new(index % self.ports + 1)?))
+    }
+
+    /// The GUID of a port, or of its node if `port` is 0. `None` names the switch.
+    pub(crate) fn guid(&self, adapter: Option<u8>, port: u8) -> Guid {
+        const BASE: Guid = Guid::new((VENDOR_ID as u64) << 40).unwrap();
+        let node = adapter.map_or(0xff, |adapter| u64::from(adapter) + 1);
+        Guid::new(BASE.get() | u64::from(self.instance) << 16 | node << 8 | u64::from(port))
+            .unwrap_or(BASE)
+    }
+
+    /// The GUID of the end port on a link.
+    pub(crate) fn port_guid(&self, link: LinkId) -> Guid {
+        self.end_of(link)
+            .map_or(self.guid(None, 0), |(adapter, port)| self.guid(Some(adapter), port.get()))
+    }
+}
+
+/// Everything that the adapters of a fabric share.
+pub struct Subnet {
+    pub config: Config,
+    pub switch: Switch,
+    pub engines: Engines,
+    pub qps: Table<ByKey>,
+    pub keys: Keys,
+    pub groups: Groups,
+    pub injector: Injector,
+    pub recorder: Recorder,
+    pub management: Management,
+    /// Where each adapter's events go while it is attached.
+    pub sinks: Vec<Rundown<Arc<dyn EventSink>>>,
+}
+
+/// Software adapters whose ports are cabled to one switch.
+pub struct Fabric {
+    subnet: Arc<Subnet>,
+    adapters: Vec<Arc<dyn Adapter>>,
+}
+
+impl Fabric {
+    /// Makes the fabric. With the built-in manager, every port is ACTIVE on return.
+    ///
+    /// A count outside its limits gives [`Status::InvalidSetting`].
+    pub fn start(passive: Passive, config: Config) -> Result<Self> {
+        if !(1..=MAX_ADAPTERS).contains(&config.adapters)
+            || !(1..=MAX_PORTS).contains(&config.ports)
+        {
+            return Err(Status::InvalidSetting);
+        }
+        let subnet = Subnet::new(passive, config)?;
+        let mut fabric = Self { subnet, adapters: Vec::new(TAG) };
+        manage(&fabric.subnet, passive, |agents| agents.power_on());
+        for index in 0..config.adapters {
+            let added = Hca::new(fabric.subnet.clone(), index).and_then(|hca| {
+                fabric.adapters.try_push(unsize!(hca => dyn Adapter)).or_no_memory()
+            });
+            if let Err(status) = added {
+                fabric.stop(passive);
+                return Err(status);
+            }
+        }
+        Ok(fabric)
+    }
+
+    /// The adapters, in the order of their GUIDs.
+    pub fn adapters(&self) -> impl Iterator<Item = Arc<dyn Adapter>> {
+        self.adapters.iter().cloned()
+    }
+
+    /// Ends the switch's thread and timers. Call it once the adapters are detached.
+    pub fn stop(self, passive: Passive) {
+        self.subnet.injector.stop();
+        self.subnet.management.stop(passive);
+    }
+}
+
+impl Subnet {
+    fn new(passive: Passive, config: Config) -> Result<Arc<Self>> {
+        let subnet = Self {
+            config,
+            switch: Switch::new(&config).or_no_memory()?,
+            engines: Engines::new(&config).or_no_memory()?,
+            qps: Table::new().or_no_memory()?,
+            keys: Keys::new().or_no_memory()?,
+            groups: Groups::new().or_no_memory()?,
+            injector: Injector::new().or_no_memory()?,
+            recorder: Recorder::default(),
+            sinks: Vec::try_from_iter(TAG, (0..config.adapters).map(|_| Rundown::empty()))
+                .or_no_memory()?,
+            management: Management::start(passive, &config).or_no_memory()?,
+        };
+        Arc::try_new(TAG, subnet).or_no_memory()
+    }
+}

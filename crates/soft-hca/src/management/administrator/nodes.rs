@@ -1,0 +1,82 @@
+//! Node and port records.
+
+use iba::mad::sa::{NodeRecord, PortInfoRecord, Record};
+
+use super::{Query, Records};
+use crate::management::Agents;
+use crate::management::agent::Refusal;
+use crate::management::port::Side;
+use crate::network::LinkId;
+
+/// In the modifier of a query for ports: match each port that has all of the capabilities given.
+const MATCH_CAPABILITY_BITS: u32 = 1 << 31;
+
+impl Agents<'_> {
+    /// Whether `lid` counts, and is not one of those of the end port on `link`.
+    fn misses(&self, lid: Option<u16>, link: LinkId) -> bool {
+        lid.is_some_and(|lid| self.subnet.switch.link(link).path_bits(lid).is_none())
+    }
+
+    pub(super) fn find_nodes(
+        &self,
+        query: &Query<'_, NodeRecord>,
+        records: &mut Records,
+    ) -> Result<(), Refusal> {
+        let lid = query.has(NodeRecord::LID).then(|| query.record.lid.get());
+        for link in self.end_ports().filter(|&link| !self.misses(lid, link)) {
+            let record = NodeRecord {
+                lid: self.state.cables[link.index()].end.info.lid,
+                info: self.node_info(self.place_of(link)),
+                description: self.node_description(link),
+                ..NodeRecord::default()
+            };
+            if record.matches(query.record, query.mask & !NodeRecord::LID) {
+                records.push(&record)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn find_ports(
+        &mut self,
+        query: &Query<'_, PortInfoRecord>,
+        modifier: u32,
+        records: &mut Records,
+    ) -> Result<(), Refusal> {
+        let lid = query.has(PortInfoRecord::LID).then(|| query.record.lid.get());
+        let by_bits =
+            modifier & MATCH_CAPABILITY_BITS != 0 && query.has(PortInfoRecord::CAPABILITY_MASK);
+        let (capabilities, mask) = match by_bits {
+            true => (
+                query.record.info.capability_mask.get(),
+                query.mask & !PortInfoRecord::CAPABILITY_MASK,
+            ),
+            false => (0, query.mask),
+        };
+        let ports = self.subnet.switch.ports();
+        for (link, side) in ports
+            .clone()
+            .map(|link| (link, Side::End))
+            .chain(ports.skip(1).map(|link| (link, Side::Switch)))
+        {
+            let (owner, port) = if side == Side::End {
+                (link, self.place_of(link).local_port)
+            } else {
+                (LinkId::SWITCH, link.0)
+            };
+            if !self.cable(owner).is_up() || self.misses(lid, owner) {
+                continue;
+            }
+            let (lid, mut info) =
+                (self.cable(owner).end.info.lid, self.port_info(link, side, port));
+            info.m_key.set(0);
+            let record = PortInfoRecord { lid, port, options: 0, info };
+            if info.capability_mask.get() & capabilities == capabilities
+                && record.matches(query.record, mask & !PortInfoRecord::LID)
+            {
+                records.push(&record)?;
+            }
+        }
+        Ok(())
+    }
+}

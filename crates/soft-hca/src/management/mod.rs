@@ -1,0 +1,233 @@
+//! The agents of every port and of the switch, and the built-in subnet manager. All of it runs at passive level,
+//! under one mutex.
+
+mod administrator;
+mod agent;
+mod manager;
+mod performance;
+mod port;
+mod routing;
+mod switch_agent;
+
+use complib_kmode::mem::{AllocError, Arc, Ring, Vec};
+use complib_kmode::sync::{Mutex, SpinLock};
+use complib_kmode::{Passive, Progress, Timeout, Timer, Work, WorkItem, Worker};
+use iba::mad::smp::SwitchInfo;
+use iba::mad::{GSI_QKEY, MAD_SIZE, Mad};
+use iba::packet::{Operation, Transport};
+use verbs::{AsyncEvent, EventCode};
+use zerocopy::IntoBytes;
+
+pub use agent::{DEVICE_ID, REVISION};
+
+use crate::TAG;
+use crate::fabric::{Config, Subnet};
+use crate::limits::{MAX_ADAPTERS, MAX_PORTS};
+use crate::network::{LinkId, Packet};
+use administrator::Administrator;
+use port::Cable;
+
+/// How many datagrams may wait for the switch's thread.
+const INBOX_DEPTH: usize = 512;
+
+/// The switch's own port and one for each cable.
+const MAX_LINKS: usize = MAX_ADAPTERS as usize * MAX_PORTS as usize + 1;
+
+/// The events of a port, in the order in which they are raised.
+const PORT_EVENTS: [EventCode; 7] = [
+    EventCode::PortDown,
+    EventCode::LidChange,
+    EventCode::GidChange,
+    EventCode::PkeyChange,
+    EventCode::SmChange,
+    EventCode::PortActive,
+    EventCode::ClientReregister,
+];
+
+pub struct Management {
+    state: Mutex<State>,
+    inbox: SpinLock<Ring<Letter>>,
+    worker: Worker,
+    work: WorkItem,
+    /// Wakes the worker when the administrator has segments to send again.
+    timer: Timer<Management>,
+}
+
+/// Who sent a datagram to the switch.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Sender {
+    link: LinkId,
+    lid: u16,
+    qp: u32,
+    service_level: u8,
+}
+
+struct Letter {
+    sender: Sender,
+    mad: Mad,
+}
+
+struct State {
+    /// By [`LinkId`].
+    cables: Vec<Cable>,
+    switch: SwitchInfo,
+    /// Present if the built-in manager runs.
+    administrator: Option<Administrator>,
+    /// A port has changed since packets were last told.
+    changed: bool,
+    /// A link has come or gone, and the subnet manager has not been told.
+    trap_due: bool,
+    /// The transaction ID of the last trap.
+    traps: u32,
+}
+
+/// The management state, locked.
+pub struct Agents<'a> {
+    subnet: &'a Arc<Subnet>,
+    state: &'a mut State,
+}
+
+impl Management {
+    pub fn start(passive: Passive, config: &Config) -> Result<Self, AllocError> {
+        let state = State {
+            cables: Vec::try_from_iter(
+                TAG,
+                (0..=config.cables()).map(|link| Cable::new(LinkId(link))),
+            )?,
+            switch: switch_agent::initial_info(),
+            administrator: config.subnet_manager.then(Administrator::new).transpose()?,
+            changed: false,
+            trap_due: false,
+            traps: 0,
+        };
+        Ok(Self {
+            state: Mutex::new(state),
+            inbox: SpinLock::new(Ring::try_with_capacity(TAG, INBOX_DEPTH)?),
+            work: WorkItem::new(),
+            timer: Timer::new(),
+            worker: Worker::start(passive, "software switch", 1)?,
+        })
+    }
+
+    pub fn stop(&self, passive: Passive) {
+        self.timer.close();
+        self.worker.stop(passive);
+    }
+
+    /// Takes a packet for the switch's own port, calling `taken` before anything can answer it.
+    /// Says `false` if there is no room.
+    pub fn offer(
+        subnet: &Arc<Subnet>,
+        link: LinkId,
+        packet: &Packet<'_>,
+        taken: impl FnOnce() + Send,
+    ) -> bool {
+        let (management, headers) = (&subnet.management, packet.headers);
+        let (opcode, qp) = (headers.bth.opcode, headers.bth.destination_qp());
+        let well_addressed = if packet.is_management() {
+            qp == 0
+        } else {
+            qp == 1
+                && headers.deth.qkey == GSI_QKEY
+                && subnet.switch.link(LinkId::SWITCH).find_pkey(headers.bth.pkey.get()).is_some()
+        };
+        let is_mad = opcode.transport() == Transport::UD
+            && opcode.operation() == Operation::SEND_ONLY
+            && packet.payload.len() == MAD_SIZE;
+        if !well_addressed || !is_mad {
+            taken();
+            return true;
+        }
+        let (lid, service_level) = (headers.lrh.slid.get(), headers.lrh.service_level());
+        let sender = Sender { link, lid, qp: headers.deth.source_qp(), service_level };
+        let mut letter = Letter { sender, mad: Mad::default() };
+        packet.payload.read(letter.mad.as_mut_bytes());
+        let stored = management.inbox.with(|inbox| inbox.push(letter).map(|()| taken()).is_ok());
+        management.worker.queue(subnet);
+        stored
+    }
+}
+
+/// Runs `section` on the agents, puts its changes into effect, and then raises their events.
+pub fn manage<R>(
+    subnet: &Arc<Subnet>,
+    passive: Passive,
+    section: impl FnOnce(&mut Agents<'_>) -> R,
+) -> R {
+    let mut events = [0; MAX_LINKS];
+    let result = {
+        let mut agents = Agents { subnet, state: &mut subnet.management.state.lock(passive) };
+        let result = section(&mut agents);
+        agents.publish_changes();
+        agents
+            .state
+            .cables
+            .iter_mut()
+            .zip(&mut events)
+            .for_each(|(cable, events)| *events = core::mem::take(&mut cable.events));
+        result
+    };
+    for (link, events) in subnet.switch.ports().zip(events).filter(|(_, events)| *events != 0) {
+        let Some((adapter, port)) = subnet.config.end_of(link) else { continue };
+        for code in PORT_EVENTS.into_iter().filter(|&code| events & event_bit(code) != 0) {
+            if let Some(sink) = subnet.sinks[usize::from(adapter)].acquire() {
+                sink.event(AsyncEvent { port: Some(port), ..code.into() });
+            }
+        }
+    }
+    result
+}
+
+/// The bit of a port event in [`Cable::events`].
+fn event_bit(code: EventCode) -> u8 {
+    PORT_EVENTS.iter().position(|&event| event == code).map_or(0, |bit| 1 << bit)
+}
+
+impl Agents<'_> {
+    /// Makes packets follow the ports as they now are. This precedes an answer, which may cause traffic at once.
+    fn publish_changes(&mut self) {
+        if !self.state.changed {
+            return;
+        }
+        if self.state.administrator.is_some() {
+            self.sweep();
+        }
+        for (link, cable) in self.subnet.switch.ports().zip(&self.state.cables) {
+            self.subnet.switch.link(link).publish(&cable.end.info, &cable.switch_port.info);
+        }
+        if core::mem::take(&mut self.state.trap_due) {
+            self.send_link_trap();
+        }
+        self.state.changed = false;
+    }
+}
+
+impl Work for Subnet {
+    fn work_item(&self) -> &WorkItem {
+        &self.management.work
+    }
+
+    fn run(this: &Arc<Self>, passive: Passive) {
+        // A request made during a run causes another, so each run may stop after one inbox.
+        for _ in 0..INBOX_DEPTH {
+            let Some(mut letter) = this.management.inbox.with(Ring::pop) else { break };
+            manage(this, passive, |agents| agents.open_letter(letter.sender, &mut letter.mad));
+        }
+        if let Some(delay) = manage(this, passive, |agents| agents.resend_segments()) {
+            Timer::<Management>::start(this, delay);
+        }
+    }
+}
+
+impl Timeout<Management> for Subnet {
+    const NAME: &'static str = "soft-hca resend";
+
+    fn timer(&self) -> &Timer<Management> {
+        &self.management.timer
+    }
+
+    fn step(this: &Arc<Self>) -> Progress {
+        this.management.worker.queue(this);
+        Progress::Done
+    }
+}

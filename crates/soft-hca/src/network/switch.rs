@@ -1,0 +1,174 @@
+//! What packets need to know of ports and routes. Management writes it, and packets read it without a lock.
+
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU64};
+
+use complib_kmode::mem::{AllocError, Vec};
+use iba::mad::smp::PortInfo;
+use verbs::{Gid, Guid, LinkState};
+
+use crate::TAG;
+use crate::fabric::Config;
+use crate::limits::{MAX_GROUPS, MAX_PKEYS};
+
+pub const FIRST_MULTICAST_LID: u16 = 0xc000;
+/// In the forwarding table, a LID with no route.
+pub const NO_PORT: u8 = 0xff;
+
+/// The number of a switch port, which also names its cable and the end port there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LinkId(pub u8);
+
+impl LinkId {
+    /// The switch's own end port.
+    pub const SWITCH: Self = Self(0);
+
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
+/// An end port, and the state of the switch port that it is cabled to.
+pub struct Link {
+    pub guid: Guid,
+    prefix: AtomicU64,
+    lid: AtomicU16,
+    path_mask: AtomicU16,
+    state: AtomicU8,
+    switch_state: AtomicU8,
+    pub pkeys: [AtomicU16; MAX_PKEYS],
+}
+
+impl Link {
+    /// The bit of a P_Key that marks a full member.
+    pub const FULL_MEMBER: u16 = 0x8000;
+
+    /// Makes packets follow `end` and the switch port that faces it.
+    pub fn publish(&self, end: &PortInfo, switch_port: &PortInfo) {
+        self.prefix.store(end.gid_prefix.get(), Relaxed);
+        self.lid.store(end.lid.get(), Relaxed);
+        self.path_mask.store((1 << end.lmc()) - 1, Relaxed);
+        self.state.store(end.state(), Relaxed);
+        self.switch_state.store(switch_port.state(), Relaxed);
+    }
+
+    pub fn gid(&self) -> Gid {
+        Gid::new(self.prefix.load(Relaxed), self.guid)
+    }
+
+    /// Whether `gid` is this port's, in its subnet or link-local.
+    pub fn has_gid(&self, gid: Gid) -> bool {
+        gid == self.gid() || gid == Gid::new(Gid::DEFAULT_PREFIX, self.guid)
+    }
+
+    #[inline]
+    pub fn lid_with(&self, path_bits: u8) -> u16 {
+        self.lid.load(Relaxed) | (u16::from(path_bits) & self.path_mask.load(Relaxed))
+    }
+
+    /// The path bits of `lid`, if it is one of this port's.
+    #[inline]
+    pub fn path_bits(&self, lid: u16) -> Option<u8> {
+        let mask = self.path_mask.load(Relaxed);
+        (lid != 0 && lid & !mask == self.lid.load(Relaxed) & !mask).then_some((lid & mask) as u8)
+    }
+
+    /// 0, which matches nothing, beyond the table.
+    #[inline]
+    pub fn pkey(&self, index: u16) -> u16 {
+        self.pkeys.get(usize::from(index)).map_or(0, |pkey| pkey.load(Relaxed))
+    }
+
+    /// Whether the entry at `index` and `pkey` are of one partition, and one of them is a full member.
+    #[inline]
+    pub fn admits(&self, index: u16, pkey: u16) -> bool {
+        let own = self.pkey(index);
+        (own ^ pkey) & !Self::FULL_MEMBER == 0
+            && own & !Self::FULL_MEMBER != 0
+            && (own | pkey) & Self::FULL_MEMBER != 0
+    }
+
+    pub fn find_pkey(&self, pkey: u16) -> Option<u16> {
+        (0..MAX_PKEYS as u16).find(|&index| self.admits(index, pkey))
+    }
+
+    /// Whether the end port has reached `state`, or INIT for a management packet.
+    #[inline]
+    pub fn end_is(&self, state: LinkState, management: bool) -> bool {
+        self.state.load(Relaxed) >= if management { LinkState::Init } else { state }.to_raw()
+    }
+
+    /// As [`Self::end_is`], for the switch port.
+    #[inline]
+    pub fn switch_port_is(&self, state: LinkState, management: bool) -> bool {
+        self.switch_state.load(Relaxed) >= if management { LinkState::Init } else { state }.to_raw()
+    }
+}
+
+pub struct Switch {
+    links: Vec<Link>,
+    /// The exit port of each unicast LID.
+    pub unicast: Vec<AtomicU8>,
+    /// The highest LID that is forwarded.
+    pub unicast_top: AtomicU16,
+    /// The exit ports of each multicast LID, with port 1 in bit 0.
+    pub multicast: Vec<AtomicU64>,
+}
+
+impl Switch {
+    pub fn new(config: &Config) -> Result<Self, AllocError> {
+        let link = |number| Link {
+            guid: config.port_guid(LinkId(number)),
+            prefix: AtomicU64::new(0),
+            lid: AtomicU16::new(0),
+            path_mask: AtomicU16::new(0),
+            state: AtomicU8::new(0),
+            switch_state: AtomicU8::new(0),
+            pkeys: core::array::from_fn(|index| {
+                AtomicU16::new(if index == 0 { u16::MAX } else { 0 })
+            }),
+        };
+        Ok(Self {
+            links: Vec::try_from_iter(TAG, (0..=config.cables()).map(link))?,
+            unicast: Vec::try_from_iter(
+                TAG,
+                (0..FIRST_MULTICAST_LID).map(|_| AtomicU8::new(NO_PORT)),
+            )?,
+            unicast_top: AtomicU16::new(0),
+            multicast: Vec::try_from_iter(TAG, (0..MAX_GROUPS).map(|_| AtomicU64::new(0)))?,
+        })
+    }
+
+    /// Every [`LinkId`] in use comes from [`Self::port`], [`Self::ports`] or the configuration.
+    #[inline]
+    pub fn link(&self, id: LinkId) -> &Link {
+        &self.links[id.index()]
+    }
+
+    /// The port with this number, if the switch has one.
+    #[inline]
+    pub fn port(&self, number: u8) -> Option<LinkId> {
+        (usize::from(number) < self.links.len()).then_some(LinkId(number))
+    }
+
+    /// Every port, from the switch's own.
+    pub fn ports(&self) -> impl Iterator<Item = LinkId> + Clone + use<> {
+        (0..self.links.len() as u8).map(LinkId)
+    }
+
+    #[inline]
+    pub fn route(&self, lid: u16) -> Option<LinkId> {
+        let entry =
+            self.unicast.get(usize::from(lid)).filter(|_| lid <= self.unicast_top.load(Relaxed))?;
+        self.port(entry.load(Relaxed))
+    }
+
+    /// Whether packets for the multicast `lid` leave by `port`.
+    pub fn replicates(&self, lid: u16, port: LinkId) -> bool {
+        let ports = self.multicast.get(usize::from(lid.wrapping_sub(FIRST_MULTICAST_LID)));
+        port.0
+            .checked_sub(1)
+            .zip(ports)
+            .is_some_and(|(bit, ports)| ports.load(Relaxed) >> bit & 1 != 0)
+    }
+}

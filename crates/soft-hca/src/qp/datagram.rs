@@ -1,0 +1,98 @@
+//! Unreliable datagrams, on UD QPs and on QP0 and QP1.
+
+use complib_kmode::mem::SharedBytes;
+use iba::mad::MAD_SIZE;
+use iba::packet::{Bth, Grh, Headers, MANAGEMENT_LANE, Opcode, Operation, Psn, Transport};
+use verbs::{CompletionStatus, CompletionType, DatagramSource, QpType, WorkCompletion};
+use zerocopy::IntoBytes;
+
+use super::context::{Arrival, Context, completion};
+use super::path::address;
+use super::send_queue::Route;
+use crate::memory::total_length;
+use crate::network::{Count, LinkId, Packet};
+
+/// In the Q_Key of a send, stands for the sending QP's own.
+const OWN_QKEY: u32 = 1 << 31;
+/// Every receive begins with room for a GRH.
+const GRH_BYTES: u32 = size_of::<Grh>() as u32;
+
+impl Context {
+    /// Fills in a datagram's headers, and gives the link to send it on. `None` if the route is another port's.
+    pub(super) fn address_datagram(
+        &self,
+        route: &Route,
+        operation: Operation,
+        psn: Psn,
+        headers: &mut Headers,
+    ) -> Option<LinkId> {
+        let (_, link) = self.paths.port.filter(|(port, _)| *port == route.av.port)?;
+        let (port, target) = (self.subnet.switch.link(link), route.target);
+        address(port, &route.av, headers);
+        let pkey = match self.create.qp_type {
+            QpType::Qp0 => {
+                headers.lrh.set_lane(MANAGEMENT_LANE);
+                if headers.lrh.dlid == iba::mad::smp::PERMISSIVE_LID {
+                    headers.lrh.slid = headers.lrh.dlid;
+                }
+                u16::MAX
+            }
+            QpType::Qp1 => port.pkey(target.pkey_index),
+            _ => port.pkey(self.settings.pkey_index),
+        };
+        headers.bth = Bth::new(Opcode::new(Transport::UD, operation), pkey, target.remote_qp, psn);
+        headers.deth.qkey.set(if target.remote_qkey & OWN_QKEY != 0 {
+            self.settings.qkey
+        } else {
+            target.remote_qkey
+        });
+        headers.deth.set_source_qp(self.number);
+        Some(link)
+    }
+
+    pub(super) fn accept_datagram(&mut self, arrival: Arrival<'_>, packet: &Packet<'_>) {
+        let Arrival { link, keys, counters } = arrival;
+        let (headers, qp_type) = (packet.headers, self.create.qp_type);
+        // Anyone can send to the special QPs, so a datagram of the wrong size must not be able to stop them.
+        let misfit = qp_type != QpType::UnreliableDatagram && packet.payload.len() > MAD_SIZE;
+        if misfit || self.link() != Some(link) {
+            return;
+        }
+        let Some(pkey_index) = self.find_pkey(link, headers, counters) else { return };
+        if qp_type != QpType::Qp0 && headers.deth.qkey != self.settings.qkey {
+            return counters.add(link, Count::QkeyViolations, 1);
+        }
+        if !self.take_receive() {
+            return counters.add(link, Count::ManagementDropped, (qp_type == QpType::Qp0).into());
+        }
+        let length = GRH_BYTES + packet.payload.len() as u32;
+        if length > total_length(&self.receive.segments) {
+            return self.fail_receive(CompletionStatus::LocalLenErr);
+        }
+        let (pd, grh_valid, mut grh) = (self.receive_pd(), headers.lrh.is_global(), headers.grh);
+        let mut store = |offset, bytes: SharedBytes<'_>| {
+            keys.scatter(&self.subnet.keys, pd, &self.receive.segments, offset, bytes).is_some()
+        };
+        if (grh_valid && !store(0, grh.as_mut_bytes().into())) || !store(GRH_BYTES, packet.payload)
+        {
+            return self.fail_receive(CompletionStatus::LocalProtectionErr);
+        }
+        let source = DatagramSource {
+            remote_qp: headers.deth.source_qp(),
+            remote_lid: headers.lrh.slid.get(),
+            pkey_index,
+            remote_sl: headers.lrh.service_level(),
+            path_bits: self.subnet.switch.link(link).path_bits(headers.lrh.dlid.get()).unwrap_or(0),
+            grh_valid,
+            forward: false,
+        };
+        let immediate =
+            headers.bth.opcode.operation().has_immediate().then(|| headers.immediate.get());
+        let done = WorkCompletion {
+            immediate,
+            source,
+            ..completion(0, CompletionType::Recv, CompletionStatus::Success, length)
+        };
+        self.complete_receive(done, headers.bth.solicited() != 0);
+    }
+}

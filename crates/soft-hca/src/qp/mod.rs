@@ -1,0 +1,94 @@
+//! Queue pairs, and the transport that runs between them.
+
+mod context;
+mod datagram;
+mod handle;
+mod modify;
+mod path;
+mod recovery;
+mod requester;
+mod responder;
+mod responses;
+mod send_queue;
+
+use complib_kmode::map::{MapItem, map_adapter};
+use complib_kmode::mem::{Arc, Box, SharedBytes};
+use complib_kmode::sync::SpinLock;
+use complib_kmode::{Deferred, Dpc, Progress, Timeout, Timer};
+
+pub use context::Arrival;
+use context::Context;
+pub use handle::QpHandle;
+
+use crate::engine;
+use crate::fabric::Subnet;
+use crate::memory::KeyCache;
+use crate::network::LinkId;
+
+/// The most payload in a train, which takes a few microseconds to copy.
+const TRAIN_BYTES: u32 = 32 * 1024;
+
+/// The key in the table of the QP that `number` names on `link`. Ordinary numbers are unique in the fabric.
+pub fn key_of(link: LinkId, number: u32) -> u32 {
+    if number < 2 { 1 << 24 | u32::from(link.0) << 1 | number } else { number }
+}
+
+#[repr(align(64))]
+pub struct Qp {
+    /// Held from the making of a packet until it has arrived.
+    pub transmit: SpinLock<()>,
+    pub context: SpinLock<Box<Context>>,
+    pub key: u32,
+    pub subnet: Arc<Subnet>,
+    dpc: Dpc,
+    timer: Timer,
+    item: MapItem,
+}
+
+map_adapter!(pub ByKey = Qp { item });
+
+/// What a QP makes its next packet with.
+pub struct Source<'a> {
+    pub keys: &'a mut KeyCache,
+    pub scratch: &'a mut [u8],
+    /// Whether middle packets may travel as a [train](crate::network::Packet::count).
+    pub trains: bool,
+}
+
+/// A packet that a QP has made, but for its headers.
+pub struct Outgoing<'a> {
+    pub link: LinkId,
+    pub payload: SharedBytes<'a>,
+    pub count: u32,
+    /// Where the delivery of a multicast packet resumes, or 0.
+    pub first_member: u64,
+}
+
+impl Deferred for Qp {
+    const NAME: &'static str = "soft-hca transmit";
+
+    fn dpc(&self) -> &Dpc {
+        &self.dpc
+    }
+
+    fn step(this: &Arc<Self>) -> Progress {
+        engine::drive(this, 1)
+    }
+}
+
+impl Timeout for Qp {
+    const NAME: &'static str = "soft-hca retry";
+
+    fn timer(&self) -> &Timer {
+        &self.timer
+    }
+
+    fn step(this: &Arc<Self>) -> Progress {
+        // The transmit lock keeps a packet that is on its way from counting as lost.
+        this.transmit.with(|()| this.context.with(|context| context.expire()));
+        if engine::drive(this, 1) == Progress::More {
+            Dpc::schedule(this);
+        }
+        Progress::Done
+    }
+}

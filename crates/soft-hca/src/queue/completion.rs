@@ -1,0 +1,141 @@
+//! Completion queues.
+
+use complib_kmode::Passive;
+use complib_kmode::mem::Arc;
+use complib_kmode::sync::{Mutex, SpinLock};
+use complib_kmode::trace::{AL_DBG_CQ, trace_error};
+use verbs::{
+    CompletionStatus, Cq, EventCode, EventSink, Notify, OrNoMemory, Resource, Result, Status,
+    Vendor, WorkCompletion,
+};
+
+use super::elastic::{self, Elastic};
+use crate::TAG;
+use crate::adapter::{Claim, Hca, Owned, kind};
+use crate::limits::MAX_CQ_ENTRIES;
+use crate::notifier::Notifier;
+
+#[repr(align(64))]
+pub struct CompletionQueue {
+    state: SpinLock<State>,
+    notifier: Notifier,
+}
+
+struct State {
+    entries: Elastic<WorkCompletion>,
+    armed: Option<Notify>,
+    /// A completion was lost, so the queue takes no more.
+    overflowed: bool,
+}
+
+impl CompletionQueue {
+    /// Adds a completion, and says whether there was room for it.
+    #[inline]
+    pub fn push(&self, completion: WorkCompletion, solicited: bool) -> bool {
+        self.state.with(|state| {
+            if state.overflowed || !state.entries.push(completion) {
+                if !core::mem::replace(&mut state.overflowed, true) {
+                    trace_error!(
+                        AL_DBG_CQ,
+                        "a CQ of {} entries has overflowed",
+                        state.entries.capacity()
+                    );
+                    self.notifier.raise(EventCode::CqOverflow);
+                }
+                return false;
+            }
+            let due = |armed: &mut Notify| match *armed {
+                Notify::Next => true,
+                Notify::Solicited => solicited || completion.status != CompletionStatus::Success,
+                Notify::Count(count) => state.entries.len() >= count as usize,
+            };
+            if state.armed.take_if(due).is_some() {
+                self.notifier.raise_completion();
+            }
+            true
+        })
+    }
+}
+
+pub struct CqHandle {
+    hca: Claim<{ kind::CQ }>,
+    pub queue: Arc<CompletionQueue>,
+    resizing: Mutex<()>,
+}
+
+fn check_size(size: u32) -> Result<u32> {
+    (1..=MAX_CQ_ENTRIES).contains(&size).then_some(size).ok_or(Status::InvalidCqSize)
+}
+
+impl CqHandle {
+    pub fn new(hca: &Arc<Hca>, size: u32, events: Arc<dyn EventSink>) -> Result<Self> {
+        let hca = Claim::new(hca)?;
+        let state =
+            State { entries: Elastic::new(check_size(size)?)?, armed: None, overflowed: false };
+        let queue =
+            CompletionQueue { state: SpinLock::new(state), notifier: Notifier::new(events)? };
+        Ok(Self { hca, queue: Arc::try_new(TAG, queue).or_no_memory()?, resizing: Mutex::new(()) })
+    }
+}
+
+impl Owned for CqHandle {
+    const FOREIGN: Status = Status::InvalidCqHandle;
+
+    fn hca(&self) -> &Hca {
+        &self.hca
+    }
+}
+
+impl Resource for CqHandle {
+    fn destroy(&self, passive: Passive) {
+        self.queue.notifier.close(passive);
+    }
+}
+
+impl Cq for CqHandle {
+    fn size(&self, _: Passive, _: Vendor<'_>) -> Result<u32> {
+        Ok(self.queue.state.with(|state| state.entries.capacity() as u32))
+    }
+
+    fn resize(&self, passive: Passive, size: u32, _: Vendor<'_>) -> Result<u32> {
+        let successor = elastic::ring(check_size(size)?)?;
+        let _resizing = self.resizing.lock(passive);
+        self.queue.state.with(|state| {
+            let fits = !state.overflowed && state.entries.len() <= size as usize;
+            fits.then(|| state.entries.begin_resize(successor)).ok_or(Status::Overflow)
+        })?;
+        while self.queue.state.with(|state| state.entries.continue_resize()).is_none() {}
+        Ok(size)
+    }
+
+    fn peek(&self) -> Result<u32> {
+        Ok(self.queue.state.with(|state| state.entries.len() as u32))
+    }
+
+    fn poll(&self) -> Result<Option<WorkCompletion>> {
+        self.queue.state.with(|state| match state.entries.pop() {
+            None if state.overflowed => Err(Status::Overflow),
+            completion => Ok(completion),
+        })
+    }
+
+    fn arm(&self, notify: Notify) -> Result<()> {
+        let queue = &self.queue;
+        queue.state.with(|state| {
+            match notify {
+                Notify::Count(count)
+                    if !(1..=state.entries.capacity()).contains(&(count as usize)) =>
+                {
+                    return Err(Status::InvalidParameter);
+                }
+                Notify::Count(count) if state.entries.len() >= count as usize => {
+                    queue.notifier.raise_completion()
+                }
+                // A request for any completion is not narrowed by a later one.
+                _ if state.armed == Some(Notify::Next) => {}
+                _ => state.armed = Some(notify),
+            }
+            Ok(())
+        })
+    }
+}
