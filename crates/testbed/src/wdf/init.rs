@@ -217,7 +217,7 @@ fn set_in_caller_context(thread: &Thread<'_>, init: u64, callback: u64) -> Flow 
 
 fn set_request_attributes(thread: &Thread<'_>, init: u64, attributes: Ptr<Attributes>) -> Flow {
     insist(edit(thread, init, |init| {
-        init.requests = attributes.validated(Allowed::CONSTRAINTS)?;
+        init.requests = attributes.validated(Allowed::NOTHING)?;
         require(!attributes.is_null(), Status::INVALID_PARAMETER)
     }))
 }
