@@ -1,0 +1,22 @@
+//! The bus driver's decisions that need no kernel: what its registry values mean, and which child
+//! devices it has.
+
+#![no_std]
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
+mod child;
+mod identity;
+mod partition;
+mod registry;
+mod settings;
+mod table;
+
+pub use child::Child;
+pub use identity::Identity;
+pub use partition::Partition;
+pub use registry::{Problem, Registry, Value, ValueName};
+pub use settings::ChildSettings;
+pub use table::{ChildTable, MAX_CHILDREN};
+
+const TAG: complib_kmode::mem::Tag = complib_kmode::mem::Tag::new(b"BCfg");
