@@ -1,49 +1,42 @@
-//! The KMDF edge of the InfiniBand bus driver.
+//! The KMDF edge of the InfiniBand bus driver. It turns callbacks into calls of the access layer,
+//! and knows nothing about InfiniBand.
+//!
+//! | Module | Faces |
+//! |---|---|
+//! | `entry`, `registry`, `parameters` | Load, unload and the `Parameters` key |
+//! | `device`, `bus`, `children` | The PnP and power managers |
+//! | `control`, `request`, `process` | Programs, through `\\.\ibal` |
+//! | `lower` | An adapter's own driver, when this one is its upper filter |
 
 #![cfg(windows)]
 #![no_std]
-#![allow(unsafe_code)]
+#![debugger_visualizer(natvis_file = "../debugger/ibbus.natvis")]
 
 extern crate wdk_panic;
 
-use wdk_sys::{
-    NTSTATUS, PCUNICODE_STRING, PDRIVER_OBJECT, PWDFDEVICE_INIT, WDF_DRIVER_CONFIG,
-    WDF_NO_OBJECT_ATTRIBUTES, WDFDRIVER, call_unsafe_wdf_function_binding,
-};
+#[macro_use]
+#[allow(unsafe_code)]
+mod wdf;
 
-#[global_allocator]
-static POOL: wdk_alloc::WdkAllocator = wdk_alloc::WdkAllocator;
+mod bus;
+#[allow(unsafe_code)]
+mod children;
+#[allow(unsafe_code)]
+mod control;
+#[allow(unsafe_code)]
+mod device;
+#[allow(unsafe_code)]
+mod entry;
+#[allow(unsafe_code)]
+mod lower;
+mod parameters;
+#[allow(unsafe_code)]
+mod process;
+#[allow(unsafe_code)]
+mod registry;
+#[allow(unsafe_code)]
+mod request;
+mod status;
+mod wide;
 
-#[unsafe(export_name = "DriverEntry")]
-unsafe extern "system" fn driver_entry(driver: PDRIVER_OBJECT, path: PCUNICODE_STRING) -> NTSTATUS {
-    wdk::println!("ibbus {}", env!("CARGO_PKG_VERSION"));
-    let mut config = WDF_DRIVER_CONFIG {
-        Size: size_of::<WDF_DRIVER_CONFIG>() as u32,
-        EvtDriverDeviceAdd: Some(device_add),
-        ..Default::default()
-    };
-    // SAFETY: the arguments are the kernel's, and `config` outlives the call.
-    unsafe {
-        call_unsafe_wdf_function_binding!(
-            WdfDriverCreate,
-            driver,
-            path,
-            WDF_NO_OBJECT_ATTRIBUTES,
-            &raw mut config,
-            core::ptr::null_mut()
-        )
-    }
-}
-
-unsafe extern "C" fn device_add(_: WDFDRIVER, mut init: PWDFDEVICE_INIT) -> NTSTATUS {
-    let mut device = core::ptr::null_mut();
-    // SAFETY: `init` is the framework's, and is used once.
-    unsafe {
-        call_unsafe_wdf_function_binding!(
-            WdfDeviceCreate,
-            &raw mut init,
-            WDF_NO_OBJECT_ATTRIBUTES,
-            &raw mut device
-        )
-    }
-}
+const TAG: complib_kmode::mem::Tag = complib_kmode::mem::Tag::new(b"IbKm");

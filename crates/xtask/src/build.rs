@@ -49,6 +49,7 @@ pub fn driver(sh: &Shell, flavour: Flavour) -> Result<PathBuf> {
     let driver = package.join("ibbus.sys");
     files::copy(&image, &driver)?;
     files::copy(&image.with_extension("pdb"), &driver.with_extension("pdb"))?;
+    files::copy(&files::root().join("debugger/ibbus.js"), &package.join("ibbus.js"))?;
     inf::stamp_all(sh, &package)?;
     Ok(driver)
 }
@@ -56,9 +57,6 @@ pub fn driver(sh: &Shell, flavour: Flavour) -> Result<PathBuf> {
 /// Builds `libtestbed.so`, and puts it with its header in `target/testbed`.
 pub fn testbed_library(sh: &Shell) -> Result<()> {
     let header = files::root().join("crates/testbed/include/testbed.h");
-    if !header.exists() {
-        return Ok(()); // TEMPORARY
-    }
     cmd!(sh, "cargo build --package testbed --lib").quiet().run()?;
     let folder = files::target("testbed");
     files::copy(&files::cargo_output("debug/libtestbed.so")?, &folder.join("libtestbed.so"))?;

@@ -4,10 +4,10 @@
 //! `target/cross`, a copy of the root manifest with links to the sources beside it.
 
 use std::fs::File;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
 use crate::toolchain::{TARGET, Toolchain};
@@ -21,7 +21,12 @@ const STAND_INS: [(&str, &str); 3] =
     [("wdk-build", "0.6.0"), ("tracing", "0.1.99"), ("tracing-subscriber", "0.3.99")];
 
 /// The import lists, from the top of the checkout.
-const IMPORT_LISTS: [&str; 2] = ["driver/ntoskrnl.def", "crates/xtask/cross/wdfldr.def"];
+const IMPORT_LISTS: [&str; 4] = [
+    "driver/ntoskrnl.def",
+    "driver/hal.def",
+    "crates/xtask/cross/wdfldr.def",
+    "crates/xtask/cross/rpcrt4.def",
+];
 
 /// The source of `FxDriverEntry`, from the top of the checkout.
 pub const ENTRY_STUB: &str = "crates/xtask/cross/entry.rs";
@@ -68,7 +73,12 @@ impl Cross {
         let inputs = self.link_inputs()?;
         let arguments = (LINK_OPTIONS.into_iter().map(String::from).chain(inputs))
             .map(|argument| format!("-Clink-arg={argument}"));
-        self.cargo("rustc", package, profile).args(["--lib", "--"]).args(arguments).run()?;
+        self.cargo("rustc", package, profile)
+            .args(["--lib", "--"])
+            .args(arguments)
+            .run()
+            .ok()
+            .context("the driver did not build")?;
         let image = format!("target/{TARGET}/{profile}/{}.dll", package.replace('-', "_"));
         Ok(self.folder.join(image))
     }
@@ -119,6 +129,7 @@ path = "../../crates/xtask/cross/stand_in.rs"
 [features]
 env-filter = []
 nightly = []
+std = []
 "#
             );
             files::update(&self.folder.join(format!("stand-ins/{name}/Cargo.toml")), stand_in)?;
@@ -159,26 +170,31 @@ rustc-cfg = ['driver_model__driver_type="KMDF"']
         Ok(())
     }
 
-    /// Makes the import libraries and the entry stub. Each is named for its source's contents,
-    /// so that a change reaches cargo as a new link argument.
+    /// Makes the import libraries and the entry stub, and gives the linker's arguments for them.
+    /// Their folder is named for their sources, so that a change reaches cargo as a new argument.
     fn link_inputs(&self) -> Result<Vec<String>> {
-        let mut inputs = Vec::new();
+        let mut hasher = DefaultHasher::new();
         for source in IMPORT_LISTS.into_iter().chain([ENTRY_STUB]) {
-            let contents = self.sh.read_file(source)?;
-            let digest = BuildHasherDefault::<DefaultHasher>::new().hash_one(contents);
-            let extension = if source == ENTRY_STUB { "obj" } else { "lib" };
-            let input = self.sh.create_dir("link")?.join(format!("{digest:016x}.{extension}"));
-            let linker = &self.toolchain.linker;
-            match source {
-                _ if input.exists() => {}
-                ENTRY_STUB => self.compile_entry_stub("rustc", &input)?,
-                _ => cmd!(self.sh, "{linker} -flavor link /lib /machine:x64 /def:{source}")
-                    .arg(format!("/out:{}", input.display()))
-                    .quiet()
-                    .run()?,
-            }
-            inputs.push(input.display().to_string());
+            self.sh.read_file(source)?.hash(&mut hasher);
         }
-        Ok(inputs)
+        let folder = self.sh.create_dir(format!("link/{:016x}", hasher.finish()))?;
+        let mut arguments = vec![format!("/LIBPATH:{}", folder.display())];
+        for list in IMPORT_LISTS {
+            let name = Path::new(list).file_name().unwrap_or_default();
+            let library = folder.join(name).with_extension("lib");
+            if !library.exists() {
+                let linker = &self.toolchain.linker;
+                cmd!(self.sh, "{linker} -flavor link /lib /machine:x64 /def:{list} /out:{library}")
+                    .quiet()
+                    .run()?;
+            }
+            arguments.push(library.display().to_string());
+        }
+        let stub = folder.join("entry.obj");
+        if !stub.exists() {
+            self.compile_entry_stub("rustc", &stub)?;
+        }
+        arguments.push(stub.display().to_string());
+        Ok(arguments)
     }
 }

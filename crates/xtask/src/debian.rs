@@ -4,11 +4,11 @@ use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 /// Independent programs that judge the driver in `test --all` and `interop`.
-pub const JUDGES: &[&str] = &["tshark"];
+pub const JUDGES: &[&str] = &["infiniband-diags", "libumad2sim0", "nodejs", "opensm", "tshark"];
 /// The peers and meters of the benchmarks.
 pub const BENCHMARKS: &[&str] = &["gcc", "libopensm-dev", "valgrind"];
 /// The linters of the scripts.
-pub const LINTERS: &[&str] = &["shellcheck"];
+pub const LINTERS: &[&str] = &["eslint", "shellcheck"];
 
 /// Installs those of `packages` that are missing. Only root can; anyone else is told the command.
 pub fn require(sh: &Shell, packages: &[&str]) -> Result<()> {

@@ -11,6 +11,8 @@ use crate::{debian, files};
 pub fn all(sh: &Shell) -> Result<()> {
     debian::require(sh, debian::LINTERS)?;
     cmd!(sh, "shellcheck .ci/run").run()?;
+    // Only Debian's own Node looks for Debian's modules unasked.
+    cmd!(sh, "eslint --format=unix debugger").env("NODE_PATH", "/usr/share/nodejs").run()?;
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "rustfmt --check --edition=2024 {ENTRY_STUB} crates/xtask/cross/stand_in.rs").run()?;
     cmd!(sh, "cargo clippy --workspace --all-targets -- -Dwarnings").run()?;

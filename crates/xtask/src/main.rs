@@ -25,7 +25,7 @@ Usage: cargo xtask COMMAND
   build [--checked]             Build the driver into target/package[-checked], and target/testbed
   demo [--checked]              Load the driver in the testbed, and show it at work
   run [--checked] TOOL ARGS...  Run vstat or ibctl against the driver
-  test [--all]                  Run the tests; --all adds loom and those that need Debian's programs
+  test [--all]                  Run the tests; --all adds those that need Debian's programs
   interop                       Run OpenSM and the diagnostic programs against the driver
   bench [PROGRAM...]            Run the benchmarks, and write target/bench.tsv
   lint [--kernel]               Check formatting and lints; --kernel checks only the driver";

@@ -20,13 +20,18 @@ pub fn plain(sh: &Shell) -> Result<()> {
     eprintln!("End-to-end tests of {}", release.display());
     let targets = system_tests(sh, "")?;
     cmd!(sh, "cargo test --workspace --quiet {targets...}")
-        .env(DRIVER_VARIABLE, release)
+        .env(DRIVER_VARIABLE, &release)
         .quiet()
         .run()?;
+
+    eprintln!("The README's example");
+    let example = cmd!(sh, "cargo run --quiet --example rdma").env(DRIVER_VARIABLE, release);
+    let output = example.read()?;
+    ensure!(output.contains("hello, RDMA"), "the example printed {output:?}");
     Ok(())
 }
 
-/// Runs every test: the plain ones, those that need other programs, and the `loom` models.
+/// Runs every test: the plain ones, those that need other programs, and the slow ones.
 pub fn all(sh: &Shell) -> Result<()> {
     debian::require(sh, debian::JUDGES)?;
     plain(sh)?;
@@ -37,12 +42,14 @@ pub fn all(sh: &Shell) -> Result<()> {
         .quiet()
         .run()?;
 
-    eprintln!("loom models");
-    let output = files::target("loom");
-    cmd!(sh, "cargo test --quiet --package complib-kmode --test loom --target-dir {output}")
-        .env("RUSTFLAGS", "--cfg loom")
+    eprintln!("The debugger extension on the checked driver, which records more");
+    cmd!(sh, "cargo test --workspace --quiet --test=debugger -- --ignored")
+        .env(DRIVER_VARIABLE, build::driver(sh, Flavour::Checked)?)
         .quiet()
         .run()?;
+
+    eprintln!("complib without assertions, where its memory tracker is other code");
+    cmd!(sh, "cargo test --quiet --package complib-kmode --release").quiet().run()?;
     Ok(())
 }
 

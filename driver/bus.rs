@@ -1,0 +1,177 @@
+//! A bus: the adapters of one device, and the children of their ports.
+
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
+use access_layer::Device;
+use bus_config::ChildTable;
+use complib_kmode::Passive;
+use complib_kmode::mem::{Arc, Vec};
+use complib_kmode::sync::Mutex;
+use complib_kmode::trace::{AL_DBG_PNP, trace_error};
+use ibal_abi::request::PkeyArray;
+use verbs::{Adapter, Transport};
+use wdk_sys::{NTSTATUS, STATUS_INSUFFICIENT_RESOURCES, STATUS_NO_SUCH_DEVICE};
+
+use crate::TAG;
+use crate::children::ChildList;
+use crate::entry::Driver;
+use crate::lower::{Connection, LowerDriver};
+use crate::status::{Failure, Result};
+
+/// Where a bus gets its adapters.
+pub enum Source {
+    /// From a software fabric of its own.
+    Software(FabricNumber),
+    /// From the driver below.
+    Lower(LowerDriver),
+}
+
+/// Makes a software fabric's GUIDs differ from the others'. It is the lowest that is free, so a
+/// device that returns has the GUIDs that it had.
+pub struct FabricNumber(u8);
+
+static FABRICS_IN_USE: AtomicU64 = AtomicU64::new(0);
+
+impl Source {
+    /// Fails if there are 64 software fabrics.
+    pub fn software() -> Result<Self> {
+        let set_lowest_zero = |used: u64| Some(used | used.checked_add(1)?);
+        let used = FABRICS_IN_USE.try_update(Relaxed, Relaxed, set_lowest_zero);
+        let used = used.map_err(|_| Failure(STATUS_INSUFFICIENT_RESOURCES))?;
+        Ok(Self::Software(FabricNumber(used.trailing_ones() as u8)))
+    }
+}
+
+impl Drop for FabricNumber {
+    fn drop(&mut self) {
+        FABRICS_IN_USE.fetch_and(!(1 << self.0), Relaxed);
+    }
+}
+
+/// What exists while the device is in D0.
+struct Powered {
+    devices: Vec<Arc<Device>>,
+    fabric: Option<soft_hca::Fabric>,
+    connection: Option<Connection>,
+}
+
+/// The state of one PnP device.
+pub struct Bus {
+    source: Source,
+    powered: Mutex<Powered>,
+    child_list: ChildList,
+    /// Outlasts D0, so that children stay present across sleep.
+    children: Mutex<ChildTable>,
+}
+
+impl Bus {
+    pub fn new(source: Source, child_list: ChildList) -> Self {
+        let powered =
+            Mutex::new(Powered { devices: Vec::new(TAG), fabric: None, connection: None });
+        Self { source, powered, child_list, children: Mutex::default() }
+    }
+
+    /// Adds the adapters and reports the children, or fails and leaves no adapter.
+    pub fn power_up(this: &Arc<Self>, passive: Passive, driver: &Driver) -> Result {
+        this.add_adapters(passive, driver)
+            .and_then(|()| this.report_children(passive, driver))
+            .and_then(|()| Ok(driver.buses.0.lock(passive).try_push(this.clone())?))
+            .inspect_err(|_| Self::power_down(this, passive, driver))
+    }
+
+    /// Removes the adapters, the last first. This waits for no process.
+    pub fn power_down(this: &Arc<Self>, passive: Passive, driver: &Driver) {
+        driver.buses.0.lock(passive).retain(|bus| !Arc::ptr_eq(bus, this));
+        let mut powered = this.powered.lock(passive);
+        while let Some(device) = powered.devices.pop() {
+            driver.layer.remove_adapter(passive, &device);
+        }
+        if let Some(fabric) = powered.fabric.take() {
+            fabric.stop(passive);
+        }
+        if let Some(connection) = powered.connection.take() {
+            connection.release(passive);
+        }
+    }
+
+    fn add_adapters(&self, passive: Passive, driver: &Driver) -> Result {
+        let Powered { devices, fabric, connection } = &mut *self.powered.lock(passive);
+        let mut add = |adapter: Arc<dyn Adapter>| -> Result {
+            // Room first, so that an adapter which has been added is never forgotten.
+            devices.try_reserve(1)?;
+            let guid = adapter.guid().get();
+            let device = driver.layer.add_adapter(passive, adapter).inspect_err(|status| {
+                trace_error!(AL_DBG_PNP, "adapter {:016x} is refused: {}", guid, status.name());
+            })?;
+            Ok(devices.try_push(device)?)
+        };
+        match &self.source {
+            Source::Software(number) => {
+                let config = soft_hca::Config { instance: number.0, ..driver.parameters.fabric };
+                let fabric = fabric.insert(soft_hca::Fabric::start(passive, config)?);
+                fabric.adapters().try_for_each(add)
+            }
+            Source::Lower(lower) => {
+                *connection = lower.connect(passive)?;
+                let Some(connection) = connection else { return Ok(()) };
+                add(connection.adapter())?;
+                connection.announce(passive);
+                Ok(())
+            }
+        }
+    }
+
+    fn report_children(&self, passive: Passive, driver: &Driver) -> Result {
+        let mut ports = Vec::new(TAG);
+        for device in &self.powered.lock(passive).devices {
+            for port in &device.attributes().ports {
+                if port.attr.transport == Transport::InfiniBand {
+                    ports.try_push((port.attr.guid, port.attr.number))?;
+                }
+            }
+        }
+        let mut children = self.children.lock(passive);
+        children.set_ports(&driver.parameters.children, &ports)?;
+        self.child_list.report(children.children())
+    }
+}
+
+/// The buses that are in D0. A bus leaves only under the lock, so a request may use its device.
+pub struct Buses(Mutex<Vec<Arc<Bus>>>);
+
+impl Buses {
+    pub fn new() -> Self {
+        Self(Mutex::new(Vec::new(TAG)))
+    }
+
+    fn change_children(
+        &self,
+        passive: Passive,
+        request: &PkeyArray,
+        change: fn(&ChildTable, &PkeyArray) -> Result<ChildTable, NTSTATUS>,
+    ) -> Result<(), NTSTATUS> {
+        let buses = self.0.lock(passive);
+        let bus = buses.iter().find(|bus| bus.children.lock(passive).serves(request));
+        let bus = bus.ok_or(STATUS_NO_SUCH_DEVICE)?;
+        let mut children = bus.children.lock(passive);
+        let changed = change(&children, request)?;
+        if let Err(failure) = bus.child_list.report(changed.children()) {
+            // Only a new child needs memory, so going back cannot fail.
+            let _ = bus.child_list.report(children.children());
+            return Err(failure.0);
+        }
+        *children = changed;
+        Ok(())
+    }
+}
+
+impl access_layer::Bus for Buses {
+    fn create_children(&self, passive: Passive, request: &PkeyArray) -> Result<(), NTSTATUS> {
+        self.change_children(passive, request, ChildTable::with)
+    }
+
+    fn remove_children(&self, passive: Passive, request: &PkeyArray) -> Result<(), NTSTATUS> {
+        self.change_children(passive, request, ChildTable::without)
+    }
+}

@@ -1,0 +1,161 @@
+//! The adapter as a whole.
+
+use core::ptr::{self, null_mut};
+
+use complib_kmode::Passive;
+use complib_kmode::mem::{Arc, Box, Vec};
+use complib_kmode::sync::Mutex;
+use ibal_abi::raw;
+use verbs::{
+    Adapter, Attributes, AvAttr, Ca, DatagramSource, EventSink, Guid, OrNoMemory, PortModify,
+    PortNumber, Result, Status, Vendor,
+};
+use zerocopy::IntoBytes;
+
+use super::events::{self, Listener};
+use super::table::Handle;
+use super::vendor::{address_of, with_umv};
+use super::{Link, Object, attributes, client, destroyed};
+use crate::TAG;
+
+/// A two-port ConnectX needs about 5 KiB.
+const MAX_ATTRIBUTE_BYTES: u32 = 1 << 20;
+
+pub struct LowerAdapter {
+    link: Arc<Link>,
+    guid: Guid,
+    library: [u8; 32],
+    opened: Mutex<Option<Opened>>,
+}
+
+struct Opened {
+    adapter: Object,
+    listener: Listener,
+}
+
+impl LowerAdapter {
+    pub(super) fn new(link: Arc<Link>, guid: Guid, mut library: [u8; 32]) -> Self {
+        // Programs get all the bytes, so end the name and clear what follows it.
+        let length = library.iter().take(31).take_while(|&&byte| byte != 0).count();
+        library.iter_mut().skip(length).for_each(|byte| *byte = 0);
+        Self { link, guid, library, opened: Mutex::new(None) }
+    }
+
+    pub(super) fn link(&self) -> &Link {
+        &self.link
+    }
+
+    /// The open adapter.
+    fn object(&self, passive: Passive) -> Result<Object> {
+        let opened = self.opened.lock(passive);
+        opened.as_ref().map(|opened| opened.adapter.clone()).ok_or(Status::InvalidCaHandle)
+    }
+
+    /// The handle of the open adapter, if it has `port`.
+    fn handle(&self, passive: Passive, port: PortNumber) -> Result<Handle> {
+        let adapter = self.object(passive)?;
+        adapter.check_port(port).map(|()| adapter.handle)
+    }
+
+    fn read_attributes(&self, handle: Handle, vendor: Vendor<'_>) -> Result<Attributes> {
+        let mut size = 0;
+        // SAFETY: with no buffer, the call only sets the size.
+        match unsafe { call!(self.link, query_ca(handle, null_mut(), &raw mut size, null_mut())) } {
+            Ok(()) | Err(Status::InsufficientMemory) => {}
+            Err(status) => return Err(status),
+        }
+        if !(size_of::<raw::CaAttr>() as u32..=MAX_ATTRIBUTE_BYTES).contains(&size) {
+            return Err(Status::InvalidSetting);
+        }
+        let mut block = Vec::try_filled(TAG, size.div_ceil(8) as usize, 0_u64).or_no_memory()?;
+        // SAFETY: the buffer has at least `size` bytes.
+        with_umv(vendor, |umv| unsafe {
+            call!(self.link, query_ca(handle, block.as_mut_ptr(), &raw mut size, umv))
+        })?;
+        let base = address_of(&mut block);
+        attributes::parse(block.as_bytes(), base, self.guid)
+    }
+
+    fn close(&self, passive: Passive, handle: Handle, listener: &Listener) {
+        // SAFETY: the adapter is open, and is closed once.
+        let closed = destroyed("CA", unsafe { call!(self.link, close_ca(handle)) });
+        self.link.listeners.end(passive, listener, closed);
+    }
+}
+
+impl Adapter for LowerAdapter {
+    fn guid(&self) -> Guid {
+        self.guid
+    }
+
+    fn provider_library(&self) -> [u8; 32] {
+        self.library
+    }
+
+    fn attach(&self, passive: Passive, events: Arc<dyn EventSink>) -> Result<()> {
+        let (guid, mut handle) = (self.guid.get().to_be(), 0);
+        // SAFETY: the context suits the callback, and `handle` outlives the call.
+        let listener = self.link.listeners.listen(passive, events, |context| unsafe {
+            call!(self.link, open_ca(guid, events::adapter_event, context, &raw mut handle))
+        })?;
+        let attributes = self.read_attributes(handle, None);
+        let ports = attributes.inspect_err(|_| self.close(passive, handle, &listener))?.ports.len();
+        let adapter = Object { link: self.link.clone(), handle, ports, has_provider: false };
+        *self.opened.lock(passive) = Some(Opened { adapter, listener });
+        Ok(())
+    }
+
+    fn detach(&self, passive: Passive) {
+        let opened = self.opened.lock(passive).take();
+        if let Some(Opened { adapter, listener }) = opened {
+            self.close(passive, adapter.handle, &listener);
+        }
+    }
+
+    fn query(&self, passive: Passive, vendor: Vendor<'_>) -> Result<Attributes> {
+        let adapter = self.object(passive)?;
+        let attributes = self.read_attributes(adapter.handle, vendor)?;
+        if attributes.ports.len() == adapter.ports {
+            Ok(attributes)
+        } else {
+            Err(Status::InvalidPort)
+        }
+    }
+
+    fn modify_port(&self, passive: Passive, port: PortNumber, change: &PortModify) -> Result<()> {
+        let (handle, values) = (self.handle(passive, port)?, raw::PortAttrMod::from(change));
+        // SAFETY: the adapter is open and has the port.
+        unsafe { call!(self.link, modify_ca(handle, port.get(), change.mask.bits(), &values)) }
+    }
+
+    fn open(&self, passive: Passive, vendor: Vendor<'_>) -> Result<Box<dyn Ca>> {
+        client::open(passive, self.object(passive)?, vendor)
+    }
+
+    fn local_mad(
+        &self,
+        passive: Passive,
+        port: PortNumber,
+        source: Option<&DatagramSource>,
+        request: &[u8; 256],
+        response: &mut [u8; 256],
+    ) -> Result<bool> {
+        let handle = self.handle(passive, port)?;
+        let route = source.map(|source| {
+            let route = AvAttr::new(port, source.remote_lid);
+            raw::AvAttr::from(&AvAttr {
+                sl: source.remote_sl,
+                path_bits: source.path_bits,
+                ..route
+            })
+        });
+        let route = route.as_ref().map_or(ptr::null(), ptr::from_ref);
+        // As words, since the driver takes a MAD to be aligned.
+        let (input, mut output): ([u64; 32], _) = (zerocopy::transmute!(*request), [0; 32]);
+        // SAFETY: the adapter is open and has the port, and both buffers hold a MAD.
+        unsafe { call!(self.link, local_mad(handle, port.get(), route, &input, &mut output)) }?;
+        *response = zerocopy::transmute!(output);
+        // The driver succeeds for a MAD that it consumes too, and then writes no header.
+        Ok(output[0] != 0)
+    }
+}

@@ -1,0 +1,227 @@
+//! A client's use of the adapter, its protection domains and their address vectors.
+
+use complib_kmode::Passive;
+use complib_kmode::mem::{Arc, Box, unsize};
+use complib_kmode::sync::Mutex;
+use ibal_abi::raw;
+use verbs::{
+    Av, AvAttr, Ca, Cq, EventSink, Mr, Mw, OrNoMemory, Pd, PdType, PortNumber, Qp, QpCreate,
+    QpQueues, Region, Resource, Result, Srq, SrqAttr, Status, Vendor, VendorCall, VendorData,
+};
+use wdk_sys::_MODE::UserMode;
+
+use super::table::Handle;
+use super::vendor::{address_of, with_umv};
+use super::{Object, destroyed, memory, queues};
+use crate::TAG;
+
+struct Client {
+    /// The adapter itself, which all clients share.
+    adapter: Object,
+    /// The driver's context for this process. A provider has one from the start.
+    user_context: Mutex<Option<Handle>>,
+}
+
+pub(super) fn open(passive: Passive, adapter: Object, vendor: Vendor<'_>) -> Result<Box<dyn Ca>> {
+    let adapter = Object { has_provider: vendor.is_some(), ..adapter };
+    let client =
+        Box::try_new(TAG, Client { adapter, user_context: Mutex::new(None) }).or_no_memory()?;
+    if vendor.is_some() {
+        client.user_context(passive, vendor)?;
+    }
+    Ok(unsize!(client => dyn Ca))
+}
+
+/// What a process without a provider passes where the driver insists on vendor data.
+fn no_command() -> VendorData {
+    let buffer = complib_kmode::mem::Vec::new(TAG);
+    VendorData { command: 0, status: 0, input_size: 0, output_size: 0, buffer }
+}
+
+impl Client {
+    /// The user context, which is opened with `vendor` if there is none yet.
+    fn user_context(&self, passive: Passive, vendor: Vendor<'_>) -> Result<Handle> {
+        let mut context = self.user_context.lock(passive);
+        if let Some(handle) = *context {
+            return Ok(handle);
+        }
+        let (Object { link, handle, .. }, mut opened) = (&self.adapter, 0);
+        // SAFETY: the adapter is open, and this is the client's thread.
+        with_umv(Some(vendor.unwrap_or(&mut no_command())), |umv| unsafe {
+            call!(link, um_open_ca(*handle, UserMode as _, umv, &raw mut opened))
+        })?;
+        Ok(*context.insert(opened))
+    }
+
+    /// The parent of a new PD or CQ. Drivers take it for a user context if there is vendor data.
+    fn parent(&self, passive: Passive, vendor: &Vendor<'_>) -> Result<Object> {
+        let mut parent = self.adapter.child(vendor.is_some());
+        parent.handle = match vendor {
+            None => self.adapter.handle,
+            Some(_) => {
+                self.adapter.expect_provider(true)?;
+                self.user_context(passive, None)?
+            }
+        };
+        Ok(parent)
+    }
+}
+
+impl Resource for Client {
+    fn destroy(&self, passive: Passive) {
+        let Some(context) = self.user_context.lock(passive).take() else { return };
+        let closed = self.adapter.link.with(|verbs| {
+            let close = verbs.um_close_ca.ok_or(Status::Unsupported)?;
+            // SAFETY: the context is open, its objects are gone, and it is closed once.
+            unsafe { close(self.adapter.handle, context) };
+            Ok(())
+        });
+        destroyed("user context", closed);
+    }
+}
+
+impl Ca for Client {
+    fn alloc_pd(&self, passive: Passive, kind: PdType, vendor: Vendor<'_>) -> Result<Box<dyn Pd>> {
+        let parent = self.parent(passive, &vendor)?;
+        let mut pd = Box::try_new(TAG, Domain(parent.child(parent.has_provider))).or_no_memory()?;
+        // SAFETY: the parent suits the vendor data.
+        with_umv(vendor, |umv| unsafe {
+            call!(parent.link, allocate_pd(parent.handle, kind.to_raw(), &raw mut pd.0.handle, umv))
+        })?;
+        Ok(unsize!(pd => dyn Pd))
+    }
+
+    fn create_cq(
+        &self,
+        passive: Passive,
+        size: u32,
+        events: Arc<dyn EventSink>,
+        vendor: Vendor<'_>,
+    ) -> Result<Box<dyn Cq>> {
+        queues::create_cq(passive, &self.parent(passive, &vendor)?, size, events, vendor)
+    }
+
+    fn vendor_call(
+        &self,
+        passive: Passive,
+        call: &mut VendorCall,
+        vendor: Vendor<'_>,
+    ) -> Result<()> {
+        let context = self.user_context(passive, None)?;
+        let mut operation = raw::CiOp {
+            command: call.command,
+            buf_size: call.buffer.len() as u32,
+            buf_info: call.buf_info,
+            p_buf: address_of(&mut call.buffer),
+            ..Default::default()
+        };
+        let no_handles = core::ptr::null();
+        // SAFETY: the context is open, and the operation's buffer has the stated size.
+        let result = with_umv(Some(vendor.unwrap_or(&mut no_command())), |umv| unsafe {
+            call!(self.adapter.link, vendor_call(context, no_handles, 0, &raw mut operation, umv))
+        });
+        call.status = operation.status;
+        call.bytes_returned = operation.num_bytes_ret.min(call.buffer.len() as u32);
+        result
+    }
+}
+
+pub(super) struct Domain(pub Object);
+
+impl Resource for Domain {
+    fn destroy(&self, _: Passive) {
+        // SAFETY: the domain's objects are gone, and it is destroyed once.
+        destroyed("PD", unsafe { call!(self.0.link, deallocate_pd(self.0.handle)) });
+    }
+}
+
+impl Pd for Domain {
+    fn create_av(&self, attr: &AvAttr, vendor: Vendor<'_>) -> Result<Box<dyn Av>> {
+        self.0.check_port(attr.port)?;
+        let (attr, mut av) = (raw::AvAttr::from(attr), self.0.child(vendor.is_some()));
+        // SAFETY: the domain is live and suits the vendor data.
+        self.0.with_umv(vendor, |umv| unsafe {
+            call!(self.0.link, create_av(self.0.handle, &attr, &raw mut av.handle, umv))
+        })?;
+        Ok(unsize!(Box::try_new(TAG, Address(av)).or_no_memory()? => dyn Av))
+    }
+
+    fn create_qp(
+        &self,
+        passive: Passive,
+        create: &QpCreate,
+        queues: QpQueues<'_>,
+        events: Arc<dyn EventSink>,
+        vendor: Vendor<'_>,
+    ) -> Result<Box<dyn Qp>> {
+        queues::create_qp(passive, &self.0, None, create, queues, events, vendor)
+    }
+
+    fn create_special_qp(
+        &self,
+        passive: Passive,
+        port: PortNumber,
+        create: &QpCreate,
+        queues: QpQueues<'_>,
+        events: Arc<dyn EventSink>,
+    ) -> Result<Box<dyn Qp>> {
+        self.0.check_port(port)?;
+        queues::create_qp(passive, &self.0, Some(port), create, queues, events, None)
+    }
+
+    fn create_srq(
+        &self,
+        passive: Passive,
+        attr: &SrqAttr,
+        events: Arc<dyn EventSink>,
+        vendor: Vendor<'_>,
+    ) -> Result<Box<dyn Srq>> {
+        queues::create_srq(passive, &self.0, attr, events, vendor)
+    }
+
+    fn register(&self, passive: Passive, region: Region) -> Result<Box<dyn Mr>> {
+        memory::register(passive, &self.0, None, region)
+    }
+
+    fn register_shared(
+        &self,
+        passive: Passive,
+        source: &dyn Mr,
+        region: Region,
+    ) -> Result<Box<dyn Mr>> {
+        memory::register(passive, &self.0, Some(source), region)
+    }
+
+    fn create_mw(&self, _: Passive, vendor: Vendor<'_>) -> Result<Box<dyn Mw>> {
+        memory::create_window(&self.0, vendor)
+    }
+}
+
+pub(super) struct Address(pub Object);
+
+impl Av for Address {
+    fn query(&self, vendor: Vendor<'_>) -> Result<AvAttr> {
+        let (mut attr, mut pd) = (raw::AvAttr::default(), 0);
+        // SAFETY: the vector is live and suits the vendor data.
+        self.0.with_umv(vendor, |umv| unsafe {
+            call!(self.0.link, query_av(self.0.handle, &raw mut attr, &raw mut pd, umv))
+        })?;
+        AvAttr::try_from(&attr)
+    }
+
+    fn modify(&self, attr: &AvAttr, vendor: Vendor<'_>) -> Result<()> {
+        self.0.check_port(attr.port)?;
+        let attr = raw::AvAttr::from(attr);
+        // SAFETY: the vector is live and suits the vendor data.
+        self.0.with_umv(vendor, |umv| unsafe {
+            call!(self.0.link, modify_av(self.0.handle, &attr, umv))
+        })
+    }
+}
+
+impl Drop for Address {
+    fn drop(&mut self) {
+        // SAFETY: the vector is live, and drivers destroy one at up to dispatch level.
+        destroyed("AV", unsafe { call!(self.0.link, destroy_av(self.0.handle)) });
+    }
+}

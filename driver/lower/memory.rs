@@ -1,0 +1,183 @@
+//! Memory regions and windows.
+
+use complib_kmode::Passive;
+use complib_kmode::mem::{Box, unsize};
+use complib_kmode::sync::{Mutex, SpinLock};
+use ibal_abi::raw;
+use verbs::{
+    BindRequest, Mr, MrAttr, MrKeys, MrModify, Mw, OrNoMemory, Region, Resource, Result, Status,
+    Vendor,
+};
+
+use super::client::Domain;
+use super::table::Handle;
+use super::{Object, destroyed, own};
+use crate::TAG;
+use crate::process::LockedPages;
+
+struct Registration {
+    object: Object,
+    /// `None` once it is deregistered. Changes hold this lock throughout.
+    state: Mutex<Option<(Region, MrKeys)>>,
+    /// The handle, for a bind at dispatch level. It is `None` while it could become invalid.
+    bindable: SpinLock<Option<Handle>>,
+}
+
+/// Whether the address is a process's, and not the kernel's.
+fn is_user(region: &Region) -> bool {
+    own::<LockedPages>(&*region.memory).is_ok()
+}
+
+fn describe(region: &Region) -> raw::MrCreate {
+    raw::MrCreate {
+        vaddr: region.address,
+        length: region.memory.bytes().len() as u64,
+        access_ctrl: region.access.bits(),
+        ..Default::default()
+    }
+}
+
+/// Runs a call that returns a local and a remote key, in network order.
+fn with_keys(call: impl FnOnce(*mut u32, *mut u32) -> Result<()>) -> Result<MrKeys> {
+    let (mut lkey, mut rkey) = (0, 0);
+    call(&raw mut lkey, &raw mut rkey)?;
+    Ok(MrKeys { lkey: u32::from_be(lkey), rkey: u32::from_be(rkey) })
+}
+
+/// Registers `region`, which is the memory of `source` if there is one.
+pub(super) fn register(
+    passive: Passive,
+    pd: &Object,
+    source: Option<&dyn Mr>,
+    mut region: Region,
+) -> Result<Box<dyn Mr>> {
+    let empty = Registration {
+        object: pd.child(false),
+        state: Mutex::new(None),
+        bindable: SpinLock::new(None),
+    };
+    let mut mr = Box::try_new(TAG, empty).or_no_memory()?;
+    let (handle, create, user) =
+        (&raw mut mr.object.handle, describe(&region), is_user(&region).into());
+    let keys = match source {
+        // SAFETY: the domain is live, and a process's address is registered in its own thread.
+        None => with_keys(|lkey, rkey| unsafe {
+            call!(pd.link, register_mr(pd.handle, &create, lkey, rkey, handle, user))
+        })?,
+        Some(source) => {
+            let source = own::<Registration>(source)?;
+            let state = source.state.lock(passive);
+            state.as_ref().ok_or(Status::InvalidMrHandle)?;
+            let (source, access) = (source.object.handle, create.access_ctrl);
+            let address = &raw mut region.address;
+            // SAFETY: the domain is live, and the lock keeps the source registered.
+            with_keys(|lkey, rkey| unsafe {
+                call!(
+                    pd.link,
+                    register_smr(source, pd.handle, access, address, lkey, rkey, handle, user)
+                )
+            })?
+        }
+    };
+    *mr.state.get_mut() = Some((region, keys));
+    *mr.bindable.get_mut() = Some(mr.object.handle);
+    Ok(unsize!(mr => dyn Mr))
+}
+
+impl Mr for Registration {
+    /// ConnectX's driver cannot be asked.
+    fn query(&self, passive: Passive) -> Result<MrAttr> {
+        let state = self.state.lock(passive);
+        let (region, keys) = state.as_ref().ok_or(Status::InvalidMrHandle)?;
+        let length = region.memory.bytes().len() as u64;
+        Ok(MrAttr { address: region.address, length, access: region.access, keys: *keys })
+    }
+
+    fn modify(&self, passive: Passive, change: MrModify<'_>) -> Result<MrKeys> {
+        let mut state = self.state.lock(passive);
+        let (old, _) = state.as_ref().ok_or(Status::InvalidMrHandle)?;
+        let bit = |is_set: bool, bit: u32| if is_set { bit } else { 0 };
+        let mask = bit(change.region.is_some(), raw::MR_MOD_ADDR | raw::MR_MOD_ACCESS)
+            | bit(change.pd.is_some(), raw::MR_MOD_PD)
+            | bit(change.access.is_some(), raw::MR_MOD_ACCESS);
+        let pd = change.pd.map_or(Ok(0), |pd| own::<Domain>(pd).map(|pd| pd.0.handle))?;
+        let mut region = change.region.unwrap_or_else(|| old.clone());
+        region.access = change.access.unwrap_or(region.access);
+
+        let (mr, create, user) = (&self.object, describe(&region), is_user(&region).into());
+        // SAFETY: the lock keeps it registered, and a process's address comes in its own thread.
+        let keys = with_keys(|lkey, rkey| unsafe {
+            call!(mr.link, modify_mr(mr.handle, mask, &create, lkey, rkey, pd, user))
+        })?;
+        *state = Some((region, keys));
+        Ok(keys)
+    }
+
+    fn deregister(&self, passive: Passive) -> Result<()> {
+        let mut state = self.state.lock(passive);
+        let handle = self.bindable.with(Option::take).ok_or(Status::InvalidMrHandle)?;
+        // SAFETY: it is registered, and no bind can use it any more.
+        unsafe { call!(self.object.link, deregister_mr(handle)) }
+            .inspect_err(|_| self.bindable.with(|bindable| *bindable = Some(handle)))?;
+        *state = None;
+        Ok(())
+    }
+}
+
+impl Resource for Registration {
+    fn destroy(&self, passive: Passive) {
+        if self.state.lock(passive).is_none() || destroyed("region", self.deregister(passive)) {
+            return;
+        }
+        // The adapter can still write here. A process's pages stay under the lower driver's own
+        // lock, but nothing else protects the kernel's memory from being used again.
+        let kept = self.state.lock(passive).take().filter(|(region, _)| !is_user(region));
+        core::mem::forget(kept);
+    }
+}
+
+struct Window(Object);
+
+pub(super) fn create_window(pd: &Object, vendor: Vendor<'_>) -> Result<Box<dyn Mw>> {
+    let (mut mw, mut rkey) =
+        (Box::try_new(TAG, Window(pd.child(vendor.is_some()))).or_no_memory()?, 0);
+    // SAFETY: the domain is live and suits the vendor data.
+    pd.with_umv(vendor, |umv| unsafe {
+        call!(pd.link, create_mw(pd.handle, &raw mut rkey, &raw mut mw.0.handle, umv))
+    })?;
+    Ok(unsize!(mw => dyn Mw))
+}
+
+impl Mw for Window {
+    fn rkey(&self, _: Passive, vendor: Vendor<'_>) -> Result<u32> {
+        let (mw, mut pd, mut rkey) = (&self.0, 0, 0);
+        // SAFETY: the window is live and suits the vendor data.
+        mw.with_umv(vendor, |umv| unsafe {
+            call!(mw.link, query_mw(mw.handle, &raw mut pd, &raw mut rkey, umv))
+        })?;
+        Ok(u32::from_be(rkey))
+    }
+}
+
+impl Resource for Window {
+    fn destroy(&self, _: Passive) {
+        // SAFETY: the window is live, and is destroyed once.
+        destroyed("window", unsafe { call!(self.0.link, destroy_mw(self.0.handle)) });
+    }
+}
+
+pub(super) fn bind(
+    qp: &Object,
+    window: &dyn Mw,
+    region: &dyn Mr,
+    request: &BindRequest,
+) -> Result<u32> {
+    let (queue, window) = (qp.kernel_queue()?, own::<Window>(window)?.0.handle);
+    own::<Registration>(region)?.bindable.with(|region| {
+        let h_mr = region.ok_or(Status::InvalidMrHandle)?;
+        let (mut work, mut rkey) = (raw::BindWr { h_mr, ..request.into() }, 0);
+        // SAFETY: all three objects are live, and a bind is a post, which works at dispatch level.
+        unsafe { call!(qp.link, bind_mw(window, queue, &raw mut work, &raw mut rkey)) }?;
+        Ok(u32::from_be(rkey))
+    })
+}

@@ -1,0 +1,224 @@
+//! A real adapter, driven through the C table that the driver below exposes.
+//!
+//! That driver is trusted with memory, as any driver is, but not to be right: it may lack members,
+//! refuse any call, report nonsense, and raise events for objects that it has destroyed.
+
+/// Calls a member of the table, which gives `Unsupported` if it is null.
+macro_rules! call {
+    ($link:expr, $member:ident($($argument:expr),* $(,)?)) => {
+        $link.with(|verbs| {
+            let member = verbs.$member.ok_or(verbs::Status::Unsupported)?;
+            verbs::Status::result_of(member($($argument),*))
+        })
+    };
+}
+
+mod adapter;
+mod attributes;
+mod client;
+mod events;
+mod memory;
+mod queues;
+mod table;
+mod vendor;
+
+use core::ptr::{NonNull, null_mut};
+
+use complib_kmode::Passive;
+use complib_kmode::mem::{Arc, Box, unsize};
+use complib_kmode::sync::Rundown;
+use complib_kmode::trace::{AL_DBG_CA, trace_error};
+use verbs::{Adapter, Guid, PortNumber, Status};
+use wdk_sys::{
+    GUID, INTERFACE, STATUS_DEVICE_CONFIGURATION_ERROR, STATUS_NOT_SUPPORTED,
+    STATUS_REVISION_MISMATCH, WDFDEVICE, WDFDEVICE__,
+};
+
+use self::adapter::LowerAdapter;
+use self::events::Listeners;
+use self::table::{NotifyInterface, Verbs, VerbsInterface};
+use crate::TAG;
+use crate::status::{Failure, Result, check};
+use crate::wdf::Handle;
+
+/// The stack below a filter device.
+pub struct LowerDriver(Handle<WDFDEVICE__>);
+
+impl LowerDriver {
+    /// # Safety
+    ///
+    /// `device` outlasts every use of the result and of its connections.
+    pub unsafe fn under(device: WDFDEVICE) -> Self {
+        Self(Handle(device))
+    }
+
+    /// Takes the verbs interface, which works only in D0. An Ethernet-only card has none.
+    pub fn connect(&self, passive: Passive) -> Result<Option<Connection>> {
+        let version = table::VERBS_INTERFACE_VERSION;
+        // SAFETY: this is that interface's structure.
+        let interface =
+            match unsafe { self.query(passive, &table::GUID_RDMA_INTERFACE_VERBS, version) } {
+                Err(Failure(STATUS_NOT_SUPPORTED)) => {
+                    trace_error!(
+                        AL_DBG_CA,
+                        "no adapter: the driver below has no verbs interface of version {:#06x}",
+                        version
+                    );
+                    return Ok(None);
+                }
+                interface => interface?,
+            };
+        let VerbsInterface { header, verbs, .. } = &*interface.0;
+        if header.Version != version || verbs.version != table::VERBS_VERSION {
+            trace_error!(
+                AL_DBG_CA,
+                "the driver below has interface version {:#06x} and verbs version {:#010x}, \
+                 not {:#06x} and {:#010x}",
+                header.Version,
+                verbs.version,
+                version,
+                table::VERBS_VERSION
+            );
+            return Err(Failure(STATUS_REVISION_MISMATCH));
+        }
+        let Some(guid) = Guid::new(verbs.guid.get()) else {
+            trace_error!(AL_DBG_CA, "the driver below gives its adapter a GUID of zero");
+            return Err(Failure(STATUS_DEVICE_CONFIGURATION_ERROR));
+        };
+        let library = verbs.libname;
+        let link = Link { interface: Rundown::new(interface), listeners: Listeners::new() };
+        let adapter = LowerAdapter::new(Arc::try_new(TAG, link)?, guid, library);
+        let adapter = Arc::try_new(TAG, adapter)?;
+        Ok(Some(Connection { driver: Self(Handle(self.0.0)), adapter, notify: None }))
+    }
+
+    /// # Safety
+    ///
+    /// `T` is the structure of that interface: an `INTERFACE`, then members for which zero is valid.
+    unsafe fn query<T>(&self, _: Passive, guid: &GUID, version: u16) -> Result<Taken<T>> {
+        // SAFETY: as the caller promises. The device is live, and this is passive level.
+        unsafe {
+            let mut interface = Box::try_new(TAG, core::mem::zeroed::<T>())?;
+            let (header, size) = ((&raw mut *interface).cast(), size_of::<T>() as u16);
+            check(wdf!(WdfFdoQueryForInterface(
+                self.0.0,
+                guid,
+                header,
+                size,
+                version,
+                null_mut()
+            )))?;
+            Ok(Taken(interface))
+        }
+    }
+}
+
+/// An interface that its provider has referenced for us. It is dropped at passive level.
+struct Taken<T>(Box<T>);
+
+// SAFETY: an interface is never written once it is taken, and may be called from any thread.
+unsafe impl<T> Send for Taken<T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T> Sync for Taken<T> {}
+
+impl<T> Drop for Taken<T> {
+    fn drop(&mut self) {
+        // SAFETY: `T` begins with the header, and this ends the reference that came with it.
+        unsafe {
+            let header = NonNull::from(&*self.0).cast::<INTERFACE>().as_ref();
+            if let Some(dereference) = header.InterfaceDereference {
+                dereference(header.Context);
+            }
+        }
+    }
+}
+
+/// What every object of one adapter shares.
+struct Link {
+    /// Objects may outlive the connection, but then cannot call the driver.
+    interface: Rundown<Taken<VerbsInterface>>,
+    listeners: Listeners,
+}
+
+impl Link {
+    fn with<T>(&self, call: impl FnOnce(&Verbs) -> verbs::Result<T>) -> verbs::Result<T> {
+        call(&self.interface.acquire().ok_or(Status::InvalidCaHandle)?.0.verbs)
+    }
+}
+
+/// The interfaces of the driver below, for one stay in D0.
+pub struct Connection {
+    driver: LowerDriver,
+    adapter: Arc<LowerAdapter>,
+    notify: Option<Taken<NotifyInterface>>,
+}
+
+impl Connection {
+    pub fn adapter(&self) -> Arc<dyn Adapter> {
+        unsize!(self.adapter.clone() => dyn Adapter)
+    }
+
+    /// Tells mlx4's bus driver that the access layer is up. Other drivers have no such interface.
+    pub fn announce(&mut self, passive: Passive) {
+        const ACCESS_LAYER_STARTED: u32 = 0;
+        let (guid, version) = (&table::MLX4_BUS_NOTIFY_GUID, table::NOTIFY_INTERFACE_VERSION);
+        // SAFETY: this is that interface's structure, and the arguments are those of its type 0.
+        unsafe {
+            self.notify = self.driver.query(passive, guid, version).ok();
+            if let Some(Taken(interface)) = &self.notify
+                && let Some(notify) = interface.notify
+            {
+                let device = wdf!(WdfDeviceWdmGetDeviceObject(self.driver.0.0)).cast();
+                let text = c"ibbus has started\n".as_ptr();
+                notify(interface.header.Context, ACCESS_LAYER_STARTED, device, text);
+            }
+        }
+    }
+
+    /// Gives the interfaces back, once the access layer has let go of the adapter.
+    pub fn release(self, passive: Passive) {
+        drop(self.notify);
+        drop(self.adapter.link().interface.take(passive));
+    }
+}
+
+/// One of the lower driver's objects.
+#[derive(Clone)]
+struct Object {
+    link: Arc<Link>,
+    handle: table::Handle,
+    /// How many ports the adapter has.
+    ports: usize,
+    /// Whether a user-mode provider made it. Its queues are then in that process.
+    has_provider: bool,
+}
+
+impl Object {
+    /// An object that is about to be created from this one.
+    fn child(&self, has_provider: bool) -> Self {
+        Self { link: self.link.clone(), handle: 0, ports: self.ports, has_provider }
+    }
+
+    /// Drivers index their tables by a port number unchecked.
+    fn check_port(&self, port: PortNumber) -> verbs::Result<()> {
+        if port.index() < self.ports { Ok(()) } else { Err(Status::InvalidPort) }
+    }
+
+    /// The handle for posting or polling, which the driver can do only on queues of its own.
+    fn kernel_queue(&self) -> verbs::Result<table::Handle> {
+        if self.has_provider { Err(Status::Unsupported) } else { Ok(self.handle) }
+    }
+}
+
+/// Says whether the lower driver has let go of an object. A refusal leaves nothing to try.
+fn destroyed(kind: &'static str, result: verbs::Result<()>) -> bool {
+    if let Err(status) = result {
+        trace_error!(AL_DBG_CA, "the driver below did not destroy a {}: {}", kind, status.name());
+    }
+    result.is_ok()
+}
+
+/// This adapter's own type behind a trait object.
+fn own<T: 'static>(object: &dyn core::any::Any) -> verbs::Result<&T> {
+    object.downcast_ref().ok_or(Status::InvalidHandle)
+}

@@ -1,0 +1,380 @@
+//! Completion queues, queue pairs and shared receive queues.
+
+use core::ptr::null_mut;
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::Relaxed;
+
+use complib_kmode::Passive;
+use complib_kmode::mem::{Arc, Box, unsize};
+use ibal_abi::raw;
+use verbs::{
+    BindRequest, Cq, Destination, EventSink, Gid, Mr, Mw, Notify, OrNoMemory, Payload, PortNumber,
+    Qp, QpAttr, QpCreate, QpModify, QpQueues, QpType, Resource, Result, Segment, SendRequest, Srq,
+    SrqAttr, SrqModify, Status, Vendor, WorkCompletion,
+};
+
+use super::client::Address;
+use super::events::{self, Listener};
+use super::table::{CallbackContext, Handle};
+use super::vendor::{address_of, with_umv};
+use super::{Object, destroyed, memory, own};
+use crate::TAG;
+
+/// The most segments in one work request, which are converted on the stack. It is ConnectX's limit.
+pub const MAX_SEGMENTS: usize = 32;
+
+const SEND_OPT_INLINE: u32 = 1 << 4;
+
+/// An object with callbacks. `T` tells the three kinds apart.
+struct Queue<T> {
+    object: Object,
+    listener: Option<Listener>,
+    kind: T,
+}
+
+struct Completions {
+    /// ConnectX's driver cannot be asked.
+    size: AtomicU32,
+}
+struct Pair {
+    is_datagram: bool,
+}
+struct Receives;
+
+impl<T> Queue<T> {
+    /// Allocates first, so that nothing can fail once `create` has succeeded.
+    fn create(
+        passive: Passive,
+        parent: &Object,
+        kind: T,
+        sink: Arc<dyn EventSink>,
+        create: impl FnOnce(CallbackContext, *mut Handle) -> Result<()>,
+    ) -> Result<Box<Self>> {
+        let object = parent.child(parent.has_provider);
+        let mut queue = Box::try_new(TAG, Self { object, listener: None, kind }).or_no_memory()?;
+        let handle = &raw mut queue.object.handle;
+        let listener =
+            parent.link.listeners.listen(passive, sink, |context| create(context, handle))?;
+        queue.listener = Some(listener);
+        Ok(queue)
+    }
+
+    fn end(&self, passive: Passive, name: &'static str, destruction: Result<()>) {
+        if let Some(listener) = &self.listener {
+            self.object.link.listeners.end(passive, listener, destroyed(name, destruction));
+        }
+    }
+
+    /// The handle, for a QP in `pd`.
+    fn beside(&self, pd: &Object) -> Result<Handle> {
+        self.object.expect_provider(pd.has_provider).map(|()| self.object.handle)
+    }
+}
+
+pub(super) fn create_cq(
+    passive: Passive,
+    ca: &Object,
+    mut size: u32,
+    sink: Arc<dyn EventSink>,
+    vendor: Vendor<'_>,
+) -> Result<Box<dyn Cq>> {
+    let kind = Completions { size: AtomicU32::new(0) };
+    let (event, completion) = (events::object_event, events::completion);
+    let cq = Queue::create(passive, ca, kind, sink, |context, cq| {
+        // SAFETY: the parent suits the vendor data, and the context suits the callbacks.
+        with_umv(vendor, |umv| unsafe {
+            call!(ca.link, create_cq(ca.handle, context, event, completion, &raw mut size, cq, umv))
+        })
+    })?;
+    cq.kind.size.store(size, Relaxed);
+    Ok(unsize!(cq => dyn Cq))
+}
+
+impl Resource for Queue<Completions> {
+    fn destroy(&self, passive: Passive) {
+        // SAFETY: nothing uses the queue any more, and it is destroyed once.
+        self.end(passive, "CQ", unsafe { call!(self.object.link, destroy_cq(self.object.handle)) });
+    }
+}
+
+impl Cq for Queue<Completions> {
+    fn size(&self, _: Passive, vendor: Vendor<'_>) -> Result<u32> {
+        let (cq, mut size) = (&self.object, self.kind.size.load(Relaxed));
+        if vendor.is_some() {
+            // SAFETY: the queue is live and suits the vendor data.
+            cq.with_umv(vendor, |umv| unsafe {
+                call!(cq.link, query_cq(cq.handle, &raw mut size, umv))
+            })?;
+        }
+        Ok(size)
+    }
+
+    fn resize(&self, _: Passive, mut size: u32, vendor: Vendor<'_>) -> Result<u32> {
+        let cq = &self.object;
+        cq.expect_provider(vendor.is_some())?;
+        // SAFETY: the queue is live and suits the vendor data.
+        with_umv(vendor, |umv| unsafe {
+            call!(cq.link, resize_cq(cq.handle, &raw mut size, umv))
+        })?;
+        self.kind.size.store(size, Relaxed);
+        Ok(size)
+    }
+
+    fn peek(&self) -> Result<u32> {
+        let (cq, mut count) = (self.object.kernel_queue()?, 0);
+        // SAFETY: the queue is live and the kernel's.
+        unsafe { call!(self.object.link, peek_cq(cq, &raw mut count)) }.map(|()| count)
+    }
+
+    fn poll(&self) -> Result<Option<WorkCompletion>> {
+        let (cq, mut entry) = (self.object.kernel_queue()?, raw::Wc::default());
+        let (mut free, mut done) = (&raw mut entry, null_mut());
+        // SAFETY: the queue is live and the kernel's, and the free list is one entry.
+        match unsafe { call!(self.object.link, poll_cq(cq, &raw mut free, &raw mut done)) } {
+            Ok(()) | Err(Status::NotFound) => Ok((!done.is_null()).then(|| (&entry).into())),
+            Err(status) => Err(status),
+        }
+    }
+
+    fn arm(&self, notify: Notify) -> Result<()> {
+        let (link, cq) = (&self.object.link, self.object.kernel_queue()?);
+        // SAFETY: the queue is live and the kernel's.
+        unsafe {
+            match notify {
+                Notify::Count(count) => call!(link, enable_ncomp_cq_notify(cq, count)),
+                _ => call!(link, enable_cq_notify(cq, (notify == Notify::Solicited).into())),
+            }
+        }
+    }
+}
+
+/// Makes the QP0 or QP1 of `special`, or else an ordinary QP.
+pub(super) fn create_qp(
+    passive: Passive,
+    pd: &Object,
+    special: Option<PortNumber>,
+    create: &QpCreate,
+    queues: QpQueues<'_>,
+    sink: Arc<dyn EventSink>,
+    vendor: Vendor<'_>,
+) -> Result<Box<dyn Qp>> {
+    pd.expect_provider(vendor.is_some())?;
+    let is_datagram = match (create.qp_type, special) {
+        (QpType::ReliableConnected | QpType::UnreliableConnected, None) => false,
+        (QpType::UnreliableDatagram, None) | (QpType::Qp0 | QpType::Qp1, Some(_)) => true,
+        _ => return Err(Status::Unsupported),
+    };
+    let mut create = raw::QpCreate {
+        h_sq_cq: own::<Queue<Completions>>(queues.send_cq)?.beside(pd)?,
+        h_rq_cq: own::<Queue<Completions>>(queues.recv_cq)?.beside(pd)?,
+        h_srq: queues.srq.map_or(Ok(0), |srq| own::<Queue<Receives>>(srq)?.beside(pd))?,
+        ..create.into()
+    };
+    let mut attr = raw::QpAttr::default();
+    let (event, create, attr) = (events::object_event, &raw mut create, &raw mut attr);
+    // SAFETY: all the objects are live and suit the vendor data, and the context suits the callback.
+    let qp = Queue::create(passive, pd, Pair { is_datagram }, sink, |context, qp| unsafe {
+        match special.map(PortNumber::get) {
+            Some(port) => {
+                call!(pd.link, create_spl_qp(pd.handle, port, context, event, create, attr, qp))
+            }
+            None => with_umv(vendor, |umv| {
+                call!(pd.link, create_qp(pd.handle, context, event, create, attr, qp, umv))
+            }),
+        }
+    })?;
+    Ok(unsize!(qp => dyn Qp))
+}
+
+impl Resource for Queue<Pair> {
+    fn destroy(&self, passive: Passive) {
+        const NO_TIME_WAIT: u64 = 0;
+        let qp = &self.object;
+        // SAFETY: nothing uses the queue any more, and it is destroyed once.
+        self.end(passive, "QP", unsafe { call!(qp.link, destroy_qp(qp.handle, NO_TIME_WAIT)) });
+    }
+}
+
+impl Qp for Queue<Pair> {
+    fn query(&self, _: Passive, vendor: Vendor<'_>) -> Result<QpAttr> {
+        let (qp, mut attr) = (&self.object, raw::QpAttr::default());
+        // SAFETY: the queue is live and suits the vendor data.
+        qp.with_umv(vendor, |umv| unsafe {
+            call!(qp.link, query_qp(qp.handle, &raw mut attr, umv))
+        })?;
+        QpAttr::try_from(&attr)
+    }
+
+    fn modify(&self, _: Passive, change: &QpModify, vendor: Vendor<'_>) -> Result<()> {
+        let qp = &self.object;
+        ports_of(change).try_for_each(|port| qp.check_port(port))?;
+        let (change, mut attr) = (raw::QpMod::from(change), raw::QpAttr::default());
+        // SAFETY: the queue is live and suits the vendor data.
+        qp.with_umv(vendor, |umv| unsafe {
+            call!(qp.link, modify_qp(qp.handle, &change, &raw mut attr, umv))
+        })
+    }
+
+    fn post_send(
+        &self,
+        request: &SendRequest,
+        payload: Payload<'_>,
+        destination: Option<Destination<'_>>,
+    ) -> Result<()> {
+        let (qp, mut work) = (self.object.kernel_queue()?, raw::SendWr::from(request));
+        // The address vector shares its place with the remote address, which a process chooses.
+        match (self.kind.is_datagram, destination) {
+            (true, Some(Destination { av, target })) => {
+                work.set_datagram(own::<Address>(av)?.0.kernel_queue()?, &target);
+            }
+            (false, None) => {}
+            _ => return Err(Status::InvalidAvHandle),
+        }
+        let inline;
+        let segments = match payload {
+            Payload::Segments(segments) => segments,
+            Payload::Inline(bytes) => {
+                work.send_opt |= SEND_OPT_INLINE;
+                let address = bytes.as_ptr().expose_provenance() as u64;
+                inline = [Segment { address, length: bytes.len() as u32, lkey: 0 }];
+                if bytes.is_empty() { &[][..] } else { &inline }
+            }
+        };
+        with_segments(segments, |ds_array, num_ds| {
+            let (mut work, mut failed) = (raw::SendWr { ds_array, num_ds, ..work }, null_mut());
+            // SAFETY: the queue is live and the kernel's, and all that the request points at
+            // outlives the call.
+            unsafe { call!(self.object.link, post_send(qp, &raw mut work, &raw mut failed)) }
+        })
+    }
+
+    fn post_recv(&self, wr_id: u64, segments: &[Segment]) -> Result<()> {
+        let qp = self.object.kernel_queue()?;
+        // SAFETY: the queue is live and the kernel's, and the request outlives the call.
+        with_receive(wr_id, segments, |work, failed| unsafe {
+            call!(self.object.link, post_recv(qp, work, failed))
+        })
+    }
+
+    fn bind(&self, window: &dyn Mw, region: &dyn Mr, request: &BindRequest) -> Result<u32> {
+        memory::bind(&self.object, window, region, request)
+    }
+
+    fn attach(
+        &self,
+        _: Passive,
+        mgid: Gid,
+        mlid: u16,
+        vendor: Vendor<'_>,
+    ) -> Result<Box<dyn Resource>> {
+        let (qp, mgid) = (&self.object, zerocopy::transmute!(mgid));
+        let mut group = Box::try_new(TAG, Attachment(qp.child(false))).or_no_memory()?;
+        // SAFETY: the queue is live and suits the vendor data.
+        qp.with_umv(vendor, |umv| unsafe {
+            call!(
+                qp.link,
+                attach_mcast(qp.handle, &mgid, mlid.to_be(), &raw mut group.0.handle, umv)
+            )
+        })?;
+        Ok(unsize!(group => dyn Resource))
+    }
+}
+
+/// Every port that a transition names.
+fn ports_of(change: &QpModify) -> impl Iterator<Item = PortNumber> {
+    let (first, options) = match change {
+        QpModify::Init(init) => (Some(init.port), None),
+        QpModify::Rtr(rtr) => (rtr.primary_av.map(|av| av.port), Some(&rtr.options)),
+        QpModify::Rts(rts) => (None, Some(&rts.options)),
+        _ => (None, None),
+    };
+    let optional = options.map(|options| {
+        let [primary, alternate] = [&options.primary_av, &options.alternate_av];
+        [options.primary_port, primary.map(|av| av.port), alternate.map(|av| av.port)]
+    });
+    first.into_iter().chain(optional.into_iter().flatten().flatten())
+}
+
+struct Attachment(Object);
+
+impl Resource for Attachment {
+    fn destroy(&self, _: Passive) {
+        // SAFETY: the QP is still live, and is detached once.
+        destroyed("multicast attachment", unsafe {
+            call!(self.0.link, detach_mcast(self.0.handle))
+        });
+    }
+}
+
+pub(super) fn create_srq(
+    passive: Passive,
+    pd: &Object,
+    attr: &SrqAttr,
+    sink: Arc<dyn EventSink>,
+    vendor: Vendor<'_>,
+) -> Result<Box<dyn Srq>> {
+    pd.expect_provider(vendor.is_some())?;
+    let (attr, event) = (raw::SrqAttr::from(attr), events::object_event);
+    let srq = Queue::create(passive, pd, Receives, sink, |context, srq| {
+        // SAFETY: the domain is live and suits the vendor data, and the context suits the callback.
+        with_umv(vendor, |umv| unsafe {
+            call!(pd.link, create_srq(pd.handle, context, event, &attr, srq, umv))
+        })
+    })?;
+    Ok(unsize!(srq => dyn Srq))
+}
+
+impl Resource for Queue<Receives> {
+    fn destroy(&self, passive: Passive) {
+        // SAFETY: nothing uses the queue any more, and it is destroyed once.
+        self.end(passive, "SRQ", unsafe {
+            call!(self.object.link, destroy_srq(self.object.handle))
+        });
+    }
+}
+
+impl Srq for Queue<Receives> {
+    fn query(&self, _: Passive, vendor: Vendor<'_>) -> Result<SrqAttr> {
+        let (srq, mut attr) = (&self.object, raw::SrqAttr::default());
+        // SAFETY: the queue is live and suits the vendor data.
+        srq.with_umv(vendor, |umv| unsafe {
+            call!(srq.link, query_srq(srq.handle, &raw mut attr, umv))
+        })?;
+        Ok((&attr).into())
+    }
+
+    fn modify(&self, _: Passive, change: &SrqModify, vendor: Vendor<'_>) -> Result<()> {
+        let (srq, (attr, mask)) = (&self.object, raw::SrqAttr::and_mask(change));
+        // SAFETY: the queue is live and suits the vendor data.
+        srq.with_umv(vendor, |umv| unsafe {
+            call!(srq.link, modify_srq(srq.handle, &attr, mask, umv))
+        })
+    }
+
+    fn post_recv(&self, wr_id: u64, segments: &[Segment]) -> Result<()> {
+        let srq = self.object.kernel_queue()?;
+        // SAFETY: the queue is live and the kernel's, and the request outlives the call.
+        with_receive(wr_id, segments, |work, failed| unsafe {
+            call!(self.object.link, post_srq_recv(srq, work, failed))
+        })
+    }
+}
+
+/// Runs `post` with the address and length of `segments` in their raw form.
+fn with_segments(segments: &[Segment], post: impl FnOnce(u64, u32) -> Result<()>) -> Result<()> {
+    let mut room = [raw::LocalDs::default(); MAX_SEGMENTS];
+    let converted = room.get_mut(..segments.len()).ok_or(Status::InvalidMaxSge)?;
+    converted.iter_mut().zip(segments).for_each(|(raw, segment)| *raw = segment.into());
+    post(address_of(converted), segments.len() as u32)
+}
+
+/// Runs `post` with a list of one receive, and a place for the request that fails.
+fn with_receive(
+    wr_id: u64,
+    segments: &[Segment],
+    post: impl FnOnce(*mut raw::RecvWr, *mut *mut raw::RecvWr) -> Result<()>,
+) -> Result<()> {
+    with_segments(segments, |ds_array, num_ds| {
+        post(&mut raw::RecvWr { wr_id, num_ds, ds_array, ..Default::default() }, &mut null_mut())
+    })
+}

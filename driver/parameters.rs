@@ -1,0 +1,62 @@
+//! The driver's settings. `docs/configuration.md` describes them.
+
+use core::time::Duration;
+
+use bus_config::{ChildSettings, Registry};
+use complib_kmode::defer::budget;
+use soft_hca::limits::{MAX_ADAPTERS, MAX_PORTS};
+
+/// The values under the service's `Parameters` key, read once at load.
+pub struct Parameters {
+    pub complib: complib_kmode::Config,
+    pub access_layer: access_layer::Config,
+    pub fabric: soft_hca::Config,
+    pub children: ChildSettings,
+}
+
+impl Parameters {
+    /// A value that is missing or wrong leaves its setting at the default.
+    pub fn read(registry: &impl Registry) -> Self {
+        Self {
+            complib: complib(registry),
+            access_layer: access_layer(registry),
+            fabric: fabric(registry),
+            children: ChildSettings::read(registry),
+        }
+    }
+}
+
+const ANY: core::ops::RangeInclusive<u32> = 0..=u32::MAX;
+
+fn complib(registry: &impl Registry) -> complib_kmode::Config {
+    let default = complib_kmode::Config::default();
+    let budget = registry.number("DpcBudgetMicroseconds", 1..=budget::MAX.as_micros() as u32);
+    complib_kmode::Config {
+        debug_level: registry.number("IbalDebugLevel", ANY).unwrap_or(default.debug_level),
+        debug_flags: registry.number("IbalDebugFlags", ANY).unwrap_or(default.debug_flags),
+        dpc_budget: budget.map_or(default.dpc_budget, |us| Duration::from_micros(us.into())),
+    }
+}
+
+fn access_layer(registry: &impl Registry) -> access_layer::Config {
+    let mut config = access_layer::Config::default();
+    if let Some(milliseconds) = registry.number("SmiPollInterval", ANY) {
+        config.poll_interval = Duration::from_millis(milliseconds.into());
+    }
+    if let Some(megabytes) = registry.number("MaxLockedMegabytes", 1..=u32::MAX) {
+        config.max_locked_bytes = u64::from(megabytes) << 20;
+    }
+    config
+}
+
+fn fabric(registry: &impl Registry) -> soft_hca::Config {
+    let default = soft_hca::Config::default();
+    let count = |name, max: u8| registry.number(name, 1..=max.into()).map(|count| count as u8);
+    let manager = registry.number("SoftSubnetManager", ANY);
+    soft_hca::Config {
+        adapters: count("SoftAdapters", MAX_ADAPTERS).unwrap_or(default.adapters),
+        ports: count("SoftPorts", MAX_PORTS).unwrap_or(default.ports),
+        subnet_manager: manager.map_or(default.subnet_manager, |value| value != 0),
+        ..default
+    }
+}
