@@ -1,12 +1,14 @@
 //! The manual default queue of a control device. A request's own state says that it is queued.
 
+use std::sync::Arc;
+
 use zerocopy::FromBytes;
 
 use super::object::{Allowed, Attributes, Body, Object, look_up};
 use super::request::{self, Place};
 use crate::Status;
 use crate::flow::{Flow, Ptr, bug_check, require};
-use crate::nt::Thread;
+use crate::nt::{DISPATCH, Thread};
 use crate::routine::{Routine, routines};
 
 pub(super) const FUNCTIONS: &[Routine] = routines! {
@@ -47,11 +49,7 @@ fn create(
     );
     let (device, config) = (object.device()?, config.sized()?);
     require((1..=DISPATCH_MANUAL).contains(&config.dispatch_type), Status::INVALID_PARAMETER)?;
-    if !device.is_control()
-        || config.dispatch_type != DISPATCH_MANUAL
-        || config.is_default == 0
-        || config.cancelled_on_queue != 0
-    {
+    if !device.is_control() || config.dispatch_type != DISPATCH_MANUAL || config.is_default == 0 {
         bug_check!(Unmodelled, "the testbed models only a control device's manual default queue")
     }
     require(
@@ -62,7 +60,13 @@ fn create(
     let mut state = device.state.lock();
     require(!state.ready, Status::INVALID_DEVICE_STATE)?;
     require(state.default_queue == 0, Status::UNSUCCESSFUL)?;
-    state.default_queue = Object::create(thread.kernel, Body::Queue, attributes, handle)?.handle;
+    state.default_queue = Object::create(
+        thread.kernel,
+        Body::Queue { on_cancel: config.cancelled_on_queue },
+        attributes,
+        handle,
+    )?
+    .handle;
     result.write_optional(state.default_queue).map(|()| Status::SUCCESS)
 }
 
@@ -90,7 +94,7 @@ pub(super) fn enqueue(thread: &Thread<'_>, device: u64, handle: u64) -> Flow<Sta
 /// Once the framework has cancelled a request, only a reference keeps its handle valid for this.
 fn retrieve(thread: &Thread<'_>, queue: u64, handle: u64, result: Ptr<u64>) -> Flow<Status> {
     let (queue, object) = (look_up(thread, queue)?, look_up(thread, handle)?);
-    if !matches!(queue.body, Body::Queue) {
+    if !matches!(queue.body, Body::Queue { .. }) {
         return queue.wrong_type("WDFQUEUE");
     }
     result.write(0)?;
@@ -100,8 +104,27 @@ fn retrieve(thread: &Thread<'_>, queue: u64, handle: u64, result: Ptr<u64>) -> F
     result.write(handle).map(|()| Status::SUCCESS)
 }
 
+/// The driver hears of it only if it has seen the request before. The callback may come at up to
+/// dispatch level, so here it always does.
+pub(super) fn cancel_if_queued(thread: &Thread<'_>, object: &Arc<Object>) -> Flow {
+    let request = object.request()?;
+    let mut state = request.state.lock();
+    let Place::Queued(queue) = state.place else { return Ok(()) };
+    let presented = look_up(thread, request.device)?.device()?.init.in_caller_context != 0;
+    match look_up(thread, queue)?.body {
+        Body::Queue { on_cancel } if on_cancel != 0 && presented => {
+            state.place = Place::Driver;
+            drop(state);
+            let irql = thread.raise(DISPATCH)?;
+            thread.callback("EvtIoCanceledOnQueue", on_cancel, &[queue, object.handle])?;
+            thread.lower(irql)
+        }
+        _ => request::finish(thread, object, state, Status::CANCELLED.into()),
+    }
+}
+
 /// Cancels a file's queued requests. Those that the driver holds are its own affair.
 pub(super) fn flush_file(thread: &Thread<'_>, file: u64) -> Flow {
     let requests = request::find(thread.kernel, |request| request.file == file);
-    requests.iter().try_for_each(|request| request::cancel_if_queued(thread, request))
+    requests.iter().try_for_each(|request| cancel_if_queued(thread, request))
 }

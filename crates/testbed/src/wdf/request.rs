@@ -259,15 +259,7 @@ pub(super) fn find(kernel: &Kernel, wanted: impl Fn(&Request) -> bool) -> Vec<Ar
 /// `IoCancelIrp`. A request that the driver holds only gets a flag.
 pub(crate) fn cancel(thread: &Thread<'_>, object: &Arc<Object>) -> Flow {
     object.request()?.state.lock().cancelled = true;
-    cancel_if_queued(thread, object)
-}
-
-pub(super) fn cancel_if_queued(thread: &Thread<'_>, object: &Arc<Object>) -> Flow {
-    let state = object.request()?.state.lock();
-    match state.place {
-        Place::Queued(_) => finish(thread, object, state, Status::CANCELLED.into()),
-        _ => Ok(()),
-    }
+    queue::cancel_if_queued(thread, object)
 }
 
 /// Cancels the incomplete requests that are `wanted`, and returns them.
@@ -297,7 +289,7 @@ pub(crate) fn await_cancelled(kernel: &Kernel, object: &Object) -> Flow {
 }
 
 /// In KMDF's order: the cleanup callback, the IRP's completion, and then the object's release.
-fn finish<'a>(
+pub(super) fn finish<'a>(
     thread: &Thread<'_>,
     object: &'a Arc<Object>,
     mut state: MutexGuard<'a, State>,

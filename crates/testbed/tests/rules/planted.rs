@@ -161,7 +161,12 @@ pub fn server(handler: impl Fn(Io<'_>) -> Step + Send + Sync + 'static) -> Confi
         cpu.call("WdfDeviceInitSetIoInCallerContextCallback", &[init, on_ioctl])?;
         let control =
             create(cpu, "WdfDeviceCreate", &[memory(&[init]), attributes(0, say("destroy "))])?;
-        let manual_default_queue = memory(&[96 | 3 << 32, 1 << 40, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]);
+        let on_cancel = cpu.routine(|cpu, arguments| {
+            assert_eq!(cpu.irql(), 2);
+            cpu.call("WdfRequestComplete", &[arguments.get(1), code(Status::CANCELLED)])
+        });
+        let manual_default_queue =
+            memory(&[96 | 3 << 32, 1 << 40, 0, 0, 0, 0, 0, 0, 0, on_cancel, 0, 0]);
         create(cpu, "WdfIoQueueCreate", &[control, manual_default_queue, 0])?;
         cpu.call("IoCreateSymbolicLink", &[link, name])?;
         cpu.call("WdfControlFinishInitializing", &[control])?;
