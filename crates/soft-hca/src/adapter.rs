@@ -161,11 +161,11 @@ impl Adapter for Hca {
     }
 
     fn attach(&self, _: Passive, events: Arc<dyn EventSink>) -> Result<()> {
-        self.subnet.sinks[usize::from(self.index)].fill(events).map_err(|_| Status::ResourceBusy)
+        self.subnet.sinks[usize::from(self.index)].attach(events)
     }
 
     fn detach(&self, passive: Passive) {
-        self.subnet.sinks[usize::from(self.index)].take(passive);
+        self.subnet.sinks[usize::from(self.index)].detach(passive);
     }
 
     fn query(&self, passive: Passive, _: Vendor<'_>) -> Result<Attributes> {

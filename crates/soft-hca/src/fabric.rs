@@ -2,8 +2,7 @@
 
 use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Vec, unsize};
-use complib_kmode::sync::Rundown;
-use verbs::{Adapter, EventSink, Guid, OrNoMemory, PortNumber, Result, Status};
+use verbs::{Adapter, Guid, OrNoMemory, PortNumber, Result, Status};
 
 use crate::TAG;
 use crate::adapter::Hca;
@@ -12,6 +11,7 @@ use crate::limits::{MAX_ADAPTERS, MAX_PORTS};
 use crate::management::{Management, manage};
 use crate::memory::Keys;
 use crate::network::{Groups, Injector, LinkId, Recorder, Switch};
+use crate::notifier::AdapterSink;
 use crate::qp::ByKey;
 use crate::table::Table;
 
@@ -82,8 +82,8 @@ pub struct Subnet {
     pub injector: Injector,
     pub recorder: Recorder,
     pub management: Management,
-    /// Where each adapter's events go while it is attached.
-    pub sinks: Vec<Rundown<Arc<dyn EventSink>>>,
+    /// By adapter.
+    pub sinks: Vec<AdapterSink>,
 }
 
 /// Software adapters whose ports are cabled to one switch.
@@ -102,7 +102,8 @@ impl Fabric {
         {
             return Err(Status::InvalidSetting);
         }
-        let subnet = Subnet::new(passive, config)?;
+        let subnet = Subnet::new(config)?;
+        subnet.management.start(passive).or_no_memory()?;
         let mut fabric = Self { subnet, adapters: Vec::new(TAG) };
         manage(&fabric.subnet, passive, |agents| agents.power_on());
         for index in 0..config.adapters {
@@ -130,7 +131,7 @@ impl Fabric {
 }
 
 impl Subnet {
-    fn new(passive: Passive, config: Config) -> Result<Arc<Self>> {
+    fn new(config: Config) -> Result<Arc<Self>> {
         let subnet = Self {
             config,
             switch: Switch::new(&config).or_no_memory()?,
@@ -140,9 +141,9 @@ impl Subnet {
             groups: Groups::new().or_no_memory()?,
             injector: Injector::new().or_no_memory()?,
             recorder: Recorder::default(),
-            sinks: Vec::try_from_iter(TAG, (0..config.adapters).map(|_| Rundown::empty()))
+            sinks: Vec::try_from_iter(TAG, (0..config.adapters).map(|_| AdapterSink::default()))
                 .or_no_memory()?,
-            management: Management::start(passive, &config).or_no_memory()?,
+            management: Management::new(&config).or_no_memory()?,
         };
         Arc::try_new(TAG, subnet).or_no_memory()
     }

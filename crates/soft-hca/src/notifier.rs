@@ -1,24 +1,58 @@
-//! Carries the events of a CQ, QP or SRQ from under a lock to its sink.
+//! The ways from an event to its sink.
 
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::AcqRel;
 
 use complib_kmode::mem::Arc;
-use complib_kmode::sync::Rundown;
+use complib_kmode::sync::{Rundown, SpinLock};
 use complib_kmode::{Deferred, Dpc, Passive, Progress};
-use verbs::{EventCode, EventSink, OrNoMemory, Result};
+use verbs::{AsyncEvent, EventCode, EventSink, OrNoMemory, Result, Status};
 
 use crate::TAG;
 
 /// No event has this code, so its bit stands for a completion.
 const COMPLETION: u32 = 0;
 
+type Sink = Rundown<Arc<dyn EventSink>>;
+
+/// Where an adapter's events go while it is attached. They are raised at passive level, and delivered at once.
+#[derive(Default)]
+pub struct AdapterSink(SpinLock<Option<Arc<Sink>>>);
+
+impl AdapterSink {
+    pub fn attach(&self, sink: Arc<dyn EventSink>) -> Result<()> {
+        let sink = Arc::try_new(TAG, Rundown::new(sink)).or_no_memory()?;
+        self.0.with(|attached| match attached {
+            Some(_) => Err(Status::ResourceBusy),
+            None => {
+                *attached = Some(sink.clone());
+                Ok(())
+            }
+        })
+    }
+
+    /// Waits for a call that is running, and drops the sink.
+    pub fn detach(&self, passive: Passive) {
+        if let Some(sink) = self.0.with(Option::take) {
+            sink.take(passive);
+        }
+    }
+
+    pub fn raise(&self, event: AsyncEvent) {
+        let attached = self.0.with(|attached| attached.clone());
+        if let Some(sink) = attached.as_ref().and_then(|sink| sink.acquire()) {
+            sink.event(event);
+        }
+    }
+}
+
+/// Carries the events of a CQ, QP or SRQ from under a lock to its sink, through a DPC.
 pub struct Notifier(Arc<Pending>);
 
 struct Pending {
     /// A bit for each event code. An event that is raised again before it is delivered is delivered once.
     codes: AtomicU64,
-    sink: Rundown<Arc<dyn EventSink>>,
+    sink: Sink,
     dpc: Dpc,
 }
 

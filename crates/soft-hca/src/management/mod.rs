@@ -10,7 +10,7 @@ mod routing;
 mod switch_agent;
 
 use complib_kmode::mem::{AllocError, Arc, Ring, Vec};
-use complib_kmode::sync::{Mutex, SpinLock};
+use complib_kmode::sync::{Mutex, Once, SpinLock};
 use complib_kmode::{Passive, Progress, Timeout, Timer, Work, WorkItem, Worker};
 use iba::mad::smp::SwitchInfo;
 use iba::mad::{GSI_QKEY, MAD_SIZE, Mad};
@@ -47,7 +47,7 @@ const PORT_EVENTS: [EventCode; 7] = [
 pub struct Management {
     state: Mutex<State>,
     inbox: SpinLock<Ring<Letter>>,
-    worker: Worker,
+    worker: Once<Worker>,
     work: WorkItem,
     /// Wakes the worker when the administrator has segments to send again.
     timer: Timer<Management>,
@@ -88,7 +88,7 @@ pub struct Agents<'a> {
 }
 
 impl Management {
-    pub fn start(passive: Passive, config: &Config) -> Result<Self, AllocError> {
+    pub fn new(config: &Config) -> Result<Self, AllocError> {
         let state = State {
             cables: Vec::try_from_iter(
                 TAG,
@@ -105,13 +105,26 @@ impl Management {
             inbox: SpinLock::new(Ring::try_with_capacity(TAG, INBOX_DEPTH)?),
             work: WorkItem::new(),
             timer: Timer::new(),
-            worker: Worker::start(passive, "software switch", 1)?,
+            worker: Once::new(),
         })
+    }
+
+    /// Starts the switch's thread, which [`Self::stop`] must end.
+    pub fn start(&self, passive: Passive) -> Result<(), AllocError> {
+        self.worker.set(Worker::start(passive, "software switch", 1)?).map_err(|_| AllocError)
     }
 
     pub fn stop(&self, passive: Passive) {
         self.timer.close();
-        self.worker.stop(passive);
+        if let Some(worker) = self.worker.get() {
+            worker.stop(passive);
+        }
+    }
+
+    fn wake(subnet: &Arc<Subnet>) {
+        if let Some(worker) = subnet.management.worker.get() {
+            worker.queue(subnet);
+        }
     }
 
     /// Takes a packet for the switch's own port, calling `taken` before anything can answer it.
@@ -143,7 +156,7 @@ impl Management {
         let mut letter = Letter { sender, mad: Mad::default() };
         packet.payload.read(letter.mad.as_mut_bytes());
         let stored = management.inbox.with(|inbox| inbox.push(letter).map(|()| taken()).is_ok());
-        management.worker.queue(subnet);
+        Self::wake(subnet);
         stored
     }
 }
@@ -170,9 +183,8 @@ pub fn manage<R>(
     for (link, events) in subnet.switch.ports().zip(events).filter(|(_, events)| *events != 0) {
         let Some((adapter, port)) = subnet.config.end_of(link) else { continue };
         for code in PORT_EVENTS.into_iter().filter(|&code| events & event_bit(code) != 0) {
-            if let Some(sink) = subnet.sinks[usize::from(adapter)].acquire() {
-                sink.event(AsyncEvent { port: Some(port), ..code.into() });
-            }
+            subnet.sinks[usize::from(adapter)]
+                .raise(AsyncEvent { port: Some(port), ..code.into() });
         }
     }
     result
@@ -227,7 +239,7 @@ impl Timeout<Management> for Subnet {
     }
 
     fn step(this: &Arc<Self>) -> Progress {
-        this.management.worker.queue(this);
+        Management::wake(this);
         Progress::Done
     }
 }

@@ -1,0 +1,404 @@
+//! The records of the built-in subnet administrator.
+
+use iba::mad::rmpp::{self, Kind, RmppHeader, flags};
+use iba::mad::sa::{self, status::*, *};
+use iba::mad::{Attribute, ClassPortInfo, Method, overlay, status};
+use zerocopy::IntoBytes;
+
+use crate::mads::*;
+use crate::rig::*;
+
+type Member = McMemberRecord;
+const BY_GIDS: u64 = PathRecord::SGID | PathRecord::DGID;
+const BROADCAST: Gid = Gid(0xff12_401b_ffff_0000_0000_0000_ffff_ffff_u128.to_be_bytes());
+
+struct Client<'a>(Special<'a>);
+
+impl<'a> Client<'a> {
+    fn new(host: &'a Host) -> Self {
+        Self(Special::new(host, QpType::Qp1))
+    }
+
+    fn exchange(&self, request: &SaMad) -> SaMad {
+        *self.0.exchange(SWITCH_LID, request.as_bytes()).view()
+    }
+
+    fn one<R: Attribute>(&self, method: Method, mask: u64, record: &R) -> Result<R, u16> {
+        let answer = self.exchange(&SaMad::request(method, mask, record));
+        assert_eq!(answer.header.method, method.response());
+        if answer.header.status == 0 {
+            Ok(*overlay(&answer.data))
+        } else {
+            Err(answer.header.status.get())
+        }
+    }
+
+    fn steer(&self, mut segment: SaMad, kind: Kind, number: u32, window_end: u32) {
+        (segment.header.method, segment.rmpp) =
+            (Method::GET_TABLE, RmppHeader::new(kind, 0, number, window_end));
+        self.0.send(SWITCH_LID, segment.as_bytes());
+    }
+
+    fn table<R: Attribute>(&self, mask: u64, record: &R) -> Vec<R> {
+        self.collect(&SaMad::request(Method::GET_TABLE, mask, record))
+    }
+
+    /// Receives a table with a window of four segments, and checks its lengths.
+    fn collect<R: Attribute>(&self, request: &SaMad) -> Vec<R> {
+        let first = self.exchange(request);
+        assert_eq!(
+            (first.header.status.get(), first.rmpp.flags() & flags::FIRST),
+            (0, flags::FIRST)
+        );
+        let (mut segment, mut bytes, mut received) = (first, Vec::new(), 0);
+        loop {
+            // A slow test may see a segment again.
+            if segment.rmpp.segment == received + 1 {
+                received += 1;
+                let last = segment.rmpp.flags() & flags::LAST != 0;
+                bytes.extend(
+                    &segment.data[..if last {
+                        segment.rmpp.length_or_window.get() as usize - 20
+                    } else {
+                        200
+                    }],
+                );
+                if last || received % 4 == 1 {
+                    self.steer(segment, Kind::ACK, received, received + 4);
+                }
+                if last {
+                    break;
+                }
+            }
+            segment = *self.0.receive().view();
+        }
+        assert_eq!(
+            first.rmpp.length_or_window.get() as usize,
+            bytes.len() + 20 * received as usize
+        );
+        // Whatever was sent again comes before the answer to the next request.
+        self.0
+            .send(SWITCH_LID, SaMad::request(Method::GET, 0, &ClassPortInfo::default()).as_bytes());
+        while self.0.receive().header.attribute_id != ClassPortInfo::ID {}
+        let stride = usize::from(first.sa.attribute_offset.get()) * 8;
+        assert_eq!(stride == 0, bytes.is_empty());
+        bytes
+            .chunks(stride.max(1))
+            .map(|record| R::read_from_prefix(record).ok().unwrap().0)
+            .collect()
+    }
+}
+
+fn between(sgid: Gid, dgid: Gid) -> PathRecord {
+    let mut path = PathRecord::default();
+    (path.sgid, path.dgid) = (sgid, dgid);
+    path
+}
+
+#[test]
+fn a_path_is_found_by_gids_or_by_lids_and_an_unknown_gid_has_none() {
+    let rig = Rig::new();
+    let (near, far) = rig.hosts();
+    let client = Client::new(&near);
+    let unknown = [
+        Gid::default(),
+        Gid((u128::from(Gid::DEFAULT_PREFIX) << 64).to_be_bytes()),
+        Gid([9; 16]),
+        Gid([0xff; 16]),
+    ];
+    for query in unknown
+        .into_iter()
+        .flat_map(|gid| [between(near.gid(), gid), between(gid, far.gid()), between(gid, gid)])
+    {
+        assert_eq!(
+            (client.one(Method::GET, BY_GIDS, &query), client.table(BY_GIDS, &query)),
+            (Err(NO_RECORDS), vec![])
+        );
+    }
+    let path = client.one(Method::GET, BY_GIDS, &between(near.gid(), far.gid())).unwrap();
+    assert_eq!(
+        (path.slid.get(), path.dlid.get(), path.pkey.get(), path.reversible()),
+        (near.lid(), far.lid(), 0xffff, 1)
+    );
+    assert_eq!([path.mtu.0, path.rate.0, path.packet_life.0], [0x85, 0x87, 0x8c]);
+    assert_eq!(client.table(PathRecord::SLID | PathRecord::DLID, &path), [path]);
+    assert_eq!(
+        (client.table(PathRecord::SGID, &path).len(), client.table(0, &path).len()),
+        (5, 25)
+    );
+    assert_eq!(
+        client.one(Method::GET, BY_GIDS, &between(near.gid(), BROADCAST)).unwrap().dlid,
+        0xc000
+    );
+    far.set_link(false);
+    assert_eq!(client.one(Method::GET, BY_GIDS, &path), Err(NO_RECORDS));
+}
+
+#[test]
+fn a_path_keeps_to_the_bounds_of_its_query() {
+    use Selector::*;
+    let rig = Rig::new();
+    let (near, far) = rig.hosts();
+    let client = Client::new(&near);
+    let mut query = between(near.gid(), far.gid());
+    for (selector, code, chosen) in [
+        (Exactly, 3, Ok(3)),
+        (LessThan, 3, Ok(2)),
+        (GreaterThan, 3, Ok(5)),
+        (GreaterThan, 5, Err(NO_RECORDS)),
+    ] {
+        query.mtu = Selected::new(selector, code);
+        let mask = BY_GIDS | PathRecord::MTU | PathRecord::MTU_SELECTOR;
+        assert_eq!(client.one(Method::GET, mask, &query).map(|path| path.mtu.value()), chosen);
+    }
+    // The fastest rate under 20 Gb/s is 10 Gb/s, whose code is not the one before.
+    query.rate = Selected::new(LessThan, 6);
+    assert_eq!(
+        client
+            .one(Method::GET, BY_GIDS | PathRecord::RATE | PathRecord::RATE_SELECTOR, &query)
+            .unwrap()
+            .rate
+            .value(),
+        3
+    );
+    query.pkey.set(0x8001);
+    assert_eq!(client.one(Method::GET, BY_GIDS | PathRecord::PKEY, &query), Err(NO_RECORDS));
+}
+
+#[test]
+fn node_and_port_records_describe_the_whole_subnet() {
+    let rig = Rig::with(Config { adapters: 16, ports: 4, ..Config::default() });
+    let (near, far) = (rig.host(0, 1), rig.host(15, 4));
+    let client = Client::new(&near);
+    let nodes = client.table(0, &NodeRecord::default());
+    assert!(nodes.iter().map(|node| node.lid.get()).eq(1..=65));
+    let last = nodes[64];
+    assert_eq!(
+        (last.info.port_guid.get(), last.info.local_port()),
+        (far.port_info().attr.guid.get(), 4)
+    );
+    assert!(last.description.text.starts_with(b"ibbus software adapter 15\0"));
+    assert_eq!(client.one(Method::GET, NodeRecord::PORT_GUID, &last), Ok(last));
+    assert_eq!(client.one(Method::GET, NodeRecord::NODE_GUID, &last), Err(TOO_MANY_RECORDS));
+    assert_eq!(
+        client.one(Method::GET, NodeRecord::NODE_GUID, &NodeRecord::default()),
+        Err(NO_RECORDS)
+    );
+
+    let mut port = PortInfoRecord { lid: far.lid().into(), ..PortInfoRecord::default() };
+    let found = client.one(Method::GET, PortInfoRecord::LID, &port).unwrap();
+    assert_eq!((found.port, found.info.lid, found.info.state()), (4, port.lid, 4));
+    assert_eq!(
+        (client.table(0, &port).len(), client.table(0, &PathRecord::default()).len()),
+        (129, 65 * 65)
+    );
+    port.info.capability_mask.set(iba::mad::smp::capability::IS_SM);
+    let mut managers = SaMad::request(Method::GET_TABLE, PortInfoRecord::CAPABILITY_MASK, &port);
+    managers.header.attribute_modifier.set(1 << 31);
+    assert!(
+        client.collect::<PortInfoRecord>(&managers).iter().map(|port| port.lid).eq([SWITCH_LID])
+    );
+}
+
+#[test]
+fn a_request_that_cannot_be_served_gets_its_status() {
+    let rig = Rig::new();
+    let host = rig.host(0, 1);
+    let client = Client::new(&host);
+    assert_eq!(
+        client.one(Method::GET, 0, &ClassPortInfo::default()).unwrap().class_version,
+        sa::CLASS_VERSION
+    );
+    assert_eq!(
+        client.one(Method::SET, 0, &PathRecord::default()),
+        Err(status::UNSUPPORTED_ATTRIBUTE)
+    );
+    assert_eq!(
+        client.one(Method::GET_MULTI, 0, &PathRecord::default()),
+        Err(status::UNSUPPORTED_METHOD)
+    );
+    let mut old = SaMad::request(Method::GET, 0, &PathRecord::default());
+    old.header.class_version = 1;
+    assert_eq!(client.exchange(&old).header.status, status::BAD_VERSION);
+}
+
+#[test]
+fn a_burst_larger_than_the_switchs_inbox_loses_no_request() {
+    let rig = Rig::new();
+    let host = rig.host(0, 1);
+    let qp = host.endpoint(
+        QpCreate { sq_depth: 4000, rq_depth: 4000, ..sized(QpType::Qp1) },
+        4000,
+        None,
+    );
+    qp.bring_up(ToRtr::default(), &Terms::default());
+    let (buffer, av) = (host.buffer(296), host.av(AvAttr::new(host.port, SWITCH_LID)));
+    let request = SaMad::request(Method::GET, 0, &NodeRecord::default());
+    for wr_id in 0..4000 {
+        qp.receive(wr_id, &[buffer.whole()]);
+        qp.post_datagram(wr_id, &*av, (1, iba::mad::GSI_QKEY), Payload::Inline(request.as_bytes()));
+    }
+    (0..4000).for_each(|wr_id| _ = qp.receives.expect(wr_id, Success));
+}
+
+#[test]
+fn a_table_is_sent_again_until_it_is_acknowledged_and_a_false_ack_aborts_it() {
+    let rig = Rig::new();
+    let host = rig.host(0, 1);
+    let client = Client::new(&host);
+    let request = SaMad::request(Method::GET_TABLE, 0, &NodeRecord::default());
+    for (kind, number, window_end, reason) in [
+        (Kind::ACK, 2, 2, rmpp::Status::SEGMENT_TOO_BIG),
+        (Kind::ACK, 1, 0, rmpp::Status::WINDOW_TOO_SMALL),
+        (Kind(9), 1, 1, rmpp::Status::BAD_KIND),
+    ] {
+        let first = client.exchange(&request);
+        assert_eq!(*client.0.receive().view::<SaMad>(), first);
+        client.steer(first, kind, number, window_end);
+        let abort = std::iter::repeat_with(|| client.0.receive().view::<SaMad>().rmpp)
+            .find(|rmpp| rmpp.kind != Kind::DATA)
+            .unwrap();
+        assert_eq!((abort.kind, abort.status), (Kind::ABORT, reason));
+    }
+    // This one is still under way when the fabric stops.
+    client.exchange(&request);
+}
+
+fn service(id: u64, host: &Host, lease_seconds: u32) -> ServiceRecord {
+    let mut record = ServiceRecord {
+        id: id.into(),
+        gid: host.gid(),
+        key: [7; 16],
+        lease_seconds: lease_seconds.into(),
+        ..Default::default()
+    };
+    record.name[..4].copy_from_slice(if id == 1 { b"this" } else { b"that" });
+    record
+}
+
+#[test]
+fn a_service_lasts_until_it_is_deleted_its_lease_ends_or_its_port_goes_down() {
+    let rig = Rig::new();
+    let (near, far) = rig.hosts();
+    let client = Client::new(&near);
+    let mask =
+        ServiceRecord::SERVICE_ID | ServiceRecord::GID | ServiceRecord::NAME | ServiceRecord::LEASE;
+    let services = [
+        service(1, &near, u32::MAX),
+        service(2, &far, u32::MAX),
+        service(3, &near, 0),
+        service(4, &near, 9999),
+    ];
+    services
+        .iter()
+        .chain(&services)
+        .for_each(|service| _ = client.one(Method::SET, mask, service).unwrap());
+    let ids = |mask| {
+        client.table(mask, &services[1]).iter().map(|service| service.id.get()).collect::<Vec<_>>()
+    };
+    assert_eq!((ids(0), ids(ServiceRecord::NAME)), (vec![1, 2, 4], vec![2, 4]));
+    assert_eq!(
+        client.one(Method::GET, ServiceRecord::SERVICE_ID, &services[0]),
+        Ok(ServiceRecord { key: [0; 16], ..services[0] })
+    );
+    assert_eq!(client.one(Method::SET, ServiceRecord::NAME, &services[0]), Err(INVALID_REQUEST));
+    client.one(Method::DELETE, mask, &services[0]).unwrap();
+    assert_eq!(client.one(Method::DELETE, mask, &services[0]), Err(NO_RECORDS));
+    far.set_link(false);
+    assert_eq!(ids(0), [4]);
+}
+
+fn member(mgid: u128, host: &Host, join_state: u8) -> Member {
+    let mut record = Member::default();
+    (record.mgid, record.port_gid, record.qkey, record.pkey) =
+        (Gid(mgid.to_be_bytes()), host.gid(), 0x0b1b.into(), 0xffff.into());
+    record.set_join_state(join_state);
+    record
+}
+
+#[test]
+fn groups_are_joined_created_and_left_with_the_statuses_of_opensm() {
+    let rig = Rig::new();
+    let (near, far) = rig.hosts();
+    let client = Client::new(&near);
+    let join = |record| client.one(Method::SET, Member::TO_JOIN, &record);
+    let create = |record| client.one(Method::SET, Member::TO_JOIN | Member::TO_CREATE, &record);
+    let leave = |record| client.one(Method::DELETE, Member::TO_JOIN, &record).map(drop);
+    let (plain, ipoib) = (0xff12 << 112 | 0x1234, 0xff12_401b_ffff << 80 | 1);
+
+    let broadcast = join(member(u128::from_be_bytes(BROADCAST.0), &near, 1)).unwrap();
+    assert_eq!(
+        (broadcast.mlid.get(), broadcast.qkey.get(), broadcast.port_gid),
+        (0xc000, 0x0b1b, near.gid())
+    );
+    assert_eq!(join(member(plain, &near, 1)), Err(INSUFFICIENT_COMPONENTS));
+    let assigned = create(member(0, &near, 1)).unwrap();
+    assert_eq!(
+        (assigned.mlid.get(), &assigned.mgid.0[..4]),
+        (0xc001, &[0xff, 0x12, 0xa0, 0x1b][..])
+    );
+    for invalid in [
+        member(plain, &near, Member::NON_MEMBER),
+        member(0xff12_a01b << 96, &near, 1),
+        member(0xfe80 << 112, &near, 1),
+        broadcast.with(|record| record.port_gid = Gid::default()),
+        broadcast.with(|record| record.qkey.set(5)),
+        member(ipoib, &near, 1).with(|record| record.qkey.set(5)),
+        member(plain, &near, 1).with(|record| record.pkey.set(0x8009)),
+    ] {
+        assert_eq!(create(invalid), Err(INVALID_REQUEST), "{invalid:?}");
+    }
+    assert_eq!(create(member(ipoib, &far, 1)).map(|group| group.mtu), Ok(broadcast.mtu));
+
+    let group = create(member(plain, &near, 1)).unwrap();
+    assert_eq!(
+        join(member(plain, &far, Member::NON_MEMBER)).map(|joined| joined.mlid),
+        Ok(group.mlid)
+    );
+    assert_eq!(
+        (client.table(0, &group).len(), client.table(Member::PORT_GID, &member(0, &far, 0)).len()),
+        (4, 2)
+    );
+    assert_eq!((leave(group), leave(group)), (Ok(()), Err(INVALID_REQUEST)));
+    far.set_link(false);
+    assert_eq!((leave(broadcast), leave(assigned)), (Ok(()), Ok(())));
+    assert!(client.table(0, &group).iter().map(|group| group.mgid).eq([BROADCAST]));
+}
+
+trait With: Sized {
+    fn with(mut self, edit: impl FnOnce(&mut Self)) -> Self {
+        edit(&mut self);
+        self
+    }
+}
+
+impl With for Member {}
+
+#[test]
+fn groups_and_services_are_refused_at_their_limits() {
+    let rig = Rig::new();
+    let host = rig.host(0, 1);
+    let client = Client::new(&host);
+    let create = |index: u128| {
+        client.one(
+            Method::SET,
+            Member::TO_JOIN | Member::TO_CREATE,
+            &member(0xff12 << 112 | index, &host, 1),
+        )
+    };
+    assert_eq!(
+        (1..).map(create).position(|result| result == Err(NO_RESOURCES)),
+        Some(limits::MAX_GROUPS - 1)
+    );
+    let register = |id| {
+        client.one(
+            Method::SET,
+            ServiceRecord::SERVICE_ID | ServiceRecord::GID,
+            &service(id, &host, 0),
+        )
+    };
+    assert_eq!(
+        (0..).map(register).position(|result| result == Err(NO_RESOURCES)),
+        Some(limits::MAX_SERVICES)
+    );
+}
