@@ -18,6 +18,7 @@ pub(super) const FUNCTIONS: &[Routine] = routines! {
     WdfChildListGetDevice: DISPATCH => parent_device,
     WdfChildListBeginScan: DISPATCH => begin_scan,
     WdfChildListEndScan: DISPATCH => end_scan,
+    WdfChildListUpdateChildDescriptionAsMissing: DISPATCH => mark_missing,
     WdfChildListAddOrUpdateChildDescriptionAsPresent: DISPATCH => mark_present [fallible],
 };
 
@@ -197,32 +198,55 @@ fn end_scan(thread: &Thread<'_>, handle: u64) -> Flow {
     Ok(())
 }
 
+/// Gives `change` the entries, the index of the present one that matches, and the description.
 /// Descriptions are compared byte for byte, padding included.
+fn update(
+    thread: &Thread<'_>,
+    handle: u64,
+    description: Ptr<u32>,
+    change: impl FnOnce(&mut Vec<Entry>, Option<usize>, &[u8]) -> Flow<Status>,
+) -> Flow<Status> {
+    let object = look_up(thread, handle)?;
+    let list = object.child_list()?;
+    require(description.read()? == list.config.description_size, Status::INVALID_DEVICE_REQUEST)?;
+    let bytes = description.read_bytes(list.config.description_size as usize)?;
+    let mut state = list.state.lock();
+    let matches = |entry: &Entry| {
+        !entry.missing
+            && Ptr::<u8>::at(entry.description)
+                .read_bytes(bytes.len())
+                .is_ok_and(|known| known == bytes)
+    };
+    let found = state.entries.iter().position(matches);
+    let status = change(&mut state.entries, found, &bytes)?;
+    if status == Status::SUCCESS && state.scans == 0 {
+        crate::pnp::invalidate_relations(thread.kernel);
+    }
+    Ok(status)
+}
+
 fn mark_present(
     thread: &Thread<'_>,
     handle: u64,
     description: Ptr<u32>,
     address: u64,
 ) -> Flow<Status> {
-    let object = look_up(thread, handle)?;
-    let list = object.child_list()?;
-    require(
-        address == 0 && description.read()? == list.config.description_size,
-        Status::INVALID_DEVICE_REQUEST,
-    )?;
-    let bytes = description.read_bytes(list.config.description_size as usize)?;
-    let mut state = list.state.lock();
-    for entry in state.entries.iter_mut().filter(|entry| !entry.missing) {
-        if Ptr::<u8>::at(entry.description).read_bytes(bytes.len())? == bytes {
-            entry.seen = true;
+    require(address == 0, Status::INVALID_DEVICE_REQUEST)?;
+    update(thread, handle, description, |entries, found, bytes| {
+        if let Some(index) = found {
+            entries[index].seen = true;
             return Ok(Status::OBJECT_NAME_EXISTS);
         }
-    }
-    let description = thread.kernel.pool.allocate_system(bytes.len())?;
-    Ptr::<u8>::at(description).write_bytes(&bytes)?;
-    state.entries.push(Entry { description, seen: true, missing: false, device: None });
-    if state.scans == 0 {
-        crate::pnp::invalidate_relations(thread.kernel);
-    }
-    Ok(Status::SUCCESS)
+        let description = thread.kernel.pool.allocate_system(bytes.len())?;
+        Ptr::<u8>::at(description).write_bytes(bytes)?;
+        entries.push(Entry { description, seen: true, missing: false, device: None });
+        Ok(Status::SUCCESS)
+    })
+}
+
+fn mark_missing(thread: &Thread<'_>, handle: u64, description: Ptr<u32>) -> Flow<Status> {
+    update(thread, handle, description, |entries, found, _| {
+        entries[found.ok_or(Status::NO_SUCH_DEVICE)?].missing = true;
+        Ok(Status::SUCCESS)
+    })
 }
