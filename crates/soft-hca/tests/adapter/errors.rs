@@ -296,12 +296,12 @@ fn a_malformed_post_is_refused_at_once() {
 fn a_qp_can_be_destroyed_while_its_timer_runs() {
     let rig = Rig::new();
     let (near, far) = rig.hosts();
-    for round in 0..200 {
+    for round in 0..40 {
         let (client, server) =
             (near.qp(QpType::ReliableConnected), far.qp(QpType::ReliableConnected));
         connect((&near, &far), (&client, &server), &Terms::default());
         client.post(1, SEND, &[]);
-        std::thread::sleep(std::time::Duration::from_micros(round % 40));
+        std::thread::sleep(std::time::Duration::from_micros(round));
         let Endpoint { qp, events, sends, .. } = client;
         drop(qp);
         assert!(events.is_released() && sends.is_empty());

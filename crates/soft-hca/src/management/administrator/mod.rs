@@ -20,7 +20,7 @@ use super::{Agents, Sender};
 use crate::TAG;
 use crate::network::LinkId;
 use groups::Group;
-use services::Service;
+use services::Services;
 use transfer::Transfer;
 
 /// ClassPortInfo's bits for multicast records, and for matching the bits of a port's capability mask.
@@ -28,7 +28,7 @@ const CAPABILITIES: u16 = 1 << 9 | 1 << 13;
 
 pub struct Administrator {
     groups: Vec<Group>,
-    services: Vec<Service>,
+    services: Services,
     transfers: Vec<Transfer>,
 }
 
@@ -36,7 +36,7 @@ impl Administrator {
     pub fn new() -> Result<Self, AllocError> {
         Ok(Self {
             groups: Vec::try_from_iter(TAG, [Group::broadcast()])?,
-            services: Vec::new(TAG),
+            services: Services::new(),
             transfers: Vec::new(TAG),
         })
     }
@@ -45,7 +45,7 @@ impl Administrator {
     pub fn forget(&mut self, port: Guid) {
         self.groups.iter_mut().for_each(|group| group.remove(port));
         self.groups.retain(Group::is_alive);
-        self.services.retain(|service| service.record.gid.guid() != Some(port));
+        self.services.forget(port);
     }
 }
 
@@ -146,17 +146,17 @@ impl Agents<'_> {
                 PathRecord::ID => {
                     self.find_paths(&query(mad), header.method == Method::GET, records)
                 }
-                ServiceRecord::ID => self.administrator()?.find_services(&query(mad), records),
+                ServiceRecord::ID => self.administrator()?.services.find(&query(mad), records),
                 McMemberRecord::ID => {
                     self.administrator()?.find_members(&query(mad), mad.sa.sm_key != 0, records)
                 }
                 _ => Err(status::UNSUPPORTED_ATTRIBUTE),
             },
             (Method::SET, ServiceRecord::ID) => {
-                records.push(&self.administrator()?.register(&query(mad))?)
+                records.push(&self.administrator()?.services.register(&query(mad))?)
             }
             (Method::DELETE, ServiceRecord::ID) => {
-                records.push(&self.administrator()?.deregister(&query(mad))?)
+                records.push(&self.administrator()?.services.deregister(&query(mad))?)
             }
             (Method::SET, McMemberRecord::ID) => records.push(&self.join(&query(mad))?),
             (Method::DELETE, McMemberRecord::ID) => {

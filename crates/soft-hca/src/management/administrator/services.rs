@@ -1,48 +1,71 @@
 //! Service records.
 
+use complib_kmode::mem::Vec;
 use complib_kmode::time::{Duration, Instant};
 use iba::mad::sa::{Record, ServiceRecord, status};
+use verbs::{Gid, Guid};
 
-use super::{Administrator, Query, Records};
+use super::{Query, Records};
+use crate::TAG;
 use crate::limits::MAX_SERVICES;
 use crate::management::agent::Refusal;
 
-/// The components that tell one service from another.
-const IDENTITY: u64 = ServiceRecord::SERVICE_ID | ServiceRecord::GID | ServiceRecord::PKEY;
 const FOR_EVER: u32 = u32::MAX;
 
-pub struct Service {
-    pub record: ServiceRecord,
+struct Service {
+    record: ServiceRecord,
     expires: Option<Instant>,
 }
 
-impl Service {
-    /// The record as anyone may see it.
-    fn shown(&self) -> ServiceRecord {
-        ServiceRecord { key: [0; 16], ..self.record }
-    }
+/// What tells one service from another.
+fn identity(record: &ServiceRecord) -> (u64, Gid, u16) {
+    (record.id.get(), record.gid, record.pkey.get())
 }
 
-impl Administrator {
-    fn expire_services(&mut self) {
+/// The record as anyone may see it.
+fn shown(record: &ServiceRecord) -> ServiceRecord {
+    ServiceRecord { key: [0; 16], ..*record }
+}
+
+pub struct Services {
+    /// In the order of their identities.
+    services: Vec<Service>,
+    /// No lease ends before this.
+    first_expiry: Option<Instant>,
+}
+
+impl Services {
+    pub fn new() -> Self {
+        Self { services: Vec::new(TAG), first_expiry: None }
+    }
+
+    pub fn forget(&mut self, port: Guid) {
+        self.services.retain(|service| service.record.gid.guid() != Some(port));
+    }
+
+    fn expire(&mut self) {
         let now = Instant::now();
-        self.services.retain(|service| service.expires.is_none_or(|expires| now < expires));
+        if self.first_expiry.is_some_and(|first| first <= now) {
+            self.services.retain(|service| service.expires.is_none_or(|expires| now < expires));
+            self.first_expiry = self.services.iter().filter_map(|service| service.expires).min();
+        }
     }
 
-    fn position_of(&mut self, record: &ServiceRecord) -> Option<usize> {
-        self.expire_services();
-        self.services.iter().position(|service| service.record.matches(record, IDENTITY))
+    /// Where the service is, or else where it belongs.
+    fn position_of(&mut self, record: &ServiceRecord) -> Result<usize, usize> {
+        self.expire();
+        self.services.binary_search_by_key(&identity(record), |service| identity(&service.record))
     }
 
-    pub(super) fn find_services(
+    pub(super) fn find(
         &mut self,
         query: &Query<'_, ServiceRecord>,
         records: &mut Records,
     ) -> Result<(), Refusal> {
-        self.expire_services();
-        let mut found =
-            self.services.iter().filter(|service| service.record.matches(query.record, query.mask));
-        found.try_for_each(|service| records.push(&service.shown()))
+        self.expire();
+        let all = self.services.iter().map(|service| &service.record);
+        all.filter(|record| record.matches(query.record, query.mask))
+            .try_for_each(|record| records.push(&shown(record)))
     }
 
     /// Adds a service, or replaces the one with the same identity.
@@ -58,25 +81,26 @@ impl Administrator {
             record.lease_seconds.set(FOR_EVER);
         }
         let lease = record.lease_seconds.get();
-        let service = Service {
-            record,
-            expires: (lease != FOR_EVER)
-                .then(|| Instant::now() + Duration::from_secs(lease.into())),
-        };
-        let shown = service.shown();
+        let expires =
+            (lease != FOR_EVER).then(|| Instant::now() + Duration::from_secs(lease.into()));
+        let service = Service { record, expires };
         match self.position_of(&record) {
-            Some(index) => self.services[index] = service,
-            None if self.services.len() == MAX_SERVICES => return Err(status::NO_RESOURCES),
-            None => self.services.try_push(service).map_err(|_| status::NO_RESOURCES)?,
+            Ok(index) => self.services[index] = service,
+            Err(_) if self.services.len() == MAX_SERVICES => return Err(status::NO_RESOURCES),
+            Err(index) => {
+                self.services.try_insert(index, service).map_err(|_| status::NO_RESOURCES)?
+            }
         }
-        Ok(shown)
+        self.first_expiry = self.first_expiry.into_iter().chain(expires).min();
+        Ok(shown(&record))
     }
 
     pub(super) fn deregister(
         &mut self,
         query: &Query<'_, ServiceRecord>,
     ) -> Result<ServiceRecord, Refusal> {
-        let service = self.position_of(query.record).and_then(|index| self.services.remove(index));
-        service.map(|service| service.shown()).ok_or(status::NO_RECORDS)
+        let service =
+            self.position_of(query.record).ok().and_then(|index| self.services.remove(index));
+        service.map(|service| shown(&service.record)).ok_or(status::NO_RECORDS)
     }
 }
