@@ -215,3 +215,8 @@ impl Context<'_> {
         Ok(if self.json { writeln!(self.out, "{json}") } else { writeln!(self.out, "{text}") }?)
     }
 }
+
+#[test]
+fn the_command_line_is_consistent() {
+    <Step as clap::CommandFactory>::command().debug_assert();
+}
