@@ -1,0 +1,220 @@
+//! An adapter's driver for the testbed, to lie under `ibbus.sys` when that is a filter.
+//!
+//! It exposes `RDMA_INTERFACE_VERBS` as `mlx4_hca.sys` does, with a software adapter as its
+//! hardware. It reports as a violation whatever would crash a real driver: a stale or mistyped
+//! handle, an object destroyed while in use, a call at the wrong IRQL or outside D0, and anything
+//! left when the device stops. It can also be told to [misbehave](Misbehaviour).
+
+#![warn(missing_docs)]
+
+mod adapter;
+mod call;
+mod events;
+mod memory;
+mod objects;
+mod queues;
+mod table;
+mod work;
+
+use std::sync::{Arc, OnceLock, Weak};
+
+use complib_kmode::host::passive;
+use ibal_abi::raw;
+use parking_lot::Mutex;
+use soft_hca::Fabric;
+use testbed::Rule;
+use testbed::native::{Cpu, InterfaceQuery, LowerDevice, LowerEvent, Stop};
+use verbs::{Adapter, EventCode, Guid, PortNumber, Status};
+
+use crate::events::Interrupts;
+use crate::objects::Objects;
+use crate::table::EntryPoints;
+
+/// The name of the user-mode provider library that the driver reports.
+pub const PROVIDER: &str = "mlx4u";
+/// The one ioctl that the driver answers with success.
+pub const IOCTL: u32 = 0x0022_2000;
+/// The device's location text.
+pub const LOCATION: &str = "PCI bus 7, device 0, function 0";
+/// The device's bus number.
+pub const BUS_NUMBER: u32 = 7;
+
+/// A way in which the driver departs from its contract, or is merely unusual.
+#[derive(Clone, Copy, Debug)]
+pub enum Misbehaviour {
+    /// The named member of the table fails with this status, and does nothing.
+    Refuse(&'static str, Status),
+    /// The named member of the table is null.
+    Lack(&'static str),
+    /// There is no verbs interface, as on an Ethernet-only card.
+    NoVerbs,
+    /// There is no notify interface, as with `mthca.sys`.
+    NoNotify,
+    /// The table holds this version.
+    Version(u32),
+    /// The table holds a GUID of zero.
+    ZeroGuid,
+    /// `query_ca` asks for a buffer of this size.
+    AttributeSize(u32),
+    /// `query_ca` edits the adapter's attributes after it has written them.
+    Attributes(fn(&mut raw::CaAttr)),
+    /// `query_ca` edits each port's attributes after it has written them.
+    PortAttributes(fn(&mut raw::PortAttr)),
+    /// Each object raises events while it is destroyed, and again at the next destruction.
+    EventsDuringTeardown,
+}
+
+/// The vendor data that reached a member of the table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct VendorInput {
+    /// The member.
+    pub member: &'static str,
+    /// The provider's command.
+    pub command: u32,
+    /// The provider's bytes. The driver answers with each of them inverted.
+    pub bytes: Vec<u8>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Power {
+    #[default]
+    Off,
+    On,
+    /// The card is gone, so only destruction still works.
+    Unplugged,
+}
+
+#[derive(Default)]
+struct State {
+    power: Power,
+    interface_references: usize,
+    misbehaviours: Vec<Misbehaviour>,
+    vendor_inputs: Vec<VendorInput>,
+    notifications: Vec<u32>,
+}
+
+/// One adapter with two active ports, on a switch of its own. It serves one machine.
+pub struct LowerHca {
+    this: Weak<Self>,
+    fabric: Option<Fabric>,
+    adapter: complib_kmode::mem::Arc<dyn Adapter>,
+    state: Mutex<State>,
+    objects: Objects,
+    entry_points: OnceLock<EntryPoints>,
+    interrupts: OnceLock<Interrupts>,
+}
+
+impl LowerHca {
+    /// Makes an adapter whose GUIDs differ from those of any other `number`, and from those of the
+    /// driver's own software adapters.
+    pub fn new(number: u8) -> Arc<Self> {
+        let config = soft_hca::Config { instance: 0x80 | number, ..Default::default() };
+        let fabric = Fabric::start(passive(), config).expect("the host has memory for a fabric");
+        let adapter = fabric.adapters().next().expect("a fabric has an adapter");
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            adapter,
+            fabric: Some(fabric),
+            state: Mutex::default(),
+            objects: Objects::default(),
+            entry_points: OnceLock::new(),
+            interrupts: OnceLock::new(),
+        })
+    }
+
+    /// The node GUID.
+    pub fn guid(&self) -> Guid {
+        self.adapter.guid()
+    }
+
+    /// Replaces the ways in which the driver misbehaves.
+    pub fn misbehave(&self, misbehaviours: &[Misbehaviour]) {
+        self.state.lock().misbehaviours = misbehaviours.to_vec();
+    }
+
+    /// Plugs or unplugs the cable of one of the two ports.
+    pub fn set_link(&self, port: PortNumber, up: bool) -> Result<(), Status> {
+        self.adapter.fabric().ok_or(Status::Unsupported)?.set_link(passive(), port, up)
+    }
+
+    /// How many objects exist, the open adapter included.
+    pub fn object_count(&self) -> usize {
+        self.objects.count()
+    }
+
+    /// The vendor data that has come since the last call.
+    pub fn take_vendor_inputs(&self) -> Vec<VendorInput> {
+        std::mem::take(&mut self.state.lock().vendor_inputs)
+    }
+
+    /// The types of all calls through the notify interface.
+    pub fn notifications(&self) -> Vec<u32> {
+        self.state.lock().notifications.clone()
+    }
+
+    fn misbehaviours(&self) -> Vec<Misbehaviour> {
+        self.state.lock().misbehaviours.clone()
+    }
+
+    /// The card resets, which ends whatever the driver above has left on it.
+    fn power_off(&self, cpu: Cpu<'_>) -> Result<(), Stop> {
+        let mut state = self.state.lock();
+        state.power = Power::Off;
+        let references = std::mem::take(&mut state.interface_references);
+        drop(state);
+        if references > 0 {
+            cpu.report(Rule::Leak, "the adapter stops while its interfaces are referenced");
+        }
+        for object in self.objects.take_all() {
+            if !object.is_abandoned() {
+                cpu.report(Rule::Leak, &format!("the adapter stops with a {}", object.kind.name()));
+            }
+            self.tear_down(cpu, &object)?;
+        }
+        self.interrupts.get().inspect(|interrupts| interrupts.forget_stale());
+        Ok(())
+    }
+}
+
+impl LowerDevice for LowerHca {
+    fn hardware_ids(&self) -> Vec<String> {
+        vec![r"MLX4\ConnectX_Hca".into()]
+    }
+
+    fn location(&self) -> Option<(String, u32)> {
+        Some((LOCATION.into(), BUS_NUMBER))
+    }
+
+    fn query_interface(
+        &self,
+        cpu: Cpu<'_>,
+        query: &InterfaceQuery,
+    ) -> Result<testbed::Status, Stop> {
+        table::query(self, cpu, query)
+    }
+
+    fn notify(&self, cpu: Cpu<'_>, event: LowerEvent) -> Result<testbed::Status, Stop> {
+        match event {
+            LowerEvent::Start | LowerEvent::PowerUp => self.state.lock().power = Power::On,
+            LowerEvent::Stop | LowerEvent::PowerDown | LowerEvent::Remove => self.power_off(cpu)?,
+            LowerEvent::Unplugged => {
+                self.state.lock().power = Power::Unplugged;
+                self.objects.adapter().inspect(|adapter| adapter.raise(EventCode::LocalFatal));
+            }
+        }
+        Ok(testbed::Status::SUCCESS)
+    }
+
+    fn ioctl(&self, code: u32) -> testbed::Status {
+        if code == IOCTL { testbed::Status::SUCCESS } else { testbed::Status::NOT_SUPPORTED }
+    }
+}
+
+impl Drop for LowerHca {
+    fn drop(&mut self) {
+        // After a bug check, objects may be left whose memory only the dead machine could unlock.
+        if let Some(fabric) = self.fabric.take().filter(|_| self.objects.count() == 0) {
+            fabric.stop(passive());
+        }
+    }
+}
