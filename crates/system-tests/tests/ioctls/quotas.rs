@@ -1,0 +1,68 @@
+//! What one process may take.
+
+use ibal::{Access, Buffer, QpType, Status};
+use system_tests::{Bed, refusal};
+
+/// Makes objects until one is refused for want of resources, and gives those that were made.
+fn exhaust<T>(at_most: usize, mut create: impl FnMut() -> ibal::Result<T>) -> Vec<T> {
+    let mut made = Vec::new();
+    loop {
+        match create() {
+            Ok(object) => made.push(object),
+            refused => {
+                assert_eq!(refusal(refused), Status::InsufficientResources);
+                return made;
+            }
+        }
+        assert!(made.len() <= at_most, "nothing was refused");
+    }
+}
+
+#[test]
+fn a_quota_covers_a_whole_process_and_no_other() {
+    let bed = Bed::boot();
+    let process = bed.process();
+    let [first, second] = [(); 2].map(|()| ibal::Instance::open_in(&process).unwrap());
+    let guid = first.adapters().unwrap()[0];
+    let mut adapters = exhaust(4096, || first.open_adapter(guid));
+    assert_eq!(adapters.len(), 4096);
+    assert_eq!(refusal(second.open_adapter(guid)), Status::InsufficientResources);
+    bed.instance().open_adapter(guid).unwrap();
+    adapters.pop();
+    second.open_adapter(guid).unwrap();
+}
+
+#[test]
+fn locked_pages_are_charged_until_their_region_goes() {
+    let bed = Bed::with(|config| config.dword("MaxLockedMegabytes", 1));
+    let pd = bed.instance().first_adapter().unwrap().alloc_pd().unwrap();
+    let (large, small) = (Buffer::new(300 << 10).unwrap(), Buffer::new(1).unwrap());
+    let mut regions = exhaust(3, || pd.register_buffer(&large, Access::LOCAL_WRITE));
+    assert_eq!(regions.len(), 3);
+    bed.nodes().0.pd.register_buffer(&large, Access::LOCAL_WRITE).unwrap();
+    regions.pop();
+    pd.register_buffer(&large, Access::LOCAL_WRITE).unwrap();
+    regions.clear();
+    // One byte locks a whole page.
+    assert_eq!(exhaust(256, || pd.register_buffer(&small, Access::empty())).len(), 256);
+}
+
+#[test]
+fn the_largest_queues_run_into_the_quota_and_not_out_of_memory() {
+    let bed = Bed::boot();
+    let adapter = bed.instance().first_adapter().unwrap();
+    let limits = adapter.query().unwrap().ca;
+    let (pd, cq) = (adapter.alloc_pd().unwrap(), adapter.create_cq(1).unwrap());
+    let largest = pd
+        .qp(QpType::ReliableConnected, &cq)
+        .depth(limits.max_wrs, limits.max_wrs)
+        .segments(limits.max_sges, limits.max_sges);
+    let qps = exhaust(10_000, || largest.create());
+    assert!(
+        !qps.is_empty() && bed.counters().live_bytes < 3 << 29,
+        "{} bytes are live",
+        bed.counters().live_bytes
+    );
+    drop(qps);
+    largest.create().unwrap();
+}
