@@ -1,0 +1,277 @@
+//! The two programs as users run them, on the driver that `$IBBUS_SYS` names.
+
+#![cfg(not(windows))]
+
+use std::process::{Command, Output, Stdio};
+
+use serde_json::{Value, json};
+
+/// A command line whose first word names the tool.
+fn command(line: &str) -> Command {
+    let (tool, arguments) = line.split_once(' ').unwrap_or((line, ""));
+    let mut command = Command::new(if tool == "vstat" {
+        env!("CARGO_BIN_EXE_vstat")
+    } else {
+        env!("CARGO_BIN_EXE_ibctl")
+    });
+    command.args(arguments.split_whitespace()).current_dir(env!("CARGO_TARGET_TMPDIR"));
+    command
+}
+
+fn text(bytes: Vec<u8>) -> String {
+    String::from_utf8(bytes).unwrap()
+}
+
+#[track_caller]
+fn output(line: &str) -> String {
+    let Output { status, stdout, stderr } = command(line).output().unwrap();
+    assert!(status.success(), "`{line}` failed: {}", text(stderr));
+    text(stdout)
+}
+
+/// Each line of JSON that a command prints. Other commands of the line may print text.
+#[track_caller]
+fn json_lines(line: &str) -> Vec<Value> {
+    output(line)
+        .lines()
+        .filter(|line| line.starts_with(['[', '{']))
+        .map(|line| line.parse().unwrap())
+        .collect()
+}
+
+#[track_caller]
+fn assert_fails(command: &mut Command, code: i32, message: &str) -> String {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    let stderr = text(stderr);
+    assert!(
+        status.code() == Some(code) && stderr.contains(message),
+        "{command:?} gave {status}: {stderr}"
+    );
+    text(stdout)
+}
+
+#[test]
+fn vstat_prints_the_original_keys_in_order_and_nothing_on_standard_error() {
+    let Output { stdout, stderr, .. } = command("vstat").output().unwrap();
+    assert_eq!(text(stderr), "");
+    let listing = text(stdout);
+    let keys: Vec<_> = listing.lines().filter_map(|line| Some(line.split_once('=')?.0)).collect();
+    assert_eq!(
+        keys[..7].concat(),
+        "\thca_idx\tvendor_id\tvendor_part_id\thw_ver\tfw_ver\tnode_guid\tnum_phys_ports"
+    );
+    assert_eq!(
+        keys[7..13].concat(),
+        "\t\tport\t\tport_guid\t\tport_state\t\tlink_speed\t\tlink_width\t\trate"
+    );
+    for line in [
+        "\t\tport_state=PORT_ACTIVE (4)\n",
+        "\t\tport_phys_state=LINK_UP (5)\n",
+        "\t\tlink_width=4x (2)\n",
+        "\t\ttransport=IB\n",
+    ] {
+        assert_eq!(listing.matches(line).count(), 2, "{line:?} in {listing}");
+    }
+}
+
+#[test]
+fn vstat_says_the_same_in_json() {
+    let (listing, adapters) = (
+        output("vstat -v --set SoftAdapters=0x2"),
+        json_lines("vstat -v --json --set SoftAdapters=2").remove(0),
+    );
+    assert_eq!(adapters.as_array().unwrap().len(), 2);
+    let (adapter, port) = (&adapters[1], &adapters[1]["ports"][1]);
+    assert_eq!((&port["port"], &port["port_state"]), (&json!(2), &json!("PORT_ACTIVE")));
+    for line in [
+        format!("\tnode_guid={}\n", adapter["node_guid"].as_str().unwrap()),
+        format!("\tmax_num_qp={:#x}\n", adapter["max_num_qp"].as_u64().unwrap()),
+        format!("\t\tport_lid={:#06x}\n", port["port_lid"].as_u64().unwrap()),
+        format!("\t\tGID[0]=fe80:0000:0000:0000:{}\n", port["port_guid"].as_str().unwrap()),
+    ] {
+        assert!(listing.contains(&line), "{line:?} in {listing}");
+    }
+}
+
+#[test]
+fn vstat_repeats_until_its_reader_leaves() {
+    use std::io::{BufRead, BufReader};
+    let mut vstat = command("vstat -p 0.01 --json").stdout(Stdio::piped()).spawn().unwrap();
+    let lines: Vec<_> =
+        BufReader::new(vstat.stdout.take().unwrap()).lines().take(3).map(Result::unwrap).collect();
+    assert!(lines.len() == 3 && lines[0] == lines[2]);
+    assert!(vstat.wait().unwrap().success());
+}
+
+#[test]
+fn a_missing_or_wrong_driver_file_is_named() {
+    let driver = std::fs::canonicalize(std::env::var_os("IBBUS_SYS").unwrap()).unwrap();
+    assert_fails(
+        command("vstat").env_remove("IBBUS_SYS"),
+        1,
+        "give --driver PATH or set IBBUS_SYS",
+    );
+    assert_fails(&mut command("ibctl objects --driver nowhere.sys"), 1, "nowhere.sys");
+    assert_fails(command("vstat --driver").arg(driver.with_extension("inf")), 1, "ibbus.inf");
+    assert!(
+        command("vstat --driver")
+            .arg(driver)
+            .env_remove("IBBUS_SYS")
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
+}
+
+#[test]
+fn nothing_runs_if_any_command_is_malformed() {
+    for (line, message) in [
+        ("faults --loss 0,5", "percentage"),
+        ("bw -s 0", "size from 1"),
+        ("pingpong -n 0", "--iters"),
+        ("port down first", "port GUID"),
+        ("trace --level 6", "--level"),
+        ("partition add 1 8000", "not valid P_Keys"),
+        ("partition add 1 8001-eth", "starts with i"),
+        ("objects --set SoftPorts=two", "--set-string"),
+        ("", "Usage"),
+    ] {
+        assert_eq!(assert_fails(&mut command(&format!("ibctl vstat then {line}")), 2, message), "");
+    }
+}
+
+#[test]
+fn watch_reports_what_exists_and_then_each_change() {
+    let guid = json_lines("vstat --json")[0][0]["ports"][1]["port_guid"].clone();
+    let lines = json_lines(&format!(
+        "ibctl watch --json --count 4 then port DOWN {} then port up 0/2",
+        guid.as_str().unwrap().to_uppercase()
+    ));
+    let events: Vec<_> = lines
+        .iter()
+        .map(|line| line["event"].as_str().unwrap().trim_start_matches("IB_PNP_"))
+        .collect();
+    let up = "PORT_INIT PORT_ARMED PORT_ACTIVE";
+    assert_eq!(events.join(" "), format!("CA_ADD PORT_ADD {up} PORT_ADD {up} PORT_DOWN {up}"));
+    assert!(lines[5..].iter().all(|line| line["guid"] == guid && line["port"] == 2));
+    assert_eq!(output("ibctl watch --count 0"), output("ibctl watch --seconds 0.01"));
+}
+
+#[test]
+fn a_port_that_is_missing_or_down_is_named() {
+    assert_fails(&mut command("ibctl port down 3"), 1, "there is no port 0/3; the ports are 0/1 (");
+    let listing = assert_fails(
+        &mut command("ibctl port down 2 then vstat then pingpong"),
+        1,
+        "port 0/2 is PORT_DOWN",
+    );
+    assert!(listing.contains("port_state=PORT_DOWN (1)\n\t\tlink_speed=NA\n"));
+}
+
+#[test]
+fn the_driver_shows_its_objects_allocations_trace_and_budget() {
+    let processes = json_lines("ibctl capture objects.pcap then objects --json").remove(0);
+    let mine =
+        processes.as_array().unwrap().iter().find(|process| process["process"] != 0).unwrap();
+    let instance = &mine["objects"][0];
+    let adapter = instance["children"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|child| child["type"] == "CA")
+        .unwrap();
+    assert_eq!(
+        (&instance["type"], &adapter["children"][0]["type"]),
+        (&json!("AL"), &json!("CAPTURE"))
+    );
+
+    let sites = json_lines("ibctl leaks --json").remove(0);
+    let sizes: Vec<_> =
+        sites.as_array().unwrap().iter().map(|site| site["bytes"].as_u64().unwrap()).collect();
+    assert!(
+        sizes.len() > 5
+            && sizes.iter().rev().is_sorted()
+            && sites[0]["site"].as_str().unwrap().contains(".rs:")
+    );
+
+    let trace = json_lines(
+        "ibctl trace --level 5 --flags 0xFFFFFFFF then pingpong -n 1 then trace --json --no-debugger",
+    );
+    let (counters, lines) = trace.split_last().unwrap();
+    assert!(counters["level"] == 5 && counters["written"].as_u64().unwrap() >= lines.len() as u64);
+    assert!(
+        lines.iter().any(|line| line["text"].as_str().unwrap().contains("CREATE_QP")),
+        "{lines:?}"
+    );
+
+    let budget =
+        output("ibctl pingpong -n 10 then faults --loss 20 then bw -s 64 -n 200 then budget");
+    assert!(budget.contains("over the budget of 100 us") && budget.contains("####"), "{budget}");
+}
+
+#[test]
+fn transfers_are_verified_and_tabulated_also_under_faults() {
+    let table = output("ibctl pingpong -n 20 --from 2 --to 2");
+    assert!(
+        table.contains("ports 0/2 and 0/2") && table.contains("#bytes   #iterations   t_min[usec]"),
+        "{table}"
+    );
+    let rows = json_lines("ibctl pingpong --json -a -n 2").remove(0);
+    assert_eq!(
+        (&rows[0]["bytes"], &rows[19]["bytes"], &rows[19]["iterations"]),
+        (&json!(2), &json!(1 << 20), &json!(2))
+    );
+    for operation in ["write", "read", "send"] {
+        let faults = "faults --loss 5% --duplicate 5 --reorder 5 --set SoftAdapters=2";
+        let row = json_lines(&format!(
+            "ibctl {faults} then bw --json -o {operation} -s 5000 -n 70 -t 16"
+        ))
+        .remove(0)[0]
+            .take();
+        assert!(
+            row["iterations"] == 70
+                && row["average_mib_per_s"].as_f64() <= row["peak_mib_per_s"].as_f64()
+        );
+    }
+    assert_fails(&mut command("ibctl faults --loss 100 then bw"), 1, "IB_WCS_TIMEOUT_RETRY_ERR");
+}
+
+#[test]
+fn a_capture_is_completed_even_if_a_later_command_fails() {
+    let printed = assert_fails(
+        &mut command("ibctl capture kept.pcap then pingpong -n 5 then capture other.pcap"),
+        1,
+        "another capture",
+    );
+    assert!(printed.contains("wrote 20 packets to kept.pcap"), "{printed}");
+    assert!(!std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("other.pcap").exists());
+    assert_fails(
+        &mut command("ibctl capture no/such/folder.pcap"),
+        1,
+        "cannot write no/such/folder.pcap",
+    );
+}
+
+#[test]
+fn partitions_come_and_go() {
+    let printed = output("ibctl partition add 1 0x8001 8002-iStorage then partition rem 1 8001");
+    assert_eq!(
+        printed.lines().collect::<Vec<_>>(),
+        [
+            "added partition 8001-ipoib on port 0/1",
+            "added partition 8002-iStorage on port 0/1",
+            "removed partition 8001-ipoib on port 0/1",
+        ]
+    );
+    assert_fails(
+        &mut command("ibctl partition add 1 8001 then partition add 1 8001"),
+        1,
+        "already has",
+    );
+    assert_fails(
+        &mut command("ibctl partition add 1 8001 then partition remove 2 8001"),
+        1,
+        "lacks one",
+    );
+}
