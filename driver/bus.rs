@@ -131,9 +131,21 @@ impl Bus {
                 }
             }
         }
-        let mut children = self.children.lock(passive);
-        children.set_ports(&driver.parameters.children, &ports)?;
-        self.child_list.report(children.children())
+        let settings = &driver.parameters.children;
+        self.change_children(passive, |children| Ok(children.for_ports(settings, &ports)?))
+    }
+
+    /// Replaces the children, here and in the framework, or in neither.
+    fn change_children(
+        &self,
+        passive: Passive,
+        change: impl FnOnce(&ChildTable) -> Result<ChildTable>,
+    ) -> Result {
+        let mut table = self.children.lock(passive);
+        let changed = change(&table)?;
+        self.child_list.change(table.children(), changed.children())?;
+        *table = changed;
+        Ok(())
     }
 }
 
@@ -145,7 +157,7 @@ impl Buses {
         Self(Mutex::new(Vec::new(TAG)))
     }
 
-    fn change_children(
+    fn serve(
         &self,
         passive: Passive,
         request: &PkeyArray,
@@ -154,24 +166,17 @@ impl Buses {
         let buses = self.0.lock(passive);
         let bus = buses.iter().find(|bus| bus.children.lock(passive).serves(request));
         let bus = bus.ok_or(STATUS_NO_SUCH_DEVICE)?;
-        let mut children = bus.children.lock(passive);
-        let changed = change(&children, request)?;
-        if let Err(failure) = bus.child_list.report(changed.children()) {
-            // Only a new child needs memory, so going back cannot fail.
-            let _ = bus.child_list.report(children.children());
-            return Err(failure.0);
-        }
-        *children = changed;
-        Ok(())
+        bus.change_children(passive, |table| change(table, request).map_err(Failure))
+            .map_err(|failure| failure.0)
     }
 }
 
 impl access_layer::Bus for Buses {
     fn create_children(&self, passive: Passive, request: &PkeyArray) -> Result<(), NTSTATUS> {
-        self.change_children(passive, request, ChildTable::with)
+        self.serve(passive, request, ChildTable::with)
     }
 
     fn remove_children(&self, passive: Passive, request: &PkeyArray) -> Result<(), NTSTATUS> {
-        self.change_children(passive, request, ChildTable::without)
+        self.serve(passive, request, ChildTable::without)
     }
 }

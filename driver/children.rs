@@ -39,6 +39,12 @@ struct Description {
     child: Child,
 }
 
+impl Description {
+    fn of(child: &Child) -> Self {
+        Self { size: size_of::<Self>() as u32, _zero: 0, child: *child }
+    }
+}
+
 /// Asks for a child list.
 ///
 /// # Safety
@@ -77,25 +83,31 @@ impl ChildList {
         }
     }
 
-    /// Reports `children` as present and all others as missing. A new child may fail for lack of
-    /// memory; the others are still reported.
-    pub fn report(&self, children: &[Child]) -> Result {
-        let (list, mut result) = (self.0.0, Ok(()));
-        // SAFETY: the list is live, and each description has the size that it was configured with.
-        unsafe {
-            wdf!(WdfChildListBeginScan(list));
-            for &child in children {
-                let mut description =
-                    Description { size: size_of::<Description>() as u32, _zero: 0, child };
-                result = result.and(check(wdf!(WdfChildListAddOrUpdateChildDescriptionAsPresent(
-                    list,
-                    (&raw mut description).cast(),
-                    null_mut()
-                ))));
-            }
-            wdf!(WdfChildListEndScan(list));
-        }
-        result
+    /// Goes from the children `old` to `new`, or fails for lack of memory and leaves `old`.
+    pub fn change(&self, old: &[Child], new: &[Child]) -> Result {
+        let added = || new.iter().filter(|child| !old.contains(child));
+        added()
+            .try_for_each(|child| self.add(child))
+            .inspect_err(|_| added().for_each(|child| self.remove(child)))?;
+        old.iter().filter(|child| !new.contains(child)).for_each(|child| self.remove(child));
+        Ok(())
+    }
+
+    fn add(&self, child: &Child) -> Result {
+        let (list, mut description) = (self.0.0, Description::of(child));
+        let header = (&raw mut description).cast();
+        // SAFETY: the list is live, and the description has the size that it was configured with.
+        check(unsafe {
+            wdf!(WdfChildListAddOrUpdateChildDescriptionAsPresent(list, header, null_mut()))
+        })
+    }
+
+    /// This fails only for a child that the framework does not have.
+    fn remove(&self, child: &Child) {
+        let (list, mut description) = (self.0.0, Description::of(child));
+        let header = (&raw mut description).cast();
+        // SAFETY: the list is live, and the description has the size that it was configured with.
+        let _ = unsafe { wdf!(WdfChildListUpdateChildDescriptionAsMissing(list, header)) };
     }
 }
 
@@ -105,13 +117,13 @@ unsafe extern "C" fn create_child(
     init: PWDFDEVICE_INIT,
 ) -> NTSTATUS {
     // SAFETY: the framework calls this at passive level, with its copy of a description that
-    // `report` made, and with a structure that is ours to fill.
+    // `add` made, and with a structure that is ours to fill.
     let created = unsafe {
         let child = description.cast::<Description>().read_unaligned().child;
         Driver::get().and_then(|driver| {
-            assign_ids(init, &child, driver.parameters.children.identity(&child))?;
-            let description = driver.parameters.children.identity(&child).description;
-            assign_texts(init, wdf!(WdfChildListGetDevice(list)), &child, description)?;
+            let identity = driver.parameters.children.identity(&child);
+            assign_ids(init, &child, identity)?;
+            assign_texts(init, wdf!(WdfChildListGetDevice(list)), &child, identity.description)?;
             create_device(init, &child)
         })
     };

@@ -93,9 +93,8 @@ unsafe fn serve(device: WDFDEVICE, request: WDFREQUEST) -> Result<Outcome> {
         let (code, buffers) = buffered_ioctl(request)?;
         let file =
             control::file_of_request(request).ok_or(Failure(STATUS_INVALID_DEVICE_REQUEST))?;
-        // A pended request may complete, and its file close, before the call below returns.
-        let file = file.clone();
-        Ok(file.ioctl(Passive::assume(), &mut Sender { device, request }, code, buffers))
+        let mut sender = Sender { device, request, pended_on: None };
+        Ok(file.ioctl(Passive::assume(), &mut sender, code, buffers))
     }
 }
 
@@ -145,6 +144,8 @@ unsafe fn output_buffer(request: WDFREQUEST, length: usize) -> Result<*mut u8> {
 struct Sender {
     device: WDFDEVICE,
     request: WDFREQUEST,
+    /// A pended request may complete, and its file close, while the sender still uses the file.
+    pended_on: Option<Arc<File>>,
 }
 
 impl Caller for Sender {
@@ -176,6 +177,7 @@ impl Caller for Sender {
         // SAFETY: the request is ours until the queue accepts it, and the access layer pends it
         // only once. The references in `pended` keep both handles valid after that.
         unsafe {
+            self.pended_on = control::file_of_request(self.request).cloned();
             CANCELLED.put(self.request, AtomicBool::new(false));
             let mut pended = Box::try_new(
                 TAG,

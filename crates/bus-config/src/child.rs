@@ -7,7 +7,7 @@ use iba::{Guid, PortNumber};
 use crate::Partition;
 
 /// A child of a port. KMDF tells children apart by these bytes, so there is no padding.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(C)]
 pub struct Child {
     /// The port's GUID.

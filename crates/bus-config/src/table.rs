@@ -12,7 +12,7 @@ pub const MAX_CHILDREN: usize = 256;
 
 /// The ports of a bus and their children, no two with the same instance ID.
 ///
-/// Requests fail with an `NTSTATUS`, and then change nothing.
+/// A change gives a new table. A request that cannot be met in full gives an `NTSTATUS`.
 pub struct ChildTable {
     ports: Vec<(Guid, PortNumber)>,
     children: Vec<Child>,
@@ -35,13 +35,13 @@ impl ChildTable {
         self.port(request).is_ok()
     }
 
-    /// Takes the InfiniBand ports found at a start or resume. One that was there before keeps its
-    /// children, and a new one gets those of `settings`.
-    pub fn set_ports(
-        &mut self,
+    /// The table for the InfiniBand ports found at a start or resume. One that was there before
+    /// keeps its children, and a new one gets those of `settings`.
+    pub fn for_ports(
+        &self,
         settings: &ChildSettings,
         ports: &[(Guid, PortNumber)],
-    ) -> Result<(), AllocError> {
+    ) -> Result<Self, AllocError> {
         let mut next = Self::default();
         for &port in ports.iter().filter(|_| settings.enabled) {
             next.ports.try_push(port)?;
@@ -52,8 +52,7 @@ impl ChildTable {
                 settings.children(port).try_for_each(|child| next.insert_new(child))?;
             }
         }
-        *self = next;
-        Ok(())
+        Ok(next)
     }
 
     /// The table with a child for each partition of `request`.

@@ -36,8 +36,7 @@ impl Values {
 
     fn bus(&self) -> (ChildSettings, ChildTable) {
         let settings = ChildSettings::read(self);
-        let mut table = ChildTable::default();
-        table.set_ports(&settings, &[PORT]).unwrap();
+        let table = ChildTable::default().for_ports(&settings, &[PORT]).unwrap();
         (settings, table)
     }
 
@@ -182,12 +181,12 @@ fn children_can_be_turned_off() {
 fn requested_children_last_until_they_or_their_port_are_removed() {
     let (settings, table) = Values::default().bus();
     let mut table = table.with(&request(&[(0x80AB, "iBlue")])).unwrap();
-    table.set_ports(&settings, &[PORT]).unwrap();
+    table = table.for_ports(&settings, &[PORT]).unwrap();
     assert_eq!(paths(&settings, &table), [IPOIB, BLUE]);
     let fewer = table.without(&request(&[(0x80AB, "IBLUE")])).unwrap();
     assert_eq!(paths(&settings, &fewer), [IPOIB]);
-    table.set_ports(&settings, &[]).unwrap();
-    table.set_ports(&settings, &[PORT]).unwrap();
+    table = table.for_ports(&settings, &[]).unwrap();
+    table = table.for_ports(&settings, &[PORT]).unwrap();
     assert_eq!(paths(&settings, &table), [IPOIB]);
 }
 

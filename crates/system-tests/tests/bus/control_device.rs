@@ -1,0 +1,71 @@
+//! The life of `\\.\ibal`, and what it refuses before the access layer sees it.
+
+use ibal_abi::ntstatus::{ACCESS_DENIED, INVALID_DEVICE_REQUEST};
+use ibal_abi::request::Bind;
+use ibal_abi::{DEVICE_PATH, Request, VERSION};
+use system_tests::Bed;
+use testbed::{Account, Mode, Pnp, Status};
+
+use crate::ports;
+
+fn open(bed: &Bed, account: Account) -> Result<(), Status> {
+    let process = bed.spawn(account);
+    process
+        .open(DEVICE_PATH, Mode::Synchronous)
+        .map(|file| assert!(process.close(file).is_success()))
+}
+
+#[test]
+fn it_lasts_from_the_first_start_to_the_last_removal() {
+    let bed = Bed::with(|config| config.without_device());
+    let (first, second) = (bed.root_device(), bed.root_device());
+    assert_eq!(open(&bed, Account::Administrator), Err(Status::OBJECT_NAME_NOT_FOUND));
+    for (device, event, exists) in [
+        (first, Pnp::Add, true),
+        (second, Pnp::Add, true),
+        (first, Pnp::Remove, true),
+        (second, Pnp::Rebalance, true),
+        (second, Pnp::SurpriseRemove, false),
+        (second, Pnp::Add, true),
+    ] {
+        assert!(bed.pnp_on(device, event).is_success());
+        assert_eq!(open(&bed, Account::Administrator).is_ok(), exists, "after {event:?}");
+    }
+}
+
+#[test]
+fn a_new_one_is_as_guarded_and_an_old_file_is_not_in_its_way() {
+    let bed = Bed::boot();
+    let (old, guids) = (bed.client(), ports(&bed));
+    assert!(bed.pnp(Pnp::Remove).is_success());
+    assert!(bed.pnp(Pnp::Add).is_success());
+    old.process.exit();
+    assert_eq!(ports(&bed), guids);
+    assert_eq!(open(&bed, Account::User), Err(Status(ACCESS_DENIED)));
+}
+
+#[test]
+fn only_buffered_requests_are_served() {
+    let bed = Bed::boot();
+    let process = bed.process();
+    let file = process.open(DEVICE_PATH, Mode::Synchronous).unwrap();
+    let bind =
+        |method| process.ioctl(file, Bind::CODE | method, &VERSION.to_le_bytes(), &mut []).status;
+    for method in 1..=3 {
+        assert_eq!(bind(method), Status(INVALID_DEVICE_REQUEST));
+    }
+    assert!(bind(0).is_success());
+}
+
+#[test]
+fn a_software_fabric_keeps_its_guids_while_others_come_and_go() {
+    let bed = Bed::boot();
+    let second = bed.root_device();
+    assert!(bed.pnp_on(second, Pnp::Add).is_success());
+    let all = ports(&bed);
+    assert!(bed.pnp(Pnp::Remove).is_success());
+    assert!(bed.pnp_on(second, Pnp::Rebalance).is_success());
+    assert_eq!(ports(&bed), all[2..]);
+    assert!(bed.pnp(Pnp::Add).is_success());
+    assert_eq!(ports(&bed)[2..], all[..2]);
+}
