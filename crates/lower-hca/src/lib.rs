@@ -39,6 +39,9 @@ pub const LOCATION: &str = "PCI bus 7, device 0, function 0";
 /// The device's bus number.
 pub const BUS_NUMBER: u32 = 7;
 
+/// Both keys of every region of physical memory.
+pub const PHYSICAL_KEY: u32 = 0x7FFF_FF01;
+
 /// A way in which the driver departs from its contract, or is merely unusual.
 #[derive(Clone, Copy, Debug)]
 pub enum Misbehaviour {
@@ -91,6 +94,7 @@ struct State {
     misbehaviours: Vec<Misbehaviour>,
     vendor_inputs: Vec<VendorInput>,
     notifications: Vec<u32>,
+    physical_ranges: Vec<Vec<(u64, u64)>>,
 }
 
 /// One adapter with two active ports, on a switch of its own. It serves one machine.
@@ -150,6 +154,11 @@ impl LowerHca {
     /// The types of all calls through the notify interface.
     pub fn notifications(&self) -> Vec<u32> {
         self.state.lock().notifications.clone()
+    }
+
+    /// The bases and sizes of each registration of physical memory so far.
+    pub fn physical_ranges(&self) -> Vec<Vec<(u64, u64)>> {
+        self.state.lock().physical_ranges.clone()
     }
 
     fn misbehaviours(&self) -> Vec<Misbehaviour> {

@@ -7,9 +7,10 @@ use parking_lot::Mutex;
 use testbed::native::{Cpu, Stop};
 use verbs::{Access, BindRequest, Memory, Mr, MrKeys, MrModify, OrNoMemory, Region, Status};
 
+use crate::PHYSICAL_KEY;
 use crate::call::{Call, Outcome};
 use crate::events::TAG;
-use crate::objects::{Kind, MR, Registration};
+use crate::objects::{Kind, MR, PMR, Registration};
 
 const USER_MODE: u64 = 1;
 const MM_CACHED: u64 = 1;
@@ -126,6 +127,19 @@ pub fn register(call: &Call<'_>) -> Outcome {
     publish(call, 2, mr, pages, object.handle)
 }
 
+/// Only records the ranges. The keys give access to nothing.
+pub fn register_physical(call: &Call<'_>) -> Outcome {
+    call.object(0)?.pd(call)?;
+    // `ib_phys_create_t` begins with the length, the number of ranges and their address.
+    let [_, count, array]: [u64; 3] = call.input(1)?;
+    let range =
+        |index| call.cpu.read::<[u64; 2]>(array + 16 * u64::from(index)).map(<(u64, u64)>::from);
+    let ranges = (0..count as u32).map(range).collect::<Result<_, _>>()?;
+    call.hca.state.lock().physical_ranges.push(ranges);
+    output_keys(call, 3, MrKeys { lkey: PHYSICAL_KEY, rkey: PHYSICAL_KEY })?;
+    call.publish(5, Kind::PhysicalMr(()), vec![call.word(0)], None)
+}
+
 pub fn register_shared(call: &Call<'_>) -> Outcome {
     let (original, object, access) = (call.object(0)?, call.object(1)?, rights(call.number(2))?);
     let (source, pd) = (original.mr(call)?, object.pd(call)?);
@@ -161,6 +175,9 @@ pub fn modify(call: &Call<'_>) -> Outcome {
 
 pub fn deregister(call: &Call<'_>) -> Outcome {
     let object = call.object(0)?;
+    if let Kind::PhysicalMr(()) = object.kind {
+        return call.destroy(&object, PMR);
+    }
     object.mr(call)?.mr.deregister(passive())?;
     call.destroy(&object, MR)
 }

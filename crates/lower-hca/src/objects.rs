@@ -65,6 +65,7 @@ kinds! {
     7 MR Mr(Registration) "region" mr,
     8 MW Mw(Box<dyn Mw>) "window" mw,
     9 MCAST Multicast(Box<dyn Resource>) "multicast attachment" multicast,
+    10 PMR PhysicalMr(()) "physical region" physical_mr,
 }
 
 pub struct QueuePair {
@@ -191,7 +192,7 @@ impl LowerHca {
                 ca.destroy(passive());
                 self.adapter.detach(passive());
             }
-            Kind::UserCa(_) | Kind::Av(_) => {}
+            Kind::UserCa(_) | Kind::Av(_) | Kind::PhysicalMr(()) => {}
             Kind::Pd(pd) => pd.destroy(passive()),
             Kind::Cq(cq) => cq.destroy(passive()),
             Kind::Srq(srq) => srq.destroy(passive()),

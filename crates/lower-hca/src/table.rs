@@ -75,6 +75,7 @@ const MEMBERS: &[Member] = members! {
     304 query_cq: PASSIVE => queues::query_cq,
     312 destroy_cq: PASSIVE => objects::destroy::<{ objects::CQ }>,
     320 register_mr: PASSIVE => memory::register,
+    328 register_pmr: PASSIVE => memory::register_physical,
     344 modify_mr: PASSIVE => memory::modify,
     360 register_smr: PASSIVE => memory::register_shared,
     368 deregister_mr: PASSIVE => memory::deregister,

@@ -296,7 +296,13 @@ fn the_driver_below_reports_planted_faults() {
             let interface = cpu.call("ExAllocatePool2", &[0x40, 656, 1])?;
             let (result, query) = (
                 interface + 640,
-                InterfaceQuery { guid: VERBS.to_le_bytes(), interface, size: 640, version: 0x207 },
+                InterfaceQuery {
+                    guid: VERBS.to_le_bytes(),
+                    interface,
+                    size: 640,
+                    version: 0x207,
+                    specific_data: 0,
+                },
             );
             hca.notify(cpu, LowerEvent::Start)?;
             hca.query_interface(cpu, &query)?;

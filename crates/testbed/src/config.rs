@@ -10,10 +10,29 @@ const REG_DWORD: u32 = 4;
 const REG_SZ: u32 = 1;
 const REG_MULTI_SZ: u32 = 7;
 
+/// A driver to load: the path of a PE file, or host code.
 #[derive(Clone)]
-pub(crate) enum Driver {
+pub struct Driver(pub(crate) Source);
+
+#[derive(Clone)]
+pub(crate) enum Source {
     File(PathBuf),
     Native(NativeRoutine),
+}
+
+impl Driver {
+    /// A driver written as host code. `entry` is its `DriverEntry`.
+    pub fn native(
+        entry: impl Fn(Cpu<'_>, Arguments<'_>) -> Result<u64, Stop> + Send + Sync + 'static,
+    ) -> Self {
+        Self(Source::Native(Arc::new(entry)))
+    }
+}
+
+impl<P: Into<PathBuf>> From<P> for Driver {
+    fn from(path: P) -> Self {
+        Self(Source::File(path.into()))
+    }
 }
 
 #[derive(Clone)]
@@ -28,7 +47,8 @@ pub(crate) struct RegistryValue {
 #[derive(Clone)]
 #[must_use]
 pub struct Config {
-    pub(crate) driver: Driver,
+    /// The bus driver, and then those for children, each with the ID that it serves.
+    pub(crate) drivers: Vec<(String, Driver)>,
     pub(crate) registry: Vec<RegistryValue>,
     pub(crate) root_device: bool,
     pub(crate) processors: usize,
@@ -43,21 +63,10 @@ pub struct Config {
 }
 
 impl Config {
-    /// Boots the driver in the PE file at `path`, with one root-enumerated device.
-    pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self::with_driver(Driver::File(path.into()))
-    }
-
-    /// Boots a driver written as host code. `entry` is its `DriverEntry`.
-    pub fn native(
-        entry: impl Fn(Cpu<'_>, Arguments<'_>) -> Result<u64, Stop> + Send + Sync + 'static,
-    ) -> Self {
-        Self::with_driver(Driver::Native(Arc::new(entry)))
-    }
-
-    fn with_driver(driver: Driver) -> Self {
+    /// Boots a driver, usually given by its path, with one root-enumerated device.
+    pub fn new(driver: impl Into<Driver>) -> Self {
         Self {
-            driver,
+            drivers: vec![(String::new(), driver.into())],
             registry: Vec::new(),
             root_device: true,
             processors: 4,
@@ -94,6 +103,13 @@ impl Config {
     /// Sets a `REG_MULTI_SZ` value.
     pub fn multi_string(self, name: &str, values: &[&str]) -> Self {
         self.value(name, REG_MULTI_SZ, &multi_utf16(values))
+    }
+
+    /// Installs a function driver for the children that have `id` among their hardware or
+    /// compatible IDs. It is loaded for the first such child, and unloaded before the bus driver.
+    pub fn child_driver(mut self, id: &str, driver: impl Into<Driver>) -> Self {
+        self.drivers.push((id.into(), driver.into()));
+        self
     }
 
     /// Loads the driver but adds no device until [`Pnp::Add`](crate::Pnp::Add).

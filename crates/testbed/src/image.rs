@@ -132,6 +132,12 @@ impl Image {
         Ok(())
     }
 
+    /// Makes any later use of the unloaded driver's code or data a fault.
+    pub fn retire(&self) {
+        let Range { start, end } = self.range();
+        _ = self.memory.protect(0, (end - start) as usize, Access::NONE);
+    }
+
     pub fn range(&self) -> Range<u64> {
         self.memory.range()
     }

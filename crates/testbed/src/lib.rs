@@ -39,7 +39,7 @@ mod status;
 mod symbols;
 mod wdf;
 
-pub use config::Config;
+pub use config::{Config, Driver};
 pub use machine::{BootError, Counters, Machine};
 pub use nt::etw::EtwEvent;
 pub use nt::security::Account;

@@ -5,12 +5,13 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use crate::config::Driver;
+use crate::config::{Driver, Source};
 use crate::host::{self, guarded};
 use crate::image::Image;
-use crate::native::{self, LowerDevice, System};
+use crate::native::{LowerDevice, System};
 use crate::nt::{Kernel, dpc};
 use crate::pnp::RootDevice;
+use crate::wdf::BUS_DRIVER;
 use crate::{
     Account, Child, Config, DeviceId, EtwEvent, Pnp, Process, Report, Status, Violation, wdf,
 };
@@ -82,26 +83,17 @@ impl Machine {
     /// Loads the driver, runs `DriverEntry`, and adds and starts the root device.
     pub fn boot(config: &Config) -> Result<Self, BootError> {
         host::install_fault_handler();
-        let (kernel, entry) = match &config.driver {
-            Driver::File(path) => {
-                let image = Image::load(path)?;
-                let entry = image.entry;
-                (Kernel::start(config.clone(), Some(image)), entry)
-            }
-            Driver::Native(body) => {
-                let kernel = Kernel::start(config.clone(), None);
-                let entry = native::register(&kernel, Arc::clone(body));
-                (kernel, entry)
-            }
+        let map = |(_, driver): &(_, Driver)| match &driver.0 {
+            Source::File(path) => Image::load(path).map(Some),
+            Source::Native(_) => Ok(None),
         };
-        let machine = Self { kernel, report: OnceLock::new() };
-        let status = match machine.kernel.enter_system(|thread| wdf::load(thread, entry)) {
+        let images = config.drivers.iter().map(map).collect::<Result<_, _>>()?;
+        let machine =
+            Self { kernel: Kernel::start(config.clone(), images), report: OnceLock::new() };
+        let status = match machine.kernel.enter_system(|thread| wdf::load(thread, BUS_DRIVER)) {
             Ok(()) if config.root_device => machine.pnp(Pnp::Add),
             Ok(()) => Status::SUCCESS,
-            Err(status) => {
-                machine.report.get_or_init(|| machine.power_off());
-                status
-            }
+            Err(status) => status,
         };
         if status.is_success() {
             return Ok(machine);
@@ -140,6 +132,11 @@ impl Machine {
     /// Whether the device has been added and not removed since.
     pub fn is_present(&self, device: DeviceId) -> bool {
         self.kernel.pnp.is_present(device)
+    }
+
+    /// Whether Windows could unload the driver now, which it cannot while any device object is left.
+    pub fn can_unload(&self) -> bool {
+        self.settle().is_ok() && !self.kernel.objects.has_device_of(BUS_DRIVER)
     }
 
     /// Sends an ioctl without buffers to the top of a device's stack.
@@ -203,7 +200,7 @@ impl Machine {
 
     /// Where the image is mapped. Empty for a native driver.
     pub fn image(&self) -> Range<u64> {
-        self.kernel.image.as_ref().map_or(0..0, Image::range)
+        self.kernel.images[BUS_DRIVER].as_ref().map_or(0..0, Image::range)
     }
 
     /// Every live block of pool, object contexts included. With the image, this is all the memory
@@ -214,7 +211,10 @@ impl Machine {
 
     /// The address of a global symbol, from the PDB beside the driver.
     pub fn symbol(&self, name: &str) -> Option<u64> {
-        Some(self.image().start + self.kernel.image.as_ref()?.symbols.offset_of(name)?)
+        Some(
+            self.image().start
+                + self.kernel.images[BUS_DRIVER].as_ref()?.symbols.offset_of(name)?,
+        )
     }
 
     /// Reads the running driver's memory, as a debugger does.
@@ -236,7 +236,7 @@ impl Machine {
                 _ = kernel.enter(&process, &[], |thread| kernel.processes.exit(thread));
             }
             _ = kernel.enter_system(|thread| {
-                kernel.pnp.remove_all(thread).and_then(|()| wdf::unload(thread))
+                kernel.pnp.remove_all(thread).and_then(|()| wdf::unload_all(thread))
             });
             self.power_off()
         };

@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::flow::{Exit, Flow, Ptr, bug_check};
 use crate::host::Frame;
 use crate::nt::{Kernel, Thread};
-use crate::{Rule, Status, routine};
+use crate::{DeviceId, Rule, Status, routine, wdf};
 
 pub(crate) type NativeRoutine =
     Arc<dyn Fn(Cpu<'_>, Arguments<'_>) -> Result<u64, Stop> + Send + Sync>;
@@ -54,7 +54,7 @@ impl<'a> Cpu<'a> {
     /// Calls a kernel export, or a KMDF function with the driver's globals put in front.
     pub fn call(self, name: &str, arguments: &[u64]) -> Result<u64, Stop> {
         let is_framework = name.starts_with("Wdf") && !name.starts_with("WdfVersion");
-        let globals = is_framework.then(|| self.0.kernel.framework.globals());
+        let globals = is_framework.then(|| self.0.kernel.framework.globals(self.0.driver.get()));
         let arguments: Vec<_> = globals.into_iter().chain(arguments.iter().copied()).collect();
         self.0.call(self.import(name)?, &arguments).map_err(Stop)
     }
@@ -78,7 +78,7 @@ impl<'a> Cpu<'a> {
         self,
         body: impl Fn(Cpu<'_>, Arguments<'_>) -> Result<u64, Stop> + Send + Sync + 'static,
     ) -> u64 {
-        register(self.0.kernel, Arc::new(body))
+        register(self.0.kernel, self.0.driver.get(), Arc::new(body))
     }
 
     /// Reads kernel memory.
@@ -98,6 +98,23 @@ impl<'a> Cpu<'a> {
         value: &T,
     ) -> Result<(), Stop> {
         Ptr::<u8>::at(address).write_bytes(value.as_bytes()).map_err(Stop)
+    }
+
+    /// Queries a device's stack as a driver above it would, at any point of its life. Gives
+    /// `STATUS_NO_SUCH_DEVICE` if the driver has no device there.
+    pub fn query_device(self, device: DeviceId, query: &InterfaceQuery) -> Result<Status, Stop> {
+        wdf::query_stack(self.0, device, query).map_err(Stop)
+    }
+
+    /// The same for the child with this [`serial`](crate::Child::serial).
+    pub fn query_child(self, serial: u64, query: &InterfaceQuery) -> Result<Status, Stop> {
+        wdf::query_child(self.0, serial, query).map_err(Stop)
+    }
+
+    /// Physically contiguous, zeroed pages that last as long as the machine: their virtual
+    /// address, and the physical address of each.
+    pub fn allocate_pages(self, count: usize) -> Result<(u64, Vec<u64>), Stop> {
+        self.0.kernel.physical.allocate(count).map_err(Stop)
     }
 
     /// The current IRQL.
@@ -138,6 +155,8 @@ pub struct InterfaceQuery {
     pub size: u16,
     /// The version that the driver asks for.
     pub version: u16,
+    /// The address of data that only this interface defines, or zero.
+    pub specific_data: u64,
 }
 
 /// What a lower device hears of its stack's life.
@@ -183,16 +202,17 @@ pub trait LowerDevice: Send + Sync {
     }
 }
 
-pub(crate) fn register(kernel: &Kernel, body: NativeRoutine) -> u64 {
+pub(crate) fn register(kernel: &Kernel, driver: usize, body: NativeRoutine) -> u64 {
     let mut natives = kernel.natives.write();
-    natives.push(body);
+    natives.push((driver, body));
     routine::native_address(natives.len() - 1)
 }
 
 pub(crate) fn run(thread: &Thread<'_>, index: usize, frame: Frame<'_>) -> Flow<u64> {
-    let Some(body) = thread.kernel.natives.read().get(index).cloned() else {
+    let Some((driver, body)) = thread.kernel.natives.read().get(index).cloned() else {
         bug_check!(Exception, "a call to an entry point of another machine")
     };
+    thread.driver.set(driver);
     // A panic cannot unwind through the driver's frames.
     match catch_unwind(AssertUnwindSafe(|| body(Cpu(thread), Arguments(frame)))) {
         Ok(result) => Ok(result?),

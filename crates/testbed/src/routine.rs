@@ -203,7 +203,8 @@ impl Thread<'_> {
         match ENTRIES.get(index) {
             Some(Entry::Export { routine, .. }) => self.run_routine(routine, frame),
             Some(Entry::Framework { routine: Some(routine), .. }) => {
-                self.kernel.framework.check_globals(routine.name, frame.argument(0))?;
+                self.driver
+                    .set(self.kernel.framework.driver_with(routine.name, frame.argument(0))?);
                 self.run_routine(routine, frame.skip(1))
             }
             Some(Entry::Framework { name, routine: None }) => {
@@ -229,9 +230,10 @@ impl Thread<'_> {
 
 impl Gate for Thread<'_> {
     fn dispatch(&self, index: usize, frame: Frame<'_>) -> Option<u64> {
-        let outer = self.call_site.replace(("", frame.stack_pointer()));
+        let outer = (self.call_site.replace(("", frame.stack_pointer())), self.driver.get());
         let result = self.run_entry(index, frame).map_err(|exit| self.conclude(exit));
-        self.call_site.set(outer);
+        self.call_site.set(outer.0);
+        self.driver.set(outer.1);
         result.ok()
     }
 }

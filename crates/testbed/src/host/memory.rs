@@ -101,6 +101,22 @@ impl Mapping {
         Self::adopt(address, self.length)
     }
 
+    /// Shows single pages of aliasable mappings side by side, each given by its offset.
+    pub fn gather(pages: &[(&Self, usize)]) -> io::Result<Self> {
+        let whole = Self::new(pages.len() * PAGE, Access::NONE)?;
+        for (index, &(source, offset)) in pages.iter().enumerate() {
+            assert!(offset < source.length);
+            let (from, to) =
+                (source.address as usize + offset, whole.address as usize + index * PAGE);
+            let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+            // SAFETY: the call leaves the source alone, and replaces a page that `whole` owns.
+            if unsafe { libc::mremap(from as _, 0, PAGE, flags, to) } == libc::MAP_FAILED {
+                return Err(io::Error::last_os_error());
+            }
+        }
+        Ok(whole)
+    }
+
     fn adopt(address: *mut libc::c_void, length: usize) -> io::Result<Self> {
         if address == libc::MAP_FAILED {
             return Err(io::Error::last_os_error());

@@ -27,7 +27,7 @@ pub(crate) fn raise(thread: &Thread<'_>, frame: Frame<'_>, status: Status) -> Fl
         thread.native_handler.set(Some(status));
         return Ok(0);
     }
-    let image = thread.kernel.image.as_ref();
+    let image = thread.kernel.image_at(thread.return_address());
     match image.map(|image| find_handler(image, thread.return_address())).transpose()?.flatten() {
         Some(handler) => frame.redirect(handler),
         None => bug_check!(Exception, "{status} is raised, and the caller has no handler for it"),

@@ -20,6 +20,7 @@ pub(super) const EXPORTS: &[Routine] = routines! {
     MmProbeAndLockPages: APC => probe_and_lock,
     MmUnlockPages: DISPATCH => unlock,
     MmMapLockedPagesSpecifyCache: DISPATCH => map [fallible],
+    MmUnmapLockedPages: DISPATCH => unmap,
 };
 
 const MAPPED_TO_SYSTEM_VA: u16 = 0x1;
@@ -55,7 +56,8 @@ impl Mdl {
 }
 
 struct Lock {
-    process: u64,
+    /// `None` if the driver filled in the page frames itself, and so only a mapping exists.
+    process: Option<u64>,
     pages: u64,
     /// Set if the pages are [`UserMemory`](crate::UserMemory). Other pages exist at one address.
     region: Option<Arc<Region>>,
@@ -73,7 +75,7 @@ impl LockedPages {
 
     pub fn of_process(&self, process: u64) -> u64 {
         let count = |locks: &HashMap<u64, Lock>| -> u64 {
-            locks.values().filter(|lock| lock.process == process).map(|lock| lock.pages).sum()
+            locks.values().filter(|lock| lock.process == Some(process)).map(|lock| lock.pages).sum()
         };
         self.0.iter().map(|shard| count(&shard.lock())).sum()
     }
@@ -106,7 +108,7 @@ fn allocate(
 
 fn free(thread: &Thread<'_>, mdl: Ptr<Mdl>) -> Flow {
     if thread.kernel.locked_pages.shard(mdl).lock().contains_key(&mdl.0) {
-        bug_check!(Mdl, "the MDL's pages are still locked")
+        bug_check!(Mdl, "the MDL's pages are still locked or mapped")
     }
     thread.kernel.pool.free(thread.kernel, mdl.0, |purpose| purpose == Purpose::Mdl).map(drop)
 }
@@ -127,12 +129,12 @@ fn probe_and_lock(thread: &Thread<'_>, pointer: Ptr<Mdl>, mode: u8, operation: u
 
     let write = operation != IO_READ_ACCESS;
     let region = process.region_with(address, length);
-    let in_image = kernel.image.as_ref().is_some_and(|image| image.range().contains(&address));
+    let in_image = kernel.image_at(address).is_some();
     let accessible = region.is_some() || guarded::probe(address, length, write);
     if length == 0 || !accessible || (in_image && mode != KERNEL_MODE) {
         return Err(Exit::Raised(Status::ACCESS_VIOLATION));
     }
-    let lock = Lock { process: process.id, pages: mdl.pages(), region, system_mapping: None };
+    let lock = Lock { process: Some(process.id), pages: mdl.pages(), region, system_mapping: None };
     kernel.locked_pages.shard(pointer).lock().insert(pointer.0, lock);
     let flags = mdl.flags | PAGES_LOCKED | if write { WRITE_OPERATION } else { 0 };
     pointer.write(Mdl { flags, ..mdl })
@@ -154,6 +156,12 @@ fn map(
         thread.report(Rule::Parameter, "BugCheckOnFailure must be FALSE");
     }
     let (mdl, mut locks) = (pointer.read()?, thread.kernel.locked_pages.shard(pointer).lock());
+    if mdl.flags & PAGES_LOCKED != 0 && !locks.contains_key(&pointer.0) {
+        let frame = |page| pointer.field(size_of::<Mdl>() as u64 + 8 * page).read();
+        let frames = (0..mdl.pages()).map(frame).collect::<Flow<Vec<u64>>>()?;
+        let system_mapping = Some(thread.kernel.physical.map(&frames)?);
+        locks.insert(pointer.0, Lock { process: None, pages: 0, region: None, system_mapping });
+    }
     let Some(lock) = locks.get_mut(&pointer.0).filter(|_| mdl.flags & MAPPED_TO_SYSTEM_VA == 0)
     else {
         bug_check!(Mdl, "the MDL is not locked, or is already mapped")
@@ -164,13 +172,27 @@ fn map(
         let mapping = region.map(if writable { Access::WRITE } else { Access::READ })?;
         system_address = mapping.range().start + (system_address - region.range().start);
         lock.system_mapping = Some(mapping);
+    } else if let Some(mapping) = &lock.system_mapping {
+        system_address = mapping.range().start + u64::from(mdl.byte_offset);
     }
     pointer.write(Mdl { flags: mdl.flags | MAPPED_TO_SYSTEM_VA, system_address, ..mdl })?;
     Ok(system_address)
 }
 
+fn unmap(thread: &Thread<'_>, address: u64, pointer: Ptr<Mdl>) -> Flow {
+    let (mdl, mut locks) = (pointer.read()?, thread.kernel.locked_pages.shard(pointer).lock());
+    let is_mapped = mdl.flags & MAPPED_TO_SYSTEM_VA != 0 && mdl.system_address == address;
+    match locks.get_mut(&pointer.0).filter(|_| is_mapped) {
+        Some(Lock { process: None, .. }) => _ = locks.remove(&pointer.0),
+        Some(lock) => lock.system_mapping = None,
+        None => bug_check!(Mdl, "the MDL is not mapped at {address:#x}"),
+    }
+    pointer.write(Mdl { flags: mdl.flags & !MAPPED_TO_SYSTEM_VA, ..mdl })
+}
+
 fn unlock(thread: &Thread<'_>, pointer: Ptr<Mdl>) -> Flow {
-    if thread.kernel.locked_pages.shard(pointer).lock().remove(&pointer.0).is_none() {
+    let lock = thread.kernel.locked_pages.shard(pointer).lock().remove(&pointer.0);
+    if lock.is_none_or(|lock| lock.process.is_none()) {
         bug_check!(Mdl, "the MDL is not locked")
     }
     let mdl = pointer.read()?;

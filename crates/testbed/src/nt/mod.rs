@@ -11,6 +11,7 @@ mod lock;
 pub(crate) mod mdl;
 pub(crate) mod namespace;
 pub(crate) mod object;
+pub(crate) mod physical;
 pub(crate) mod pool;
 pub(crate) mod process;
 pub(crate) mod processor;
@@ -74,7 +75,8 @@ const MAX_VIOLATIONS: usize = 1000;
 
 pub(crate) struct Kernel {
     pub config: Config,
-    pub image: Option<Image>,
+    /// In the order of the configured drivers. A native driver has none.
+    pub images: Vec<Option<Image>>,
     pub booted: Instant,
     pub pool: pool::Pool,
     pub processors: Box<[CachePadded<processor::Processor>]>,
@@ -85,11 +87,13 @@ pub(crate) struct Kernel {
     pub objects: object::Objects,
     pub namespace: namespace::Namespace,
     pub locked_pages: mdl::LockedPages,
+    pub physical: physical::PhysicalMemory,
     pub processes: process::Processes,
     pub faults: faults::Faults,
     pub framework: wdf::Framework,
     pub pnp: pnp::Manager,
-    pub natives: RwLock<Vec<NativeRoutine>>,
+    /// Each with the driver that it belongs to.
+    pub natives: RwLock<Vec<(usize, NativeRoutine)>>,
     halted: AtomicBool,
     violations: Mutex<Vec<Violation>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
@@ -97,9 +101,9 @@ pub(crate) struct Kernel {
 }
 
 impl Kernel {
-    pub fn start(config: Config, image: Option<Image>) -> Arc<Self> {
+    pub fn start(config: Config, images: Vec<Option<Image>>) -> Arc<Self> {
         let kernel = Arc::new(Self {
-            image,
+            images,
             booted: Instant::now(),
             pool: Default::default(),
             processors: (0..config.processors).map(|_| Default::default()).collect(),
@@ -110,9 +114,10 @@ impl Kernel {
             objects: Default::default(),
             namespace: Default::default(),
             locked_pages: Default::default(),
+            physical: Default::default(),
             processes: Default::default(),
             faults: Default::default(),
-            framework: Default::default(),
+            framework: wdf::Framework::new(config.drivers.len()),
             pnp: Default::default(),
             natives: Default::default(),
             halted: AtomicBool::new(false),
@@ -159,9 +164,13 @@ impl Kernel {
         self.violations.lock().clone()
     }
 
+    pub fn image_at(&self, address: u64) -> Option<&Image> {
+        self.images.iter().flatten().find(|image| image.range().contains(&address))
+    }
+
     /// Names a code address as a debugger would.
     pub fn describe(&self, address: u64) -> String {
-        let name = self.image.as_ref().and_then(|image| image.describe(address));
+        let name = self.image_at(address).and_then(|image| image.describe(address));
         name.unwrap_or_else(|| format!("{address:#x}"))
     }
 

@@ -20,8 +20,8 @@ pub(super) const EXPORTS: &[Routine] = routines! {
     ZwClose: PASSIVE => close,
 };
 
-/// The size of `FILE_OBJECT`, the largest body that a driver may look into.
-const BODY_SIZE: usize = 216;
+/// The size of `DEVICE_OBJECT`, the largest body that a driver may look into.
+const BODY_SIZE: usize = 336;
 pub(super) const KERNEL_HANDLE: u64 = 0xFFFF_FFFF_8000_0000;
 
 /// The exported variables that hold the object types' pointers.
@@ -33,6 +33,8 @@ pub(crate) fn type_export(name: &str) -> Option<u64> {
 }
 
 pub(crate) enum Kind {
+    /// With the loaded driver that it belongs to, if any.
+    Device(Option<usize>),
     Event,
     File(wdf::File),
     /// A file of some other driver.
@@ -44,6 +46,7 @@ pub(crate) enum Kind {
 impl Kind {
     fn name_and_type(&self) -> (&'static str, u64) {
         match self {
+            Self::Device(_) => ("a device object", 0),
             Self::Event => ("an event", TYPES[0]),
             Self::File(_) | Self::ForeignFile => ("a file", TYPES[1]),
             Self::Thread => ("a thread", TYPES[2]),
@@ -134,6 +137,14 @@ impl Objects {
             Some(object) => Ok(Arc::clone(object)),
             None => bug_check!(KernelObject, "{body:#x} is not a live object"),
         }
+    }
+
+    /// Windows unloads no driver that still has a device object.
+    pub fn has_device_of(&self, driver: usize) -> bool {
+        self.0
+            .lock()
+            .values()
+            .any(|object| matches!(object.kind, Kind::Device(owner) if owner == Some(driver)))
     }
 
     /// An object to which the driver must hold a reference.

@@ -44,6 +44,8 @@ pub(crate) struct Thread<'a> {
     pub near: &'a [&'a Arc<wdf::Object>],
     /// The routine that the driver is calling, and the driver's stack pointer at that call.
     pub call_site: Cell<(&'static str, u64)>,
+    /// The driver on whose behalf the framework or native code is running.
+    pub driver: Cell<usize>,
     /// Set while native code is in a `__try` block. An exception replaces the status in it.
     pub native_handler: Cell<Option<Status>>,
     pub(super) irql: Cell<Irql>,
@@ -77,6 +79,7 @@ impl Kernel {
             process,
             near,
             call_site: Cell::new(("", 0)),
+            driver: Cell::new(wdf::BUS_DRIVER),
             native_handler: Cell::new(None),
             irql: Cell::new(PASSIVE),
             critical_regions: Cell::new(0),
@@ -233,13 +236,15 @@ impl Thread<'_> {
     /// The return addresses on the driver's stack. Stale ones may be among them.
     fn backtrace(&self, stack_pointer: u64) -> String {
         let (stack, mut text) = (self.stack().range(), String::new());
-        let Some(image) = self.kernel.image.as_ref().filter(|_| stack_pointer != 0) else {
+        if stack_pointer == 0 {
             return text;
-        };
+        }
         (stack_pointer.max(stack.start)..stack.end)
             .step_by(8)
             .filter_map(guarded::read::<u64>)
-            .filter(|&word| image.follows_call(word))
+            .filter(|&word| {
+                self.kernel.image_at(word).is_some_and(|image| image.follows_call(word))
+            })
             .take(BACKTRACE_DEPTH)
             .for_each(|address| _ = write!(text, "\n    from {}", self.kernel.describe(address)));
         text

@@ -16,8 +16,6 @@ use crate::{Child, Status};
 pub(super) const FUNCTIONS: &[Routine] = routines! {
     WdfFdoGetDefaultChildList: DISPATCH => default_list,
     WdfChildListGetDevice: DISPATCH => parent_device,
-    WdfChildListBeginScan: DISPATCH => begin_scan,
-    WdfChildListEndScan: DISPATCH => end_scan,
     WdfChildListUpdateChildDescriptionAsMissing: DISPATCH => mark_missing,
     WdfChildListAddOrUpdateChildDescriptionAsPresent: DISPATCH => mark_present [fallible],
 };
@@ -53,45 +51,44 @@ impl Ptr<ListConfig> {
 struct Entry {
     /// The framework's copy of the identification description.
     description: u64,
-    /// Reported since the scan began.
-    seen: bool,
     missing: bool,
     device: Option<Arc<Object>>,
 }
 
-#[derive(Default)]
-struct State {
-    entries: Vec<Entry>,
-    scans: usize,
-}
-
 pub(super) struct ChildList {
     config: ListConfig,
-    state: Mutex<State>,
+    entries: Mutex<Vec<Entry>>,
 }
 
 impl ChildList {
     pub fn new(config: ListConfig) -> Self {
-        Self { config, state: Mutex::default() }
+        Self { config, entries: Mutex::default() }
     }
 
     pub fn free_descriptions(&self, kernel: &Kernel) -> Flow {
-        let entries = std::mem::take(&mut self.state.lock().entries);
+        let entries = std::mem::take(&mut *self.entries.lock());
         entries.iter().try_for_each(|entry| kernel.pool.free_system(kernel, entry.description))
     }
 
-    fn remove(&self, thread: &Thread<'_>, doomed: impl Fn(&Entry) -> bool) -> Flow {
-        let entries: Vec<_> =
-            self.state.lock().entries.extract_if(.., |entry| doomed(entry)).collect();
+    fn remove(
+        &self,
+        thread: &Thread<'_>,
+        doomed: impl Fn(&Entry) -> bool,
+        mut vacate: impl FnMut(u64) -> Flow,
+    ) -> Flow {
+        let entries: Vec<_> = self.entries.lock().extract_if(.., |entry| doomed(entry)).collect();
         entries.into_iter().try_for_each(|entry| {
-            entry.device.map_or(Ok(()), |device| device.delete(thread))?;
+            entry.device.map_or(Ok(()), |device| {
+                vacate(device.handle).and_then(|()| device.delete(thread))
+            })?;
             thread.kernel.pool.free_system(thread.kernel, entry.description)
         })
     }
 
-    fn create_device(&self, thread: &Thread<'_>, handle: u64, description: u64) -> Flow {
+    fn create_device(&self, thread: &Thread<'_>, list: &Object, description: u64) -> Flow {
+        let handle = list.handle;
         let (status, device) =
-            init::lend(thread.kernel, Role::Child(ChildInit::default()), |init| {
+            init::lend(thread.kernel, Role::Child(ChildInit::new(list.parent())), |init| {
                 let callback = self.config.create_device;
                 thread.optional_callback(
                     "EvtChildListCreateDevice",
@@ -106,9 +103,8 @@ impl ChildList {
             }
             _ => {}
         }
-        let mut state = self.state.lock();
-        if let Some(entry) = state.entries.iter_mut().find(|entry| entry.description == description)
-        {
+        let mut entries = self.entries.lock();
+        if let Some(entry) = entries.iter_mut().find(|entry| entry.description == description) {
             entry.device = device;
             entry.missing |= !status.is_success();
         }
@@ -130,29 +126,33 @@ fn list_of(parent: &Object) -> Flow<Option<Arc<Object>>> {
 }
 
 /// Answers a query for bus relations: missing children go, and new ones get their devices.
-/// While a scan is open nothing changes, and its end brings another query.
-pub(crate) fn enumerate(thread: &Thread<'_>, parent: &Object) -> Flow {
+/// `vacate` gets the serial of each child that is about to be deleted.
+pub(crate) fn enumerate(
+    thread: &Thread<'_>,
+    parent: &Object,
+    mut vacate: impl FnMut(u64) -> Flow,
+) -> Flow {
     let Some(object) = list_of(parent)? else { return Ok(()) };
     let list = object.child_list()?;
     loop {
-        list.remove(thread, |entry| entry.missing)?;
-        let state = list.state.lock();
-        let new = state.entries.iter().find(|entry| entry.device.is_none() && state.scans == 0);
+        list.remove(thread, |entry| entry.missing, &mut vacate)?;
+        let entries = list.entries.lock();
+        let new = entries.iter().find(|entry| entry.device.is_none());
         let Some(description) = new.map(|entry| entry.description) else { return Ok(()) };
-        drop(state);
-        list.create_device(thread, object.handle, description)?;
+        drop(entries);
+        list.create_device(thread, &object, description)?;
     }
 }
 
 pub(super) fn remove_children(thread: &Thread<'_>, parent: &Object) -> Flow {
-    list_of(parent)?.map_or(Ok(()), |list| list.child_list()?.remove(thread, |_| true))
+    list_of(parent)?.map_or(Ok(()), |list| list.child_list()?.remove(thread, |_| true, |_| Ok(())))
 }
 
 /// The children as the PnP manager sees them.
 pub(crate) fn children(parent: &Object) -> Flow<Vec<Child>> {
     let Some(list) = list_of(parent)? else { return Ok(Vec::new()) };
     let bus_number = parent.device()?.state.lock().bus.map(|bus| bus.number);
-    let state = list.child_list()?.state.lock();
+    let entries = list.child_list()?.entries.lock();
     let describe = |object: &Arc<Object>| {
         let device = object.device()?;
         let Role::Child(init) = &device.init.role else { return object.wrong_type("child") };
@@ -166,7 +166,7 @@ pub(crate) fn children(parent: &Object) -> Flow<Vec<Child>> {
             ..init.identity()
         })
     };
-    state.entries.iter().filter_map(|entry| entry.device.as_ref()).map(describe).collect()
+    entries.iter().filter_map(|entry| entry.device.as_ref()).map(describe).collect()
 }
 
 fn default_list(thread: &Thread<'_>, device: u64) -> Flow<u64> {
@@ -176,26 +176,6 @@ fn default_list(thread: &Thread<'_>, device: u64) -> Flow<u64> {
 fn parent_device(thread: &Thread<'_>, handle: u64) -> Flow<u64> {
     let object = look_up(thread, handle)?;
     object.child_list().map(|_| object.parent())
-}
-
-fn begin_scan(thread: &Thread<'_>, handle: u64) -> Flow {
-    let object = look_up(thread, handle)?;
-    let mut state = object.child_list()?.state.lock();
-    state.scans += 1;
-    state.entries.iter_mut().for_each(|entry| entry.seen = false);
-    Ok(())
-}
-
-fn end_scan(thread: &Thread<'_>, handle: u64) -> Flow {
-    let object = look_up(thread, handle)?;
-    let mut state = object.child_list()?.state.lock();
-    let Some(scans) = state.scans.checked_sub(1) else { bug_check!(Parameter, "no scan is open") };
-    state.scans = scans;
-    if scans == 0 {
-        state.entries.iter_mut().for_each(|entry| entry.missing |= !entry.seen);
-        crate::pnp::invalidate_relations(thread.kernel);
-    }
-    Ok(())
 }
 
 /// Gives `change` the entries, the index of the present one that matches, and the description.
@@ -210,16 +190,16 @@ fn update(
     let list = object.child_list()?;
     require(description.read()? == list.config.description_size, Status::INVALID_DEVICE_REQUEST)?;
     let bytes = description.read_bytes(list.config.description_size as usize)?;
-    let mut state = list.state.lock();
+    let mut entries = list.entries.lock();
     let matches = |entry: &Entry| {
         !entry.missing
             && Ptr::<u8>::at(entry.description)
                 .read_bytes(bytes.len())
                 .is_ok_and(|known| known == bytes)
     };
-    let found = state.entries.iter().position(matches);
-    let status = change(&mut state.entries, found, &bytes)?;
-    if status == Status::SUCCESS && state.scans == 0 {
+    let found = entries.iter().position(matches);
+    let status = change(&mut entries, found, &bytes)?;
+    if status == Status::SUCCESS {
         crate::pnp::invalidate_relations(thread.kernel);
     }
     Ok(status)
@@ -233,13 +213,12 @@ fn mark_present(
 ) -> Flow<Status> {
     require(address == 0, Status::INVALID_DEVICE_REQUEST)?;
     update(thread, handle, description, |entries, found, bytes| {
-        if let Some(index) = found {
-            entries[index].seen = true;
+        if found.is_some() {
             return Ok(Status::OBJECT_NAME_EXISTS);
         }
         let description = thread.kernel.pool.allocate_system(bytes.len())?;
         Ptr::<u8>::at(description).write_bytes(bytes)?;
-        entries.push(Entry { description, seen: true, missing: false, device: None });
+        entries.push(Entry { description, missing: false, device: None });
         Ok(Status::SUCCESS)
     })
 }

@@ -7,13 +7,15 @@ use zerocopy::{FromBytes, FromZeros};
 
 use super::child_list::ChildList;
 use super::init::{self, DeviceInit, Role, Slot};
+use super::interface::Export;
 use super::object::{Allowed, Attributes, Body, Object, look_up};
 use super::{driver, insist};
 use crate::Status;
 use crate::config::{multi_utf16, terminated_utf16};
 use crate::flow::{Flow, Ptr, bug_check, require};
-use crate::native::{Cpu, InterfaceQuery, LowerDevice};
+use crate::native::LowerDevice;
 use crate::nt::Thread;
+use crate::nt::object::{self as nt, Kind};
 use crate::nt::security::DeviceSecurity;
 use crate::routine::{Routine, routines};
 
@@ -25,10 +27,9 @@ pub(super) const FUNCTIONS: &[Routine] = routines! {
     WdfDeviceSetPnpCapabilities: DISPATCH => set_pnp_capabilities,
     WdfDeviceSetPowerCapabilities: DISPATCH => set_power_capabilities,
     WdfDeviceSetBusInformationForChildren: DISPATCH => set_bus_information,
-    WdfFdoQueryForInterface: PASSIVE => query_interface [fallible],
+    WdfDeviceWdmGetPhysicalDevice: DISPATCH => physical_device,
 };
 
-const DEVICE_OBJECT_SIZE: usize = 336;
 const PROPERTY_HARDWARE_ID: u32 = 1;
 const PROPERTY_LOCATION_INFORMATION: u32 = 10;
 const PROPERTY_BUS_NUMBER: u32 = 14;
@@ -84,12 +85,13 @@ pub(super) struct State {
     pub child_list: Option<Arc<Object>>,
     pub capabilities: PnpCapabilities,
     pub bus: Option<BusInformation>,
+    pub interfaces: Vec<Export>,
 }
 
 pub(super) struct Device {
     pub init: DeviceInit,
     /// `DEVICE_OBJECT`.
-    pub wdm: u64,
+    pub wdm: Arc<nt::Object>,
     pub security: Option<DeviceSecurity>,
     pub state: Mutex<State>,
 }
@@ -144,10 +146,12 @@ fn create(
         child_list: None,
         capabilities: PnpCapabilities::new_zeroed(),
         bus: None,
+        interfaces: Vec::new(),
     });
-    let wdm = kernel.pool.allocate_system(DEVICE_OBJECT_SIZE)?;
+    let wdm = kernel.objects.create(kernel, Kind::Device(Some(thread.driver.get())))?;
     let body = Body::Device(Box::new(Device { init: *init, wdm, security, state }));
-    let object = Object::create(kernel, body, attributes, driver::handle(kernel)?)?;
+    let object =
+        Object::create(kernel, body, attributes, driver::handle(kernel, thread.driver.get())?)?;
     let device = object.device()?;
     if let Role::Attached { child_list: Some((config, attributes)), .. } = device.init.role {
         let list = Body::ChildList(Box::new(ChildList::new(config)));
@@ -185,7 +189,17 @@ pub(super) fn delete_control(thread: &Thread<'_>, object: &Arc<Object>) -> Flow 
 }
 
 fn wdm_device_object(thread: &Thread<'_>, handle: u64) -> Flow<u64> {
-    Ok(look_up(thread, handle)?.device()?.wdm)
+    Ok(look_up(thread, handle)?.device()?.wdm.body)
+}
+
+fn physical_device(thread: &Thread<'_>, handle: u64) -> Flow<u64> {
+    let object = look_up(thread, handle)?;
+    let device = object.device()?;
+    Ok(match device.init.role {
+        Role::Control { .. } => 0,
+        Role::Attached { physical, .. } => physical,
+        Role::Child(_) => device.wdm.body,
+    })
 }
 
 pub(super) fn read_property(
@@ -262,19 +276,4 @@ fn set_bus_information(thread: &Thread<'_>, handle: u64, information: Ptr<BusInf
         state.bus = Some(information.read()?);
         Ok(())
     })
-}
-
-fn query_interface(
-    thread: &Thread<'_>,
-    handle: u64,
-    guid: Ptr<[u8; 16]>,
-    interface: Ptr,
-    size: u16,
-    version: u16,
-) -> Flow<Status> {
-    let object = look_up(thread, handle)?;
-    let lower = object.device()?.init.role.lower().map_err(|_| Status::INVALID_PARAMETER)?;
-    interface.read()?;
-    let query = InterfaceQuery { guid: guid.read()?, interface: interface.0, size, version };
-    Ok(lower.query_interface(Cpu::new(thread), &query)?)
 }

@@ -1,16 +1,19 @@
 //! Loading and unloading: the driver object, binding to the framework, and `WDFDRIVER`.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
+use parking_lot::{Mutex, MutexGuard};
 use zerocopy::FromBytes;
 
 use super::object::{Allowed, Attributes, Body, Object, look_up};
-use super::{function_names, init};
+use super::{BUS_DRIVER, function_names, init};
+use crate::config::Source;
 use crate::flow::{Flow, Ptr, bug_check, require};
+use crate::image::Image;
 use crate::nt::text::{self, CountedString};
 use crate::nt::{Kernel, Thread};
 use crate::routine::{self, Routine, routines};
-use crate::{Rule, Status, host};
+use crate::{Rule, Status, host, native};
 
 pub(super) const FUNCTIONS: &[Routine] = routines! {
     WdfDriverCreate: PASSIVE => create [fallible],
@@ -26,7 +29,6 @@ pub(crate) const DRIVER_OBJECT_ROUTINES: &[Routine] = routines! {
     FxDriverUnload: PASSIVE => framework_unload,
 };
 
-const SERVICE_KEY: &str = r"\REGISTRY\MACHINE\SYSTEM\ControlSet001\Services\ibbus";
 const DRIVER_OBJECT_SIZE: usize = 336;
 const DRIVER_START_OFFSET: u64 = 24;
 const DRIVER_UNLOAD_OFFSET: u64 = 104;
@@ -61,6 +63,15 @@ struct DriverConfig {
 }
 
 #[derive(Default)]
+pub(super) struct Client {
+    /// `WDF_DRIVER_GLOBALS`, once the driver has bound.
+    pub globals: OnceLock<u64>,
+    /// What `DriverEntry` returned.
+    loaded: OnceLock<Status>,
+    pub state: Mutex<State>,
+}
+
+#[derive(Default)]
 pub(super) struct State {
     /// `DRIVER_OBJECT`.
     wdm: u64,
@@ -70,9 +81,18 @@ pub(super) struct State {
     unload: u64,
 }
 
-/// The `WDFDRIVER`, which is the parent of objects that have no other.
-pub(super) fn handle(kernel: &Kernel) -> Flow<u64> {
-    match &kernel.framework.driver.lock().object {
+fn service_key(driver: usize) -> String {
+    let name = if driver == BUS_DRIVER { "ibbus".into() } else { format!("client{driver}") };
+    format!(r"\REGISTRY\MACHINE\SYSTEM\ControlSet001\Services\{name}")
+}
+
+fn state<'t>(thread: &Thread<'t>) -> MutexGuard<'t, State> {
+    thread.kernel.framework.drivers[thread.driver.get()].state.lock()
+}
+
+/// A driver's `WDFDRIVER`, which is the parent of objects that have no other.
+pub(super) fn handle(kernel: &Kernel, driver: usize) -> Flow<u64> {
+    match &kernel.framework.drivers[driver].state.lock().object {
         Some(object) => Ok(object.handle),
         None => bug_check!(WdfHandle, "there is no WDFDRIVER"),
     }
@@ -83,46 +103,60 @@ pub(super) fn check_handle(thread: &Thread<'_>, handle: u64) -> Flow {
     if matches!(object.body, Body::Driver) { Ok(()) } else { object.wrong_type("WDFDRIVER") }
 }
 
-/// Runs the image's entry point. If that fails, the driver is gone again.
-pub(crate) fn load(thread: &Thread<'_>, entry: u64) -> Flow {
-    let kernel = thread.kernel;
-    let wdm = Ptr::<u8>::at(kernel.pool.allocate_system(DRIVER_OBJECT_SIZE)?);
-    if let Some(image) = kernel.image.as_ref().map(|image| image.range()) {
-        wdm.field(DRIVER_START_OFFSET).write([image.start, image.end - image.start])?;
+/// Runs a driver's entry point, unless that has been done. If it fails, the driver is gone again.
+pub(crate) fn load(thread: &Thread<'_>, driver: usize) -> Flow {
+    let (kernel, client) = (thread.kernel, &thread.kernel.framework.drivers[driver]);
+    if let Some(&status) = client.loaded.get() {
+        return require(status.is_success(), status);
     }
-    kernel.framework.driver.lock().wdm = wdm.0;
-    let path = text::allocate(kernel, SERVICE_KEY)?;
+    let wdm = Ptr::<u8>::at(kernel.pool.allocate_system(DRIVER_OBJECT_SIZE)?);
+    let entry = match (&kernel.images[driver], &kernel.config.drivers[driver].1.0) {
+        (Some(image), _) => {
+            let range = image.range();
+            wdm.field(DRIVER_START_OFFSET).write([range.start, range.end - range.start])?;
+            image.entry
+        }
+        (None, Source::Native(entry)) => native::register(kernel, driver, Arc::clone(entry)),
+        (None, Source::File(_)) => unreachable!("every file is mapped at boot"),
+    };
+    client.state.lock().wdm = wdm.0;
+    let path = text::allocate(kernel, &service_key(driver))?;
     let status = thread.optional_callback("DriverEntry", entry, &[wdm.0, path])?;
     kernel.pool.free_system(kernel, path)?;
-    if !status.is_success() {
-        check_unloaded(kernel)?;
-    }
-    require(status.is_success(), status)
+    require(client.loaded.get_or_init(|| status).is_success(), status)
 }
 
-/// Unloads the driver, after its last PnP device has gone.
-pub(crate) fn unload(thread: &Thread<'_>) -> Flow {
+/// Unloads the drivers, the bus driver last, after their PnP devices have gone.
+pub(crate) fn unload_all(thread: &Thread<'_>) -> Flow {
     let kernel = thread.kernel;
-    kernel.settle()?;
-    if !kernel.framework.objects.filter(|object| matches!(object.body, Body::Device(_))).is_empty()
-    {
-        kernel.record(
-            Rule::Leak,
-            "a device is left, so Windows would never unload the driver".into(),
-        );
-    }
-    let wdm = kernel.framework.driver.lock().wdm;
-    match Ptr::at(wdm + DRIVER_UNLOAD_OFFSET).read()? {
-        0 => kernel.record(Rule::Leak, "the driver has no unload routine".into()),
-        routine => _ = thread.callback("DriverUnload", routine, &[wdm])?,
+    let is_loaded = |(_, client): &(usize, &Client)| {
+        client.loaded.get().is_some_and(|status| status.is_success())
+    };
+    for (driver, client) in kernel.framework.drivers.iter().enumerate().rev().filter(is_loaded) {
+        kernel.settle()?;
+        if kernel.objects.has_device_of(driver) {
+            kernel.record(
+                Rule::Leak,
+                "a device is left, so Windows would never unload the driver".into(),
+            );
+        }
+        let wdm = client.state.lock().wdm;
+        thread.driver.set(driver);
+        match Ptr::at(wdm + DRIVER_UNLOAD_OFFSET).read()? {
+            0 => kernel.record(Rule::Leak, "the driver has no unload routine".into()),
+            routine => _ = thread.callback("DriverUnload", routine, &[wdm])?,
+        }
+        // The bus driver's image stays, so that a test can still read its variables.
+        kernel.images[driver].iter().filter(|_| driver != BUS_DRIVER).for_each(Image::retire);
     }
     check_unloaded(kernel)
 }
 
+/// Records everything that the drivers have left behind.
 fn check_unloaded(kernel: &Kernel) -> Flow {
     kernel.settle()?;
-    let bound =
-        kernel.framework.driver.lock().bound.then(|| "the driver is still bound to KMDF".into());
+    let bound = kernel.framework.drivers.iter().filter(|client| client.state.lock().bound);
+    let bound = bound.map(|_| "a driver is still bound to KMDF".into());
     let objects = kernel.framework.objects.filter(|_| true);
     let leaks = objects.iter().map(|object| object.describe_leak()).chain(init::leaks(kernel));
     leaks.chain(bound).for_each(|leak| kernel.record(Rule::Leak, leak));
@@ -132,14 +166,19 @@ fn check_unloaded(kernel: &Kernel) -> Flow {
 
 fn bind(
     thread: &Thread<'_>,
-    _driver: u64,
+    wdm: u64,
     path: Ptr<CountedString>,
     info: Ptr<BindInfo>,
     result: Ptr<u64>,
 ) -> Flow<Status> {
     let (kernel, info) = (thread.kernel, info.sized()?);
     let component = crate::config::terminated_utf16("KmdfLibrary");
-    require(path.text()? == SERVICE_KEY, Status::OBJECT_NAME_NOT_FOUND)?;
+    let drivers = &kernel.framework.drivers;
+    let Some(driver) = drivers.iter().position(|client| wdm != 0 && client.state.lock().wdm == wdm)
+    else {
+        bug_check!(Parameter, "{wdm:#x} is not a driver object")
+    };
+    require(path.text()? == service_key(driver), Status::OBJECT_NAME_NOT_FOUND)?;
     require(
         Ptr::<u8>::at(info.component).read_bytes(component.len())? == component
             && info.version[..2] == VERSION
@@ -147,8 +186,8 @@ fn bind(
         Status::INVALID_PARAMETER,
     )?;
     let globals = kernel.pool.allocate_system(GLOBALS_SIZE)?;
-    require(kernel.framework.globals.set(globals).is_ok(), Status::IMAGE_ALREADY_LOADED)?;
-    kernel.framework.driver.lock().bound = true;
+    require(drivers[driver].globals.set(globals).is_ok(), Status::IMAGE_ALREADY_LOADED)?;
+    drivers[driver].state.lock().bound = true;
     Ptr::at(info.function_table).write(FUNCTION_TABLE.as_ptr() as u64)?;
     result.write(globals).map(|()| Status::SUCCESS)
 }
@@ -156,9 +195,9 @@ fn bind(
 /// After a failed `DriverEntry`, this is what deletes the `WDFDRIVER`.
 fn unbind(thread: &Thread<'_>, _path: u64, info: Ptr<BindInfo>, globals: u64) -> Flow<Status> {
     info.sized()?;
-    thread.kernel.framework.check_globals("WdfVersionUnbind", globals)?;
+    thread.driver.set(thread.kernel.framework.driver_with("WdfVersionUnbind", globals)?);
     delete_driver(thread)?;
-    thread.kernel.framework.driver.lock().bound = false;
+    state(thread).bound = false;
     Ok(Status::SUCCESS)
 }
 
@@ -176,13 +215,13 @@ fn create(
     }
     path.text()?;
     let attributes = attributes.validated(Allowed::CONSTRAINTS)?;
-    let mut driver = framework.driver.lock();
+    let mut driver = state(thread);
     require(driver.object.is_none(), Status::DRIVER_INTERNAL_ERROR)?;
     if wdm != driver.wdm {
         bug_check!(Parameter, "{wdm:#x} is not the driver object")
     }
     let object = Object::create(thread.kernel, Body::Driver, attributes, 0)?;
-    let globals = Ptr::at(framework.globals());
+    let globals = Ptr::at(framework.globals(thread.driver.get()));
     globals.write(object.handle)?;
     globals.field(DISPLACE_UNLOAD_OFFSET).write(1u8)?;
     Ptr::at(wdm + DRIVER_UNLOAD_OFFSET)
@@ -194,12 +233,16 @@ fn create(
 }
 
 fn framework_unload(thread: &Thread<'_>) -> Flow {
-    let callback = thread.kernel.framework.driver.lock().unload;
-    thread.optional_callback("EvtDriverUnload", callback, &[handle(thread.kernel)?])?;
+    let callback = state(thread).unload;
+    thread.optional_callback(
+        "EvtDriverUnload",
+        callback,
+        &[handle(thread.kernel, thread.driver.get())?],
+    )?;
     delete_driver(thread)
 }
 
 fn delete_driver(thread: &Thread<'_>) -> Flow {
-    let object = thread.kernel.framework.driver.lock().object.take();
+    let object = state(thread).object.take();
     object.map_or(Ok(()), |object| object.delete(thread))
 }

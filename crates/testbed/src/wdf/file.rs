@@ -61,7 +61,7 @@ fn create(thread: &Thread<'_>, device_object: Arc<Object>, mode: Mode) -> Flow<A
     let serializer = (mode == Mode::Synchronous).then(Mutex::default);
     let file = File { device: Arc::clone(&device_object), object: OnceLock::new(), serializer };
     let wdm = kernel.objects.create(kernel, Kind::File(file))?;
-    Ptr::at(wdm.body).write([IO_TYPE_FILE, device.wdm])?;
+    Ptr::at(wdm.body).write([IO_TYPE_FILE, device.wdm.body])?;
     let mut created = None;
     if let Some((config, attributes)) = device.init.files {
         let body = Body::File { device: device_object.handle, wdm: wdm.body };

@@ -13,7 +13,7 @@ use crate::native::LowerDevice;
 use crate::nt::text::CountedString;
 use crate::nt::{Kernel, Thread};
 use crate::routine::{Routine, routines};
-use crate::{Child, Status};
+use crate::{Child, DeviceId, Status};
 
 pub(super) const FUNCTIONS: &[Routine] = routines! {
     WdfControlDeviceInitAllocate: PASSIVE => allocate_control [fallible],
@@ -47,14 +47,18 @@ pub(super) enum Role {
     /// A function driver's or a filter's device, above `lower`.
     Attached {
         lower: Arc<dyn LowerDevice>,
+        /// `None` on a child.
+        place: Option<DeviceId>,
+        /// The `DEVICE_OBJECT` at the bottom of the stack.
+        physical: u64,
         filter: bool,
         child_list: Option<(ListConfig, Attributes)>,
     },
     Child(ChildInit),
 }
 
-#[derive(Default)]
 pub(super) struct ChildInit {
+    pub parent: u64,
     identity: Child,
     /// Locale, description and location.
     texts: Vec<(u32, String, String)>,
@@ -62,6 +66,10 @@ pub(super) struct ChildInit {
 }
 
 impl ChildInit {
+    pub fn new(parent: u64) -> Self {
+        Self { parent, identity: Child::default(), texts: Vec::new(), default_locale: 0 }
+    }
+
     /// What the PnP manager's queries for IDs and texts return.
     pub fn identity(&self) -> Child {
         let in_locale = |locale| self.texts.iter().find(|text| text.0 == locale);

@@ -8,10 +8,10 @@ use zerocopy::{FromBytes, FromZeros};
 use super::init::{self, Role};
 use super::object::Object;
 use super::{child_list, driver};
-use crate::Status;
-use crate::flow::{Exit, Flow, require};
+use crate::flow::{Flow, bug_check, require};
 use crate::native::{Cpu, LowerDevice, LowerEvent};
-use crate::nt::Thread;
+use crate::nt::{Thread, object as nt};
+use crate::{DeviceId, Status};
 
 /// `WDF_PNPPOWER_EVENT_CALLBACKS`.
 #[derive(Clone, Copy, FromBytes)]
@@ -24,6 +24,12 @@ pub(super) struct Callbacks {
 impl Default for Callbacks {
     fn default() -> Self {
         Self::new_zeroed()
+    }
+}
+
+impl Callbacks {
+    pub fn any(&self) -> bool {
+        self.table != [0; 17]
     }
 }
 
@@ -59,6 +65,7 @@ pub(crate) enum SystemState {
 /// A lower device, and the driver's device above it if the driver attached one.
 pub(crate) struct Stack {
     lower: Arc<dyn LowerDevice>,
+    physical: Arc<nt::Object>,
     pub device: Option<Arc<Object>>,
     pub state: SystemState,
     /// The callbacks that have been called and not yet undone, as what undoes them.
@@ -68,17 +75,33 @@ pub(crate) struct Stack {
 }
 
 impl Stack {
-    /// `AddDevice`.
-    pub fn add(thread: &Thread<'_>, lower: Arc<dyn LowerDevice>) -> Flow<Self> {
-        let (kernel, driver) = (thread.kernel, driver::handle(thread.kernel)?);
-        let callback = kernel.framework.driver.lock().device_add;
-        require(callback != 0, Status::INVALID_DEVICE_REQUEST)?;
-        let role = Role::Attached { lower: Arc::clone(&lower), filter: false, child_list: None };
+    /// `AddDevice`. The stack takes over a reference to `physical`.
+    pub fn add(
+        thread: &Thread<'_>,
+        driver: usize,
+        place: Option<DeviceId>,
+        lower: Arc<dyn LowerDevice>,
+        physical: Arc<nt::Object>,
+    ) -> Flow<Self> {
+        let kernel = thread.kernel;
+        let callback = kernel.framework.drivers[driver].state.lock().device_add;
+        if callback == 0 {
+            bug_check!(Parameter, "the driver has no EvtDriverDeviceAdd")
+        }
+        let driver = driver::handle(kernel, driver)?;
+        let role = Role::Attached {
+            lower: Arc::clone(&lower),
+            place,
+            physical: physical.body,
+            filter: false,
+            child_list: None,
+        };
         let (status, device) = init::lend(kernel, role, |init| {
             thread.optional_callback("EvtDriverDeviceAdd", callback, &[driver, init])
         })?;
         let mut stack = Self {
             lower,
+            physical,
             device,
             state: SystemState::Working,
             undo: Vec::new(),
@@ -88,7 +111,9 @@ impl Stack {
             // A filter that fails does not take the stack down with it.
             let optional = stack.is_filter();
             stack.device.take().map_or(Ok(()), |device| device.delete(thread))?;
-            require(optional, status)?;
+            if !optional {
+                return stack.physical.release(thread).and(Err(status.into()));
+            }
         }
         Ok(stack)
     }
@@ -192,15 +217,18 @@ impl Stack {
         self.power_up(thread, D3)
     }
 
-    /// The hardware has gone before the driver hears of it.
+    /// The hardware goes before any driver hears of it.
+    pub fn unplug(&self, thread: &Thread<'_>) -> Flow {
+        Ok(self.lower.notify(Cpu::new(thread), LowerEvent::Unplugged).map(drop)?)
+    }
+
     pub fn surprise(&self, thread: &Thread<'_>) -> Flow {
-        self.lower.notify(Cpu::new(thread), LowerEvent::Unplugged)?;
         self.call(thread, Event::SurpriseRemoval, 0).map(drop)
     }
 
     /// With `failed`, a device that had been started is reported failed, and PnP answers that with
     /// a surprise removal.
-    pub fn remove(mut self, thread: &Thread<'_>, failed: bool) -> Result<(), Exit> {
+    pub fn remove(mut self, thread: &Thread<'_>, failed: bool) -> Flow {
         self.unwind(thread, 0, D3_FINAL)?;
         if self.self_managed {
             self.call(thread, Event::SelfManagedIoFlush, 0)?;
@@ -216,6 +244,6 @@ impl Stack {
             device.delete(thread)?;
         }
         self.lower.notify(Cpu::new(thread), LowerEvent::Remove)?;
-        Ok(())
+        self.physical.release(thread)
     }
 }

@@ -5,6 +5,7 @@ mod device;
 mod driver;
 mod file;
 mod init;
+mod interface;
 mod life_cycle;
 mod object;
 mod queue;
@@ -12,7 +13,6 @@ mod registry;
 mod request;
 
 use std::collections::BTreeMap;
-use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 use zerocopy::FromBytes;
@@ -21,8 +21,9 @@ use crate::Status;
 use crate::flow::{Flow, Ptr, bug_check, require};
 use crate::routine::Routine;
 pub(crate) use child_list::{children, enumerate};
-pub(crate) use driver::{DRIVER_OBJECT_ROUTINES, LOADER_EXPORTS, load, unload};
+pub(crate) use driver::{DRIVER_OBJECT_ROUTINES, LOADER_EXPORTS, load, unload_all};
 pub(crate) use file::{File, open};
+pub(crate) use interface::{ChildDevice, query_child, query_stack};
 pub(crate) use life_cycle::{Stack, SystemState};
 pub(crate) use object::Object;
 pub(crate) use request::{Ioctl, await_cancelled, cancel, cancel_requests};
@@ -33,6 +34,7 @@ pub(crate) const FUNCTIONS: &[&[Routine]] = &[
     driver::FUNCTIONS,
     file::FUNCTIONS,
     init::FUNCTIONS,
+    interface::FUNCTIONS,
     object::FUNCTIONS,
     queue::FUNCTIONS,
     registry::FUNCTIONS,
@@ -44,26 +46,34 @@ pub(crate) fn function_names() -> impl Iterator<Item = &'static str> {
     include_str!("functions.txt").lines()
 }
 
-/// The framework's state for the one driver that is bound to it.
-#[derive(Default)]
+/// The driver that the machine boots. The others serve its children.
+pub(crate) const BUS_DRIVER: usize = 0;
+
 pub(crate) struct Framework {
-    /// `WDF_DRIVER_GLOBALS`, once the driver has bound.
-    globals: OnceLock<u64>,
-    driver: Mutex<driver::State>,
+    /// In the order of the configured drivers.
+    drivers: Box<[driver::Client]>,
     objects: object::Table,
     inits: Mutex<BTreeMap<u64, init::Slot>>,
 }
 
 impl Framework {
-    pub fn globals(&self) -> u64 {
-        self.globals.get().copied().unwrap_or(0)
+    pub fn new(drivers: usize) -> Self {
+        let drivers = (0..drivers).map(|_| Default::default()).collect();
+        Self { drivers, objects: Default::default(), inits: Default::default() }
     }
 
-    pub fn check_globals(&self, function: &str, globals: u64) -> Flow {
-        if self.globals.get() != Some(&globals) {
-            bug_check!(WdfHandle, "{function} gets {globals:#x}, which is not the driver's globals")
+    pub fn globals(&self, driver: usize) -> u64 {
+        self.drivers[driver].globals.get().copied().unwrap_or(0)
+    }
+
+    /// The driver that `globals` belong to.
+    pub fn driver_with(&self, function: &str, globals: u64) -> Flow<usize> {
+        match self.drivers.iter().position(|driver| driver.globals.get() == Some(&globals)) {
+            Some(driver) => Ok(driver),
+            None => {
+                bug_check!(WdfHandle, "{function} gets {globals:#x}, which is no driver's globals")
+            }
         }
-        Ok(())
     }
 }
 

@@ -255,6 +255,11 @@ impl Object {
         Ok(object)
     }
 
+    /// Whether its deletion has not begun.
+    pub(super) fn is_live(&self) -> bool {
+        self.life.lock().stage == Stage::Live
+    }
+
     pub(super) fn parent(&self) -> u64 {
         self.attributes.parent
     }
@@ -333,7 +338,7 @@ impl Object {
         self.valid.store(false, Ordering::Release);
         kernel.framework.objects.shard(self.handle).lock().objects.remove(&self.handle);
         match &self.body {
-            Body::Device(device) => kernel.pool.free_system(kernel, device.wdm)?,
+            Body::Device(device) => device.wdm.release(thread)?,
             Body::ChildList(list) => list.free_descriptions(kernel)?,
             _ => {}
         }

@@ -35,7 +35,12 @@ fn open(
     let exists =
         path.is_empty() || kernel.config.registry.iter().any(|value| value.path.starts_with(&path));
     require(exists, Status::OBJECT_NAME_NOT_FOUND)?;
-    let key = Object::create(kernel, Body::Key { path }, attributes, driver::handle(kernel)?)?;
+    let key = Object::create(
+        kernel,
+        Body::Key { path },
+        attributes,
+        driver::handle(kernel, thread.driver.get())?,
+    )?;
     result.write(key.handle).map(|()| Status::SUCCESS)
 }
 

@@ -1,6 +1,5 @@
-//! PnP and power sequences, children, filters and the registry.
+//! PnP and power sequences, filters and the registry.
 
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use testbed::native::{Cpu, LowerDevice, LowerEvent};
@@ -190,71 +189,6 @@ fn a_control_device_that_is_never_deleted_keeps_the_driver_loaded() {
     assert_broke(boot(config(false)).shutdown(), Rule::Leak, "WDFDEVICE_INIT");
 }
 
-/// A bus whose child number `n` has the instance ID `ids[n]`. Returns a function that scans.
-fn bus(ids: &'static [&'static str]) -> (Machine, impl Fn(&Machine, &[u64])) {
-    let list = Arc::new(AtomicU64::new(0));
-    let shared = Arc::clone(&list);
-    let machine = boot(driver(move |cpu, _, init| {
-        let create_child = cpu.routine(|cpu, arguments| {
-            let (number, init) = (cpu.read::<u32>(arguments.get(1) + 4)?, arguments.get(2));
-            cpu.call("WdfPdoInitAssignDeviceID", &[init, unicode(r"BUS\Child")])?;
-            cpu.call("WdfPdoInitAssignInstanceID", &[init, unicode(ids[number as usize])])?;
-            cpu.call(
-                "WdfPdoInitAddDeviceText",
-                &[init, unicode("A child"), unicode("Here"), 0x409],
-            )?;
-            create(cpu, "WdfDeviceCreate", &[memory(&[init]), 0]).map(|_| 0)
-        });
-        let config = memory(&[96 | 8 << 32, 0, create_child, 0, 0, 0, 0, 0, 0, 0, 0, 0]);
-        cpu.call("WdfFdoInitSetDefaultChildListConfig", &[init, config, 0])?;
-        let device = create(cpu, "WdfDeviceCreate", &[memory(&[init]), 0])?;
-        shared.store(cpu.call("WdfFdoGetDefaultChildList", &[device])?, SeqCst);
-        Ok(0)
-    }));
-    let scan = move |machine: &Machine, present: &[u64]| {
-        let list = list.load(SeqCst);
-        machine.system().run(|cpu| {
-            cpu.call("WdfChildListBeginScan", &[list])?;
-            for number in present {
-                cpu.call(
-                    "WdfChildListAddOrUpdateChildDescriptionAsPresent",
-                    &[list, memory(&[8 | number << 32]), 0],
-                )?;
-            }
-            cpu.call("WdfChildListEndScan", &[list])
-        });
-    };
-    (machine, scan)
-}
-
-#[test]
-fn a_scan_keeps_adds_and_removes_children() {
-    let (machine, scan) = bus(&["a", "b", "c"]);
-    scan(&machine, &[0, 1]);
-    let before = machine.children();
-    assert_eq!((before[0].instance_id.as_str(), before[0].description.as_str()), ("a", "A child"));
-    scan(&machine, &[1, 2]);
-    let after = machine.children();
-    assert_eq!((after.len(), &after[0], after[1].instance_id.as_str()), (2, &before[1], "c"));
-    machine.pnp(Pnp::Sleep);
-    assert_eq!(machine.children(), after);
-    machine.pnp(Pnp::Remove);
-    assert_eq!(machine.children(), []);
-    assert_clean(machine.shutdown());
-}
-
-#[test]
-fn bad_and_duplicate_ids_are_named() {
-    for (present, words) in
-        [(&[0, 1][..], "two children"), (&[2], "not a valid ID"), (&[3], "malformed")]
-    {
-        let (machine, scan) = bus(&["a", "A", "a b", r"a\b"]);
-        scan(&machine, present);
-        machine.children();
-        assert_broke(machine.shutdown(), Rule::PnpId, words);
-    }
-}
-
 #[test]
 fn registry_values_have_any_type_and_names_any_case() {
     let reader = driver(|cpu, driver, _| {
@@ -280,9 +214,9 @@ fn registry_values_have_any_type_and_names_any_case() {
 
 #[test]
 fn a_failed_entry_point_still_gets_its_leaks_reported() {
-    let config = Config::native(|cpu, _| {
+    let config = Config::new(testbed::Driver::native(|cpu, _| {
         cpu.call("ExAllocatePool2", &[NON_PAGED, 8, TAG]).map(|_| code(Status::UNSUCCESSFUL))
-    });
+    }));
     let Err(testbed::BootError::Start { status, report, .. }) = Machine::boot(&config) else {
         panic!("it booted")
     };

@@ -1,5 +1,6 @@
 //! Each rule of the testbed, broken on purpose by a small driver, next to the correct use.
 
+mod children;
 mod dispatch_level;
 mod kernel;
 mod life_cycle;

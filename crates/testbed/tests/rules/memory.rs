@@ -269,3 +269,22 @@ fn a_duplicated_handle_does_not_keep_an_exiting_process_from_the_locked_pages_ch
         assert_eq!(rules, if unlock_on_exit { vec![] } else { vec![Rule::LockedPages] });
     }
 }
+
+#[test]
+fn an_mdl_of_page_frames_maps_them_in_its_own_order() {
+    let map = |frames: fn(&[u64]) -> [u64; 2]| {
+        run(|cpu| {
+            let (address, physical) = cpu.allocate_pages(2)?;
+            let mdl = cpu.call("IoAllocateMdl", &[4095, 2, 0, 0, 0])?;
+            cpu.write(mdl + 48, &frames(&physical).map(|address| address / 4096))?;
+            cpu.write(mdl + 10, &2u16)?;
+            let mapped = cpu.call("MmMapLockedPagesSpecifyCache", &[mdl, 0, 1, 0, 0, 16])?;
+            cpu.write(mapped, b"ab")?;
+            assert_eq!([cpu.read::<u8>(address + 8191)?, cpu.read(address)?], *b"ab");
+            cpu.call("MmUnmapLockedPages", &[mapped, mdl])?;
+            cpu.call("IoFreeMdl", &[mdl]).map(drop)
+        })
+    };
+    assert_clean(map(|pages| [pages[1], pages[0]]));
+    assert_broke(map(|pages| [pages[1], pages[1] + 4096]), Rule::Mdl, "is not memory");
+}

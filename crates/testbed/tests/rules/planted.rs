@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use testbed::native::{Cpu, Stop};
-use testbed::{Account, Config, Handle, Machine, Mode, Process, Report, Rule, Status};
+use testbed::{Account, Config, Driver, Handle, Machine, Mode, Process, Report, Rule, Status};
 
 pub type Step<T = ()> = Result<T, Stop>;
 
@@ -54,8 +54,14 @@ pub fn attributes(cleanup: u64, destroy: u64) -> u64 {
 
 /// A driver with `add` as its `EvtDriverDeviceAdd`, which gets the driver and the `WDFDEVICE_INIT`.
 pub fn driver(add: impl Fn(Cpu<'_>, u64, u64) -> Step<u64> + Send + Sync + 'static) -> Config {
+    Config::new(framework_driver(add))
+}
+
+pub fn framework_driver(
+    add: impl Fn(Cpu<'_>, u64, u64) -> Step<u64> + Send + Sync + 'static,
+) -> Driver {
     let add = Arc::new(add);
-    Config::native(move |cpu, arguments| {
+    Driver::native(move |cpu, arguments| {
         let (wdm, path) = (arguments.get(0), arguments.get(1));
         let info = memory(&[48, wide("KmdfLibrary"), 1 | 33 << 32, 458 << 32, zeroed(1), 0]);
         let globals = create(cpu, "WdfVersionBind", &[wdm, path, info])?;
