@@ -10,6 +10,7 @@ use verbs::{Adapter, Guid, OrNoMemory, PortNumber, Result};
 
 use crate::Device;
 use crate::ioctl::{NtStatus, ProcessId, Sessions};
+use crate::mad::{Port, Ports};
 use crate::pnp::Pnp;
 use crate::thread::Thread;
 
@@ -41,6 +42,7 @@ pub trait Bus: Send + Sync {
 pub struct AccessLayer {
     pub(crate) config: Config,
     pub(crate) pnp: Arc<Pnp>,
+    pub(crate) ports: Ports,
     pub(crate) sessions: Sessions,
     /// Finishes asynchronous destroys. It is not the PnP thread, since a destroy may wait for a PnP callback.
     pub(crate) destroyer: Thread,
@@ -54,13 +56,15 @@ impl AccessLayer {
         let layer = Self {
             config,
             pnp,
+            ports: Ports::try_new()?,
             sessions: Sessions::new(),
             destroyer: Thread::new(),
             bus: SpinLock::new(None),
         };
         let layer = Arc::try_new(Tag::new(b"IbAl"), layer).or_no_memory()?;
         layer.destroyer.start(passive, "AL_OBJ")?;
-        Pnp::start(&layer.pnp, passive).inspect_err(|_| layer.destroyer.stop(passive))?;
+        (layer.ports.start(passive).and_then(|()| Pnp::start(&layer.pnp, passive)))
+            .inspect_err(|_| layer.stop(passive))?;
         Ok(layer)
     }
 
@@ -68,6 +72,7 @@ impl AccessLayer {
     pub fn stop(&self, passive: Passive) {
         drop(self.bus.with(Option::take));
         self.destroyer.stop(passive);
+        self.ports.stop(passive);
         self.pnp.stop(passive);
     }
 
@@ -79,7 +84,11 @@ impl AccessLayer {
     /// Puts an adapter to use, and returns once the PnP registrations have been told.
     pub fn add_adapter(&self, passive: Passive, adapter: Arc<dyn Adapter>) -> Result<Arc<Device>> {
         let device = Device::attach(passive, &self.pnp, adapter)?;
-        Pnp::announce(&self.pnp, passive, &device).inspect_err(|_| device.detach(passive))?;
+        (self
+            .ports
+            .add(passive, &device)
+            .and_then(|()| Pnp::announce(&self.pnp, passive, &device)))
+        .inspect_err(|_| self.release(passive, &device))?;
         Ok(device)
     }
 
@@ -88,6 +97,11 @@ impl AccessLayer {
     /// Verbs on the old handles fail from then on, even if the adapter is added again. Destroying them succeeds.
     pub fn remove_adapter(&self, passive: Passive, device: &Arc<Device>) {
         Pnp::withdraw(&self.pnp, passive, device);
+        self.release(passive, device);
+    }
+
+    fn release(&self, passive: Passive, device: &Arc<Device>) {
+        self.ports.remove(passive, device);
         device.detach(passive);
     }
 
@@ -99,6 +113,11 @@ impl AccessLayer {
     /// The adapter with this node GUID.
     pub fn device(&self, passive: Passive, guid: Guid) -> Option<Arc<Device>> {
         self.pnp.devices.find(passive, |device| (device.guid() == guid).then(|| device.clone()))
+    }
+
+    /// The management of the port with this GUID. This works at dispatch level.
+    pub fn mad_port(&self, guid: Guid) -> Option<Arc<Port>> {
+        self.ports.find(guid)
     }
 
     /// The adapter that has the port with this GUID, and the port's number.

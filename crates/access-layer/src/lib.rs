@@ -1,4 +1,5 @@
-//! The InfiniBand access layer: objects and handles, PnP registration, and the ioctls that reach them.
+//! The InfiniBand access layer: objects and handles, PnP registration, management datagrams, and the ioctls
+//! that reach them.
 //!
 //! It knows adapters only through [`verbs`], and the operating system only through complib and
 //! [`ioctl::Caller`], so it runs unchanged in the driver and in host tests.
@@ -10,10 +11,12 @@
 mod device;
 pub mod ioctl;
 mod layer;
+pub mod mad;
 pub mod object;
 pub mod pnp;
 pub mod resource;
 mod roster;
+pub mod sa;
 mod thread;
 
 pub use device::Device;

@@ -124,7 +124,9 @@ pub fn misc_context(record: &GetMiscCbInfoOut) -> Option<u64> {
         CaError | CqError | QpError | SrqError => {
             Some(record.record::<raw::AsyncEventRec>().context)
         }
-        _ => None,
+        MiscRecordType::MadSend => Some(record.record::<raw::MadSendRec>().mad_svc_context),
+        MiscRecordType::MadRecv => Some(record.record::<raw::MadRecvRec>().mad_svc_context),
+        MiscRecordType::Pnp => None,
     }
 }
 

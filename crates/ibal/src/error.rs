@@ -48,6 +48,8 @@ pub enum Error {
     BadAnswer(&'static str),
     /// A management agent refused a query, with this status.
     MadStatus(u16),
+    /// A management request got no response, for this reason.
+    Mad(iba::verbs::CompletionStatus),
     /// An argument is unusable, for this reason.
     InvalidArgument(&'static str),
     /// A buffer of this many bytes could not be allocated.
@@ -105,6 +107,7 @@ impl fmt::Display for Error {
             },
             Self::BadAnswer(request) => write!(f, "the driver's answer to {request} is malformed"),
             Self::MadStatus(status) => write!(f, "the management agent answered with status {status:#06x}"),
+            Self::Mad(status) => write!(f, "the management request ended with {status}"),
             Self::InvalidArgument(reason) => f.write_str(reason),
             Self::OutOfMemory(bytes) => write!(f, "no memory for a buffer of {bytes} bytes"),
             Self::Thread(cause) => write!(f, "cannot start the callback thread: {cause}"),

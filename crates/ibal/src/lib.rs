@@ -24,6 +24,7 @@
 #![warn(missing_docs)]
 
 mod adapter;
+mod administrator;
 mod buffer;
 mod callbacks;
 mod connect;
@@ -33,6 +34,7 @@ mod domain;
 mod error;
 mod fabric;
 mod instance;
+mod management;
 mod memory;
 mod object;
 mod os;
@@ -43,6 +45,9 @@ mod srq;
 mod work;
 
 pub use adapter::{Adapter, Attributes, PortInfo};
+pub use administrator::{
+    Enrolment, Membership, PendingQuery, ServiceRegistration, SubnetAdministrator,
+};
 pub use buffer::Buffer;
 pub use connect::{Connection, Endpoint};
 pub use cq::CompletionQueue;
@@ -51,7 +56,10 @@ pub use error::{Error, Result};
 pub use fabric::{Capture, CapturedPacket};
 pub use iba::verbs::*;
 pub use iba::{Gid, Guid, PortNumber, mad};
+pub use ibal_abi::mad::{Address as MadAddress, Claim, Interface, Mode as MadMode};
+pub use ibal_abi::sa::{self, Query};
 pub use instance::{Instance, Partition};
+pub use management::{IncomingMad, MadEvent, MadService, OutgoingMad, SendId};
 pub use memory::{MemoryRegion, MemoryWindow, RegionChange};
 pub use pnp::{PnpNotice, PnpWatch};
 pub use qp::{MulticastAttachment, QpBuilder, QueuePair};

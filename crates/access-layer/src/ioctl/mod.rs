@@ -14,6 +14,7 @@ mod session;
 mod shape;
 mod subscription;
 mod table;
+mod unfetched;
 mod vendor;
 
 use complib_kmode::mem::Tag;

@@ -7,6 +7,7 @@ use complib_kmode::{Passive, trace_info};
 use ibal_abi::request::{GetCompCbInfoOut, GetMiscCbInfoOut};
 use verbs::{OrNoMemory, Result};
 
+use super::handlers::sa::Joins;
 use super::mailbox::Mailbox;
 use super::{ProcessId, TAG, callbacks};
 use crate::AccessLayer;
@@ -17,6 +18,7 @@ pub(super) struct Session {
     pub(super) instance: Ref<Instance>,
     pub(super) completions: Mailbox<GetCompCbInfoOut>,
     pub(super) misc: Mailbox<GetMiscCbInfoOut>,
+    pub(super) joins: Joins,
 }
 
 impl Session {
@@ -33,6 +35,7 @@ impl Session {
                 instance: instance.clone(),
                 completions,
                 misc: Mailbox::new(&instance)?,
+                joins: Joins::new(),
             };
             let session = Arc::try_new(TAG, session).or_no_memory()?;
             callbacks::forward_pnp(passive, &session)?;
@@ -47,6 +50,7 @@ impl Session {
         if self.instance.destroy(passive).is_ok() {
             trace_info!(AL_DBG_DEV, "closed a session of process {}", self.process.0);
         }
+        self.joins.close(passive);
     }
 
     /// Lets a callback that the process is running for an object that has just been destroyed come to its end.

@@ -90,6 +90,18 @@ table! {
     RearmNCq        any          Anyone Exact   Exact   verb        cq::arm_count;
     AttachMcast     any          Anyone Exact   Exact   vendor_verb qp::attach;
     DetachMcast     any          Anyone Exact   Exact   verb        qp::detach;
+    GetSplQpAlias   any          Admin  Exact   Exact   vendor_verb mad::alias;
+
+    SendSaReq       (Main | Sa)  Anyone Exact   Exact   custom      sa::request;
+    CancelSaReq     any          Anyone Exact   Exact   custom      sa::cancel;
+    MadSend         any          Anyone Exact   Exact   verb        mad::send;
+    RegMadSvc       any          Anyone Exact   Exact   verb        mad::register;
+    DeregMadSvc     any          Anyone Exact   Exact   verb        mad::deregister;
+    RegMadPool      any          Anyone Exact   Exact   verb        mad::register_pool;
+    DeregMadPool    any          Anyone Exact   Exact   verb        mad::deregister_pool;
+    CancelMad       any          Anyone Exact   Exact   verb        mad::cancel;
+    MadRecvComp     any          Anyone Exact   Exact   verb        mad::fetch;
+    LocalMad        any          Anyone Exact   Exact   custom      mad::local;
 
     ReqCreatePdo    none         Admin  AtLeast AtLeast custom      children::create;
     ReqRemovePdo    none         Admin  AtLeast AtLeast custom      children::remove;

@@ -20,6 +20,8 @@ pub struct State {
     pub destroyed: Vec<String>,
     /// Each live object's name, with those of the objects that it needs.
     live: Vec<(String, Vec<String>)>,
+    /// The opens still to come with which the access layer tries to start the ports' special QPs.
+    probes: usize,
     made: Vec<&'static str>,
     sinks: Vec<(String, Arc<dyn EventSink>)>,
 }
@@ -99,7 +101,9 @@ impl Adapter for Logger {
     }
 
     fn attach(&self, _: Passive, events: Arc<dyn EventSink>) -> Result<()> {
-        self.state().sinks.push(("adapter".into(), events));
+        let mut state = self.state();
+        state.sinks.push(("adapter".into(), events));
+        state.probes = state.ports.len();
         Ok(())
     }
 
@@ -136,6 +140,10 @@ impl Adapter for Logger {
     }
 
     fn open(&self, _: Passive, _: Vendor<'_>) -> Result<Box<dyn Ca>> {
+        if self.state().probes > 0 {
+            self.state().probes -= 1;
+            return Err(Status::Unsupported);
+        }
         let thing = self.make("CA", &[], None)?;
         Ok(unsize!(thing => dyn Ca))
     }

@@ -2,6 +2,7 @@
 
 mod adapter;
 mod children;
+mod mad;
 mod memory;
 mod queues;
 mod session;
@@ -9,6 +10,7 @@ mod work;
 
 pub use adapter::*;
 pub use children::*;
+pub use mad::*;
 pub use memory::*;
 pub use queues::*;
 pub use session::*;

@@ -1,0 +1,222 @@
+//! Aliases of the special QPs, MAD services and their messages.
+
+use core::sync::atomic::AtomicU32;
+
+use complib_kmode::mem::Arc;
+use complib_kmode::trace::AL_DBG_ERROR;
+use complib_kmode::trace_error;
+use iba::mad::smp::{PortInfo, Smp};
+use iba::mad::{Attribute, Mad, Method, overlay_mut, rmpp};
+use ibal_abi::request::*;
+use ibal_abi::{Plain, raw};
+use verbs::{CompletionStatus, OrNoMemory, PortNumber, QpType, Result, Status, Vendor};
+use zerocopy::{IntoBytes, transmute_mut, transmute_ref};
+
+use crate::ioctl::call::{Call, guid};
+use crate::ioctl::session::Session;
+use crate::ioctl::shape::{Reply, conclude, done};
+use crate::ioctl::unfetched::{Place, Unfetched, footprint};
+use crate::ioctl::{Buffers, TAG};
+use crate::mad::{
+    Agent, Alias, Destination, Finished, Incoming, Interface, MAX_MESSAGE, Mode, Outgoing, PoolKey,
+    Retry, SendId, Service,
+};
+use crate::object::{Charge, Ref, Resource};
+use crate::resource::{Ca, Pd};
+
+/// Only Get is served. As in the original, another method or a bad handle gets no output at all.
+pub(crate) fn local(call: &mut Call<'_>, input: &LocalMadIn, mut buffers: Buffers<'_>) -> Reply {
+    let request: &Mad = transmute_ref!(&input.mad_in);
+    let ca = call.lookup::<Ca>(input.h_ca).ok().filter(|_| request.header.method == Method::GET);
+    let Some(ca) = ca else { return done(0) };
+    let mut output = LocalMadOut::default();
+    let response: &mut Mad = transmute_mut!(&mut output.mad_out);
+    let result = PortNumber::new(input.port_num)
+        .ok_or(Status::InvalidPort)
+        .and_then(|port| ca.local_mad(call.passive, port, request, response));
+    // With the M_Key, a process could have the port changed from elsewhere.
+    let header = &request.header;
+    if !call.file.administrator && header.class.is_subnet() && header.attribute_id == PortInfo::ID {
+        overlay_mut::<PortInfo, _>(&mut response.view_mut::<Smp>().data).m_key.set(0);
+    }
+    conclude::<LocalMad>(&mut output, result);
+    buffers.reply(&output, 0)
+}
+
+pub(crate) fn alias(
+    call: &Call<'_>,
+    input: &GetSplQpAliasIn,
+    output: &mut GetSplQpAliasOut,
+    _: Vendor<'_>,
+) -> Result<()> {
+    let pd = call.lookup::<Pd>(input.h_pd)?;
+    let interface = match QpType::from_raw(input.qp_create.qp_type) {
+        Some(QpType::Qp0Alias) => Interface::Subnet,
+        Some(QpType::Qp1Alias) => Interface::General,
+        _ => return Err(Status::InvalidSetting),
+    };
+    let port = call.file.layer.mad_port(guid(input.port_guid)?).ok_or(Status::InvalidGuid)?;
+    output.h_qp = pd.create_alias(port, interface)?.handle().to_raw();
+    Ok(())
+}
+
+pub(crate) fn register_pool(
+    call: &Call<'_>,
+    input: &RegMadPoolIn,
+    output: &mut RegMadPoolOut,
+) -> Result<()> {
+    output.pool_key = call.lookup::<Pd>(input.h_pd)?.register_pool()?.handle().to_raw();
+    Ok(())
+}
+
+pub(crate) fn deregister_pool(
+    call: &Call<'_>,
+    input: &DeregMadPoolIn,
+    _: &mut StatusOut,
+) -> Result<()> {
+    call.destroy::<PoolKey>(input.pool_key)
+}
+
+pub(crate) fn register(
+    call: &Call<'_>,
+    input: &RegMadSvcIn,
+    output: &mut RegMadSvcOut,
+) -> Result<()> {
+    let (alias, wanted) = (call.lookup::<Alias>(input.h_qp)?, &input.mad_svc);
+    let mode = Mode::from_raw(wanted.svc_type).ok_or(Status::InvalidSetting)?;
+    let session = call.session.clone();
+    let unfetched = Arc::try_new(TAG, AtomicU32::new(0)).or_no_memory()?;
+    let service = alias.register_service(
+        mode,
+        wanted.claim(),
+        wanted.mad_svc_context,
+        move |service, incoming| {
+            let place = Place::take(&unfetched);
+            if let Err(status) =
+                place.and_then(|place| announce(&session, service, incoming, (0, 0), Some(place)))
+            {
+                let handle = service.handle().to_raw();
+                trace_error!(
+                    AL_DBG_ERROR,
+                    "a MAD for service {:#x} is lost: {}",
+                    handle,
+                    status.name()
+                );
+            }
+        },
+    )?;
+    output.h_mad_svc = service.handle().to_raw();
+    Ok(())
+}
+
+pub(crate) fn deregister(call: &Call<'_>, input: &DeregMadSvcIn, _: &mut StatusOut) -> Result<()> {
+    call.destroy::<Service>(input.h_mad_svc)
+}
+
+/// Keeps a message for the process, and tells it so.
+fn announce(
+    session: &Session,
+    service: &Ref<Service>,
+    incoming: Incoming,
+    send: (u64, u64),
+    place: Option<Place>,
+) -> Result<()> {
+    let held = service.hold()?;
+    let (h_mad, elem_size) = Unfetched::keep(&held, incoming, send, place)?;
+    let (mad_svc_context, p_send_mad) = (held.context, send.0);
+    let record =
+        raw::MadRecvRec { h_mad, elem_size, mad_svc_context, p_send_mad, ..Default::default() };
+    session
+        .misc
+        .post(Some(service.handle()), GetMiscCbInfoOut::new(MiscRecordType::MadRecv, &record));
+    Ok(())
+}
+
+fn read<T: Plain>(call: &Call<'_>, address: u64) -> Result<T> {
+    let mut value = T::default();
+    call.read(address, value.as_mut_bytes())?;
+    Ok(value)
+}
+
+fn destination(
+    call: &Call<'_>,
+    service: &Service,
+    h_av: u64,
+    element: &raw::MadElement,
+) -> Result<Destination> {
+    if element.send_opt & raw::SEND_OPT_LOCAL != 0 {
+        return Ok(Destination::Local);
+    }
+    if h_av != 0 {
+        return service
+            .address(&call.lookup(h_av)?, element.address(None).target())
+            .map(Destination::Port);
+    }
+    let grh =
+        (element.grh_valid != 0).then(|| read::<raw::Grh>(call, element.p_grh)).transpose()?;
+    Ok(Destination::Port(element.address(grh.as_ref())))
+}
+
+pub(crate) fn send(call: &Call<'_>, input: &MadSendIn, _: &mut StatusOut) -> Result<()> {
+    let service = call.lookup::<Service>(input.h_mad_svc)?;
+    let held = service.hold()?;
+    call.lookup::<PoolKey>(input.pool_key)?.hold()?;
+    let element: raw::MadElement = read(call, input.p_mad_element)?;
+    let size = input.size as usize;
+    if element.rmpp_version > rmpp::VERSION || size > MAX_MESSAGE {
+        return Err(Status::InvalidSetting);
+    }
+    let charge = Charge::new(service.quotas(), Resource::QueueBytes, footprint(size))?;
+    let mut outgoing = Outgoing::zeroed(size, destination(call, &held, input.h_av, &element)?)?;
+    call.read(element.p_mad_buf, outgoing.bytes_mut())?;
+    outgoing.expects_response = element.resp_expected != 0;
+    outgoing.retry = Retry::from_raw(element.timeout_ms, element.retry_cnt);
+    outgoing.rmpp = element.rmpp_version != 0;
+    let token = call.lock(input.ph_proxy, 8, true)?;
+
+    let (session, service, send) =
+        (call.session.clone(), service.clone(), (input.p_mad_element, element.context2));
+    let mut record =
+        raw::MadSendRec { p_um_mad: send.0, mad_svc_context: held.context, ..Default::default() };
+    let prepared =
+        Agent::prepare(&held.agent, outgoing, move |Finished { status, response, .. }| {
+            drop(charge);
+            let status =
+                match response.map(|response| announce(&session, &service, response, send, None)) {
+                    Some(Err(Status::InvalidHandle)) => CompletionStatus::Canceled,
+                    Some(Err(_)) => CompletionStatus::GeneralErr,
+                    _ => status,
+                };
+            record.wc_status = status.to_raw();
+            session.misc.post(
+                Some(service.handle()),
+                GetMiscCbInfoOut::new(MiscRecordType::MadSend, &record),
+            );
+        })?;
+    // The process may free the token's place as soon as the send is reported.
+    prepared.start_with(|id| _ = token.bytes().write(id.0.as_bytes())).map(drop)
+}
+
+pub(crate) fn cancel(call: &Call<'_>, input: &CancelMadIn, _: &mut StatusOut) -> Result<()> {
+    call.lookup::<Service>(input.h_mad_svc)?.hold()?.agent.cancel(SendId(input.h_proxy_element))
+}
+
+pub(crate) fn fetch(call: &Call<'_>, input: &MadRecvCompIn, _: &mut StatusOut) -> Result<()> {
+    let message = call.lookup::<Unfetched>(input.h_mad)?;
+    let copied = message.hold().and_then(|message| copy_out(call, input, &message));
+    message.destroy(call.passive).and(copied)
+}
+
+fn copy_out(call: &Call<'_>, input: &MadRecvCompIn, message: &Unfetched) -> Result<()> {
+    let Unfetched { incoming, send: (send_context1, send_context2), .. } = message;
+    let element = raw::MadElement {
+        p_mad_buf: input.p_mad_buf,
+        p_grh: input.p_grh,
+        send_context1: *send_context1,
+        send_context2: *send_context2,
+        ..raw::MadElement::received(incoming.bytes().len() as u32, &incoming.source)
+    };
+    call.write(input.p_user_mad, element.as_bytes())?;
+    call.write(input.p_mad_buf, incoming.bytes())?;
+    incoming.grh.map_or(Ok(()), |grh| call.write(input.p_grh, grh.as_bytes()))
+}

@@ -1,0 +1,71 @@
+//! A message that waits for its process to fetch it.
+
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use complib_kmode::Passive;
+use complib_kmode::mem::Arc;
+use iba::mad::MAD_SIZE;
+use verbs::{Result, Status};
+
+use crate::mad::Incoming;
+use crate::object::{Body, Charge, Held, Kind, ObjectType, Resource};
+
+/// How many requests a service may leave unfetched. Any peer can send them, so the quota alone is too much.
+const MAX_UNSOLICITED: u32 = 16_384;
+
+pub(super) struct Unfetched {
+    pub(super) incoming: Incoming,
+    /// The element of the send that it answers, and that element's second context.
+    pub(super) send: (u64, u64),
+    _place: Option<Place>,
+    _charge: Charge,
+}
+
+impl Body for Unfetched {
+    fn release(&self, _: Passive) {}
+}
+
+impl Kind for Unfetched {
+    const TYPE: ObjectType = ObjectType::Mad;
+    const INVALID: Status = Status::InvalidHandle;
+    const QUOTA: u32 = 262_144;
+}
+
+impl Unfetched {
+    /// Keeps a message as a child of `parent`, and gives its handle and size. This works at dispatch level.
+    pub(super) fn keep<P: Kind>(
+        parent: &Held<'_, P>,
+        incoming: Incoming,
+        send: (u64, u64),
+        place: Option<Place>,
+    ) -> Result<(u64, u32)> {
+        let size = incoming.bytes().len();
+        let charge = Charge::new(parent.object().quotas(), Resource::QueueBytes, footprint(size))?;
+        let kept =
+            parent.create(|_| Ok(Self { incoming, send, _place: place, _charge: charge }))?;
+        Ok((kept.handle().to_raw(), size as u32))
+    }
+}
+
+/// About what the kernel keeps for a message of `size` bytes, for the quota.
+pub(super) fn footprint(size: usize) -> u64 {
+    size.max(MAD_SIZE) as u64 + 512
+}
+
+/// One of a service's places for unfetched requests.
+pub(super) struct Place(Arc<AtomicU32>);
+
+impl Place {
+    pub(super) fn take(count: &Arc<AtomicU32>) -> Result<Self> {
+        let place = Self(count.clone());
+        (count.fetch_add(1, Relaxed) < MAX_UNSOLICITED)
+            .then_some(place)
+            .ok_or(Status::InsufficientResources)
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}

@@ -1,0 +1,231 @@
+//! What clients hand in and get back.
+
+use core::time::Duration;
+
+use complib_kmode::mem::Vec;
+use iba::mad::{Class, MAD_SIZE, Mad};
+use iba::packet::Grh;
+use verbs::{CompletionStatus, DatagramSource, OrNoMemory, Result, Status};
+use zerocopy::{FromBytes, IntoBytes, transmute_ref};
+
+use super::{Address, TAG};
+
+/// The longest message, in either direction. The node records of a subnet with every LID in use take a third.
+pub const MAX_MESSAGE: usize = 16 << 20;
+
+/// A message of any length, padded with zeros so that it begins with a whole datagram.
+pub(super) struct Message {
+    padded: Vec<u8>,
+    length: usize,
+}
+
+impl Message {
+    pub(super) fn zeroed(length: usize) -> Result<Self> {
+        Ok(Self { padded: Vec::try_filled(TAG, length.max(MAD_SIZE), 0).or_no_memory()?, length })
+    }
+
+    pub(super) fn copy_of(mad: &Mad) -> Result<Self> {
+        let padded = Vec::try_from_slice(TAG, mad.as_bytes()).or_no_memory()?;
+        Ok(Self { padded, length: MAD_SIZE })
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        self.padded.get(..self.length).unwrap_or_default()
+    }
+
+    pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
+        self.padded.get_mut(..self.length).unwrap_or_default()
+    }
+
+    pub(super) fn mad(&self) -> &Mad {
+        transmute_ref!(self.padded.first_chunk().unwrap_or(&[0; MAD_SIZE]))
+    }
+
+    pub(super) fn edit<R>(&mut self, edit: impl FnOnce(&mut Mad) -> R) -> Option<R> {
+        Mad::mut_from_prefix(&mut self.padded).ok().map(|(mad, _)| edit(mad))
+    }
+
+    pub(super) fn truncate(&mut self, length: usize) {
+        self.length = self.length.min(length);
+        self.padded.get_mut(self.length..).unwrap_or_default().fill(0);
+    }
+
+    /// Lengthens a message that has no padding.
+    pub(super) fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.padded.try_extend_from_slice(bytes).or_no_memory()?;
+        self.length = self.padded.len();
+        Ok(())
+    }
+}
+
+/// How long to wait for an answer, and how often to ask again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Retry {
+    /// The wait after the first attempt. Zero is refused.
+    pub timeout: Duration,
+    /// Each further wait is twice as long, up to this.
+    pub ceiling: Duration,
+    /// Attempts after the first.
+    pub retries: u32,
+}
+
+impl Retry {
+    /// The same wait after each of `retries` + 1 attempts.
+    pub const fn new(timeout: Duration, retries: u32) -> Self {
+        Self { timeout, ceiling: timeout, retries }
+    }
+
+    /// From the original's two fields. A negative timeout, once negated, has the first wait in its low half
+    /// and the ceiling in its high half.
+    pub fn from_raw(timeout_ms: u32, retries: u32) -> Self {
+        let millis = |count: u32| Duration::from_millis(count.into());
+        if timeout_ms.cast_signed() >= 0 {
+            return Self::new(millis(timeout_ms), retries);
+        }
+        let halves = timeout_ms.wrapping_neg();
+        let ceiling = if halves >> 16 == 0 { 0x7FFF } else { halves >> 16 };
+        Self { timeout: millis(halves & 0xFFFF), ceiling: millis(ceiling), retries }
+    }
+
+    /// Uses up one attempt, if any is left.
+    pub(super) fn again(&mut self) -> Option<()> {
+        self.retries = self.retries.checked_sub(1)?;
+        self.timeout = self.timeout.saturating_mul(2).min(self.ceiling).max(self.timeout);
+        Some(())
+    }
+}
+
+/// Whom a message is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Destination {
+    /// A given port. The adapter is given an address vector for each packet, until that has left.
+    Port(Address),
+    /// The subnet manager, wherever it is at each attempt. An attempt while there is none is lost.
+    Manager,
+    /// The sending port's own agents, whatever route the datagram holds.
+    Local,
+}
+
+/// A message to send.
+pub struct Outgoing {
+    pub(super) message: Message,
+    /// Whom it is for.
+    pub destination: Destination,
+    /// Whether the send lasts until a response comes.
+    pub expects_response: bool,
+    /// For the response, and for RMPP's acknowledgements, where zeros stand for 5 s and 5 retries.
+    pub retry: Retry,
+    /// Whether to use RMPP even if the class and method do not call for it.
+    pub rmpp: bool,
+}
+
+impl Outgoing {
+    /// One datagram, whose send ends when it has left.
+    pub fn new(mad: &Mad, destination: Destination) -> Result<Self> {
+        Ok(Self::of(Message::copy_of(mad)?, destination))
+    }
+
+    /// A message of `length` zeros, to be filled through [`bytes_mut`](Self::bytes_mut).
+    ///
+    /// A length that has no room for a header, or exceeds [`MAX_MESSAGE`], gives `InvalidSetting`.
+    pub fn zeroed(length: usize, destination: Destination) -> Result<Self> {
+        if !(size_of::<iba::mad::Header>()..=MAX_MESSAGE).contains(&length) {
+            return Err(Status::InvalidSetting);
+        }
+        Ok(Self::of(Message::zeroed(length)?, destination))
+    }
+
+    fn of(message: Message, destination: Destination) -> Self {
+        let retry = Retry::new(Duration::ZERO, 0);
+        Self { message, destination, expects_response: false, retry, rmpp: false }
+    }
+
+    /// Makes the send last until a response comes.
+    #[must_use]
+    pub fn awaiting(self, retry: Retry) -> Self {
+        Self { expects_response: true, retry, ..self }
+    }
+
+    /// The whole message, with its headers once.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        self.message.bytes_mut()
+    }
+}
+
+/// A message that has arrived.
+pub struct Incoming {
+    pub(super) message: Message,
+    /// Who sent it.
+    pub source: DatagramSource,
+    /// The global route header of its first packet.
+    pub grh: Option<Grh>,
+}
+
+impl Incoming {
+    /// A response that the access layer gives in a peer's place.
+    pub(crate) fn made_up(mad: &Mad) -> Result<Self> {
+        Ok(Self { message: Message::copy_of(mad)?, source: DatagramSource::default(), grh: None })
+    }
+
+    /// The whole message, with its headers once. Only RMPP makes it longer or shorter than a datagram.
+    pub fn bytes(&self) -> &[u8] {
+        self.message.bytes()
+    }
+
+    /// The start of the message, padded with zeros if need be.
+    pub fn mad(&self) -> &Mad {
+        self.message.mad()
+    }
+
+    /// Where an answer goes.
+    pub fn reply_address(&self) -> Address {
+        Address::back_to(&self.source, self.grh.as_ref())
+    }
+
+    /// Whether it comes from the port that `request` went to.
+    pub(super) fn is_from(&self, asked: &Address, request: &Mad) -> bool {
+        if request.header.class == Class::SUBNET_DIRECTED {
+            return super::route::same_path(request.view(), self.mad().view());
+        }
+        let gid = asked.grh.map(|route| route.dest_gid).filter(|gid| !gid.is_multicast());
+        asked.unicast_lid().is_none_or(|lid| lid == self.source.remote_lid)
+            && gid.zip(self.grh).is_none_or(|(gid, grh)| gid == grh.sgid)
+    }
+}
+
+/// Names a send to its agent. It is never 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SendId(pub u64);
+
+/// How a send has ended.
+pub struct Finished {
+    /// Which send.
+    pub id: SendId,
+    /// `Success`, `TimeoutRetryErr`, `Canceled` (also by the peer's RMPP), `LocalLenErr` for a response beyond
+    /// the limit, `LocalOpErr` for an impossible route, or the adapter's error.
+    pub status: CompletionStatus,
+    /// The response, whose transaction ID has zeros in its high half.
+    pub response: Option<Incoming>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn waits(mut retry: Retry) -> [Option<u128>; 5] {
+        let first = retry.timeout.as_millis();
+        core::array::from_fn(|attempt| match attempt {
+            0 => Some(first),
+            _ => retry.again().map(|()| retry.timeout.as_millis()),
+        })
+    }
+
+    #[test]
+    fn only_a_negative_timeout_backs_off() {
+        assert_eq!(waits(Retry::from_raw(70, 2)), [Some(70), Some(70), Some(70), None, None]);
+        let capped = Retry::from_raw((500_u32 << 16 | 100).wrapping_neg(), 9);
+        assert_eq!(waits(capped), [100, 200, 400, 500, 500].map(Some));
+        let open = Retry::from_raw(10_000_u32.wrapping_neg(), 9);
+        assert_eq!(waits(open), [10_000, 20_000, 32_767, 32_767, 32_767].map(Some));
+    }
+}

@@ -1,0 +1,125 @@
+//! The objects by which a client owns agents.
+//!
+//! | Parent | Children |
+//! |---|---|
+//! | [`Pd`] | [`Alias`], [`PoolKey`] |
+//! | [`Alias`] | [`Service`] |
+
+use complib_kmode::mem::Arc;
+use complib_kmode::trace::{AL_DBG_MAD_POOL, AL_DBG_MAD_SVC};
+use complib_kmode::{Passive, trace_scope};
+use verbs::{DatagramTarget, PdType, Result, Status};
+
+use super::{Address, Agent, Claim, Incoming, Interface, Mode, Port};
+use crate::object::{Body, Handle, Kind, ObjectType, Ref};
+use crate::resource::{Av, Pd};
+
+/// A client's access to a port's QP0 or QP1. Its handle is a QP's, and of the verbs only destroy takes it.
+pub struct Alias {
+    port: Arc<Port>,
+    interface: Interface,
+    pd: Handle,
+}
+
+impl Body for Alias {
+    fn release(&self, _: Passive) {}
+}
+
+impl Kind for Alias {
+    const TYPE: ObjectType = ObjectType::Qp;
+    const INVALID: Status = Status::InvalidQpHandle;
+    const QUOTA: u32 = crate::resource::Qp::QUOTA;
+    const HAS_CHILDREN: bool = true;
+}
+
+/// A MAD pool's registration with a domain. Messages are copied on their way, so it holds no memory.
+pub struct PoolKey;
+
+impl Body for PoolKey {
+    fn release(&self, _: Passive) {}
+}
+
+impl Kind for PoolKey {
+    const TYPE: ObjectType = ObjectType::PoolKey;
+    const INVALID: Status = Status::InvalidHandle;
+    const QUOTA: u32 = 4096;
+}
+
+/// A MAD service. Destroying it closes its agent.
+pub struct Service {
+    /// Sends and cancels.
+    pub agent: Arc<Agent>,
+    /// The client's own value.
+    pub context: u64,
+    pd: Handle,
+}
+
+impl Body for Service {
+    fn release(&self, passive: Passive) {
+        self.agent.close(passive);
+    }
+}
+
+impl Kind for Service {
+    const TYPE: ObjectType = ObjectType::MadService;
+    const INVALID: Status = Status::InvalidHandle;
+    const QUOTA: u32 = 4096;
+    const HAS_CHILDREN: bool = true;
+}
+
+impl Ref<Pd> {
+    /// Makes an alias of a special QP. The domain must be of the alias type, and on the port's adapter.
+    pub fn create_alias(&self, port: Arc<Port>, interface: Interface) -> Result<Ref<Alias>> {
+        trace_scope!(AL_DBG_MAD_SVC);
+        let pd = self.hold()?;
+        if pd.pd_type != PdType::Alias {
+            return Err(Pd::INVALID);
+        }
+        if !Arc::ptr_eq(&port.device, &pd.device) {
+            return Err(Status::InvalidGuid);
+        }
+        if !port.has(interface) {
+            return Err(Status::Unsupported);
+        }
+        pd.create(|_| Ok(Alias { port, interface, pd: self.handle() }))
+    }
+
+    /// Registers a MAD pool with the domain.
+    pub fn register_pool(&self) -> Result<Ref<PoolKey>> {
+        trace_scope!(AL_DBG_MAD_POOL);
+        self.hold()?.create(|_| Ok(PoolKey))
+    }
+}
+
+impl Ref<Alias> {
+    /// Registers a service, as [`Port::open`] does. Requests reach `receive` once the service can be held.
+    pub fn register_service(
+        &self,
+        mode: Mode,
+        claim: Option<Claim>,
+        context: u64,
+        receive: impl Fn(&Ref<Service>, Incoming) + Send + Sync + 'static,
+    ) -> Result<Ref<Service>> {
+        trace_scope!(AL_DBG_MAD_SVC);
+        let alias = self.hold()?;
+        alias.create(|service| {
+            let service: Ref<Service> = service.clone();
+            let receive = move |_: &_, incoming| {
+                if service.is_usable() {
+                    receive(&service, incoming);
+                }
+            };
+            let agent = alias.port.open(alias.interface, mode, claim, receive)?;
+            Ok(Service { agent, context, pd: alias.pd })
+        })
+    }
+}
+
+impl Service {
+    /// The address that an address vector leads to. It is a copy, so the vector may be destroyed at once.
+    pub fn address(&self, av: &Ref<Av>, target: DatagramTarget) -> Result<Address> {
+        let route = av.query(None)?;
+        let usable = av.parent() == Some(self.pd) && route.port == self.agent.channel.port;
+        usable.then(|| Address::along(&route, target)).ok_or(Av::INVALID)
+    }
+}

@@ -1,0 +1,127 @@
+//! The ports that carry management datagrams.
+
+use complib_kmode::Passive;
+use complib_kmode::mem::{Arc, Vec};
+use complib_kmode::sync::{Once, SpinLock};
+use verbs::{Guid, OrNoMemory, PortAttr, PortNumber, Result, Status, Transport};
+
+use super::channel::Channel;
+use super::{Agent, Claim, Incoming, Interface, Mode, TAG};
+use crate::thread::Thread;
+use crate::{Device, sa};
+
+/// A port's management. It is there before PnP reports the port, and until PnP has reported its removal.
+pub struct Port {
+    /// The adapter.
+    pub device: Arc<Device>,
+    /// The port's number.
+    pub number: PortNumber,
+    /// The port's GUID.
+    pub guid: Guid,
+    subnet: Once<Arc<Channel>>,
+    general: Once<Arc<Channel>>,
+    pub(crate) sa: Once<Arc<sa::Client>>,
+}
+
+impl Port {
+    /// Opens an agent, which gets the requests that `claim` names. [`Agent::close`] must follow.
+    ///
+    /// `receive` runs at up to dispatch level, possibly on several processors at once. A claim that overlaps
+    /// another gives `InsufficientMemory`, as in the original.
+    pub fn open(
+        &self,
+        interface: Interface,
+        mode: Mode,
+        claim: Option<Claim>,
+        receive: impl Fn(&Arc<Agent>, Incoming) + Send + Sync + 'static,
+    ) -> Result<Arc<Agent>> {
+        Agent::open(self.channel(interface).ok_or(Status::Unsupported)?, mode, claim, receive)
+    }
+
+    /// Whether the port has this QP. One that carries Ethernet has no QP0.
+    pub fn has(&self, interface: Interface) -> bool {
+        self.channel(interface).is_some()
+    }
+
+    /// How many datagrams have arrived and reached nobody.
+    pub fn dropped(&self) -> u64 {
+        self.channels().map(|channel| channel.dropped()).sum()
+    }
+
+    fn channel(&self, interface: Interface) -> Option<&Arc<Channel>> {
+        match interface {
+            Interface::Subnet => self.subnet.get(),
+            Interface::General => self.general.get(),
+        }
+    }
+
+    fn channels(&self) -> impl Iterator<Item = &Arc<Channel>> {
+        self.general.get().into_iter().chain(self.subnet.get())
+    }
+
+    fn start(&self, passive: Passive, transport: Transport, thread: &Arc<Thread>) -> Result<()> {
+        let start = |interface, slot: &Once<_>| {
+            match Channel::start(passive, &self.device, self.number, interface, thread) {
+                Ok(channel) => drop(slot.set(channel)),
+                // The adapter still serves for verbs.
+                Err(Status::Unsupported) => {}
+                Err(status) => return Err(status),
+            }
+            Ok(())
+        };
+        start(Interface::General, &self.general)?;
+        if transport == Transport::InfiniBand && self.has(Interface::General) {
+            start(Interface::Subnet, &self.subnet)?;
+            drop(self.sa.set(sa::Client::open(self)?));
+        }
+        Ok(())
+    }
+}
+
+/// The ports of all adapters.
+pub(crate) struct Ports {
+    /// Nothing on it waits for a client.
+    pub(crate) thread: Arc<Thread>,
+    ports: SpinLock<Vec<Arc<Port>>>,
+}
+
+impl Ports {
+    pub(crate) fn try_new() -> Result<Self> {
+        let thread = Arc::try_new(TAG, Thread::new()).or_no_memory()?;
+        Ok(Self { thread, ports: SpinLock::new(Vec::new(TAG)) })
+    }
+
+    pub(crate) fn start(&self, passive: Passive) -> Result<()> {
+        self.thread.start(passive, "AL_MAD")
+    }
+
+    pub(crate) fn stop(&self, passive: Passive) {
+        self.thread.stop(passive);
+    }
+
+    /// Starts the adapter's ports. [`remove`](Self::remove) must follow, even after a failure.
+    pub(crate) fn add(&self, passive: Passive, device: &Arc<Device>) -> Result<()> {
+        for port in device.attributes().ports.iter() {
+            let PortAttr { number, guid, transport, .. } = port.attr;
+            let (subnet, general, sa) = (Once::new(), Once::new(), Once::new());
+            let port = Port { device: device.clone(), number, guid, subnet, general, sa };
+            let port = Arc::try_new(TAG, port).or_no_memory()?;
+            self.ports.with(|ports| ports.try_push(port.clone())).or_no_memory()?;
+            port.start(passive, transport, &self.thread)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn remove(&self, passive: Passive, device: &Arc<Device>) {
+        let take = |ports: &mut Vec<Arc<Port>>| {
+            ports.remove(ports.iter().rposition(|port| Arc::ptr_eq(&port.device, device))?)
+        };
+        while let Some(port) = self.ports.with(take) {
+            port.channels().for_each(|channel| Channel::stop(channel, passive));
+        }
+    }
+
+    pub(crate) fn find(&self, guid: Guid) -> Option<Arc<Port>> {
+        self.ports.with(|ports| ports.iter().find(|port| port.guid == guid).cloned())
+    }
+}

@@ -1,0 +1,269 @@
+//! The adapter's objects behind one special QP.
+
+use complib_kmode::mem::{Arc, Box, SharedBuffer, SharedBytes, Vec};
+use complib_kmode::sync::SpinLock;
+use complib_kmode::{Passive, unsize};
+use iba::mad::{GSI_QKEY, MAD_SIZE, Mad};
+use iba::packet::Grh;
+use verbs::{
+    Access, Adapter, Av, Ca, CompletionStatus, Cq, EventSink, Memory, Mr, Notify, Operation,
+    OrNoMemory, Payload, Pd, PdType, PortNumber, Qp, QpCreate, QpModify, QpQueues, QpType, Region,
+    Resource, Result, Segment, SendFlags, SendRequest, Status, ToInit, ToRtr, ToRts,
+    WorkCompletion,
+};
+use zerocopy::IntoBytes;
+
+use super::message::Message;
+use super::send::Request;
+use super::{Address, Incoming, Interface, TAG};
+use crate::Device;
+
+const SEND_DEPTH: u32 = 128;
+/// Room for a global route header and a datagram.
+const BUFFER: usize = size_of::<Grh>() + MAD_SIZE;
+
+/// A QP in RTS with its receives posted. A work request's ID is the number of its buffer; sends have the first.
+pub(super) struct Queues {
+    ca: Box<dyn Ca>,
+    pd: Box<dyn Pd>,
+    cq: Box<dyn Cq>,
+    mr: Box<dyn Mr>,
+    qp: Box<dyn Qp>,
+    buffers: Arc<Buffers>,
+    lkey: u32,
+    port: PortNumber,
+    send_depth: u32,
+    slots: SpinLock<Slots>,
+}
+
+struct Buffers(SharedBuffer);
+
+impl Memory for Buffers {
+    fn bytes(&self) -> SharedBytes<'_> {
+        self.0.bytes()
+    }
+}
+
+struct Slots {
+    free: Vec<u32>,
+    posted: Vec<Option<Posted>>,
+}
+
+/// What a packet needs until it has left.
+struct Posted {
+    request: Option<Arc<Request>>,
+    _av: Arc<Box<dyn Av>>,
+}
+
+/// What a completion says.
+pub(super) enum Completion {
+    Sent(Option<Arc<Request>>, CompletionStatus),
+    /// A datagram, or why it has to be dropped.
+    Received(Result<Incoming, &'static str>),
+    /// The QP or its CQ no longer works.
+    Broken,
+}
+
+/// An adapter's object that is destroyed unless it is kept.
+struct Provisional<T: Resource + ?Sized>(Option<Box<T>>, Passive);
+
+impl<T: Resource + ?Sized> Provisional<T> {
+    fn get(&self) -> Result<&T> {
+        self.0.as_deref().ok_or(Status::InvalidState)
+    }
+
+    fn keep(mut self) -> Result<Box<T>> {
+        self.0.take().ok_or(Status::InvalidState)
+    }
+}
+
+impl<T: Resource + ?Sized> Drop for Provisional<T> {
+    fn drop(&mut self) {
+        if let Some(object) = &self.0 {
+            object.destroy(self.1);
+        }
+    }
+}
+
+impl Queues {
+    pub(super) fn create(
+        passive: Passive,
+        device: &Device,
+        port: PortNumber,
+        interface: Interface,
+        events: &Arc<dyn EventSink>,
+    ) -> Result<Self> {
+        let (qp_type, rq_depth, qkey) = match interface {
+            Interface::Subnet => (QpType::Qp0, 256, 0),
+            Interface::General => (QpType::Qp1, 1024, GSI_QKEY),
+        };
+        let limit = device.limits().max_wrs.min(device.limits().max_cqes / 2);
+        let create = QpCreate {
+            qp_type,
+            sq_max_inline: 0,
+            sq_depth: SEND_DEPTH.min(limit),
+            rq_depth: limit.min(rq_depth),
+            sq_sge: 1,
+            rq_sge: 1,
+            sq_signaled: true,
+        };
+        let queues = Self::allocate(passive, &**device.adapter()?, port, &create, events)?;
+        match queues.start(passive, qkey, create.rq_depth) {
+            Ok(()) => Ok(queues),
+            Err(status) => {
+                queues.destroy(passive);
+                Err(status)
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn allocate(
+        passive: Passive,
+        adapter: &dyn Adapter,
+        port: PortNumber,
+        create: &QpCreate,
+        events: &Arc<dyn EventSink>,
+    ) -> Result<Self> {
+        let (send_depth, entries) = (create.sq_depth, create.sq_depth + create.rq_depth);
+        let buffers = SharedBuffer::try_zeroed(TAG, entries as usize * BUFFER).or_no_memory()?;
+        let buffers = Arc::try_new(TAG, Buffers(buffers)).or_no_memory()?;
+        let slots = Slots {
+            free: Vec::try_from_iter(TAG, 0..send_depth).or_no_memory()?,
+            posted: Vec::try_from_iter(TAG, (0..send_depth).map(|_| None)).or_no_memory()?,
+        };
+        let (memory, address) = (buffers.clone(), buffers.bytes().address());
+        let memory = unsize!(memory => dyn Memory);
+        let region = Region { memory, address, access: Access::LOCAL_WRITE };
+
+        let ca = Provisional(Some(adapter.open(passive, None)?), passive);
+        let pd = Provisional(Some(ca.get()?.alloc_pd(passive, PdType::SpecialQp, None)?), passive);
+        let cq = ca.get()?.create_cq(passive, entries, events.clone(), None)?;
+        let cq = Provisional(Some(cq), passive);
+        let mr = Provisional(Some(pd.get()?.register(passive, region)?), passive);
+        let lkey = mr.get()?.query(passive)?.keys.lkey;
+        let queues = QpQueues { send_cq: cq.get()?, recv_cq: cq.get()?, srq: None };
+        let qp = pd.get()?.create_special_qp(passive, port, create, queues, events.clone())?;
+        let (mr, cq, pd, ca) = (mr.keep()?, cq.keep()?, pd.keep()?, ca.keep()?);
+        let slots = SpinLock::new(slots);
+        Ok(Self { ca, pd, cq, mr, qp, buffers, lkey, port, send_depth, slots })
+    }
+
+    #[inline(never)]
+    fn start(&self, passive: Passive, qkey: u32, receives: u32) -> Result<()> {
+        let init = ToInit { port: self.port, qkey, pkey_index: 0, access: Access::empty() };
+        self.qp.modify(passive, &QpModify::Init(init), None)?;
+        (0..receives).try_for_each(|index| self.post_recv(u64::from(self.send_depth + index)))?;
+        self.qp.modify(passive, &QpModify::Rtr(ToRtr::default()), None)?;
+        self.qp.modify(passive, &QpModify::Rts(ToRts::default()), None)
+    }
+
+    /// Destroys the adapter's objects, and reports the packets that had not left as flushed.
+    pub(super) fn destroy(self, passive: Passive) {
+        self.qp.destroy(passive);
+        for posted in self.slots.into_inner().posted.into_iter().flatten() {
+            if let Some(request) = &posted.request {
+                Request::left(request, CompletionStatus::WrFlushedErr);
+            }
+        }
+        self.mr.destroy(passive);
+        self.cq.destroy(passive);
+        self.pd.destroy(passive);
+        self.ca.destroy(passive);
+    }
+
+    fn segment(&self, buffer: u64, length: usize) -> Segment {
+        let address = self.buffers.bytes().address() + buffer * BUFFER as u64;
+        Segment { address, length: length as u32, lkey: self.lkey }
+    }
+
+    fn buffer(&self, buffer: u64) -> Option<SharedBytes<'_>> {
+        self.buffers.bytes().slice(usize::try_from(buffer).ok()?.checked_mul(BUFFER)?, BUFFER)
+    }
+
+    fn post_recv(&self, buffer: u64) -> Result<()> {
+        self.qp.post_recv(buffer, &[self.segment(buffer, BUFFER)])
+    }
+
+    /// Whether a client's packet fits. The last few places are kept for the answers of the adapter's agents.
+    pub(super) fn has_room_for_client(&self) -> bool {
+        self.slots.with(|slots| slots.free.len()) > (self.send_depth / 8) as usize
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.slots.with(|slots| !slots.free.is_empty())
+    }
+
+    /// Posts a packet. After `Ok`, its completion gives `request` back.
+    pub(super) fn post(
+        &self,
+        mad: &Mad,
+        to: &Address,
+        request: Option<&Arc<Request>>,
+    ) -> Result<()> {
+        let av =
+            Arc::try_new(TAG, self.pd.create_av(&to.route(self.port), None)?).or_no_memory()?;
+        let mut posted = Some(Posted { request: request.cloned(), _av: av.clone() });
+        let slot = self.slots.with(|slots| {
+            let slot = slots.free.pop()?;
+            *slots.posted.get_mut(slot as usize)? = posted.take();
+            Some(u64::from(slot))
+        });
+        let wr_id = slot.ok_or(Status::InsufficientResources)?;
+        self.buffer(wr_id).map(|buffer| buffer.write(mad.as_bytes()));
+        let operation = Operation::Send { immediate: None };
+        let work = SendRequest { wr_id, operation, flags: SendFlags::SIGNALED };
+        let destination = verbs::Destination { av: &**av, target: to.target() };
+        self.qp
+            .post_send(
+                &work,
+                Payload::Segments(&[self.segment(wr_id, MAD_SIZE)]),
+                Some(destination),
+            )
+            .inspect_err(|_| drop(self.free_slot(wr_id)))
+    }
+
+    fn free_slot(&self, slot: u64) -> Option<Posted> {
+        self.slots.with(|slots| {
+            let posted = slots.posted.get_mut(slot as usize)?.take()?;
+            slots.free.push_within_capacity(slot as u32).ok();
+            Some(posted)
+        })
+    }
+
+    pub(super) fn arm(&self) -> Result<()> {
+        self.cq.arm(Notify::Next)
+    }
+
+    /// Takes one completion. A receive's buffer is posted again.
+    pub(super) fn poll(&self) -> Option<Completion> {
+        let Ok(done) = self.cq.poll().transpose()? else { return Some(Completion::Broken) };
+        if done.wr_id < u64::from(self.send_depth) {
+            let request = self.free_slot(done.wr_id).and_then(|posted| posted.request);
+            return Some(Completion::Sent(request, done.status));
+        }
+        let incoming = match (done.status, self.buffer(done.wr_id)) {
+            (CompletionStatus::Success, Some(buffer)) => read(buffer, &done),
+            // Any peer can cause this one. If it has stopped the QP, flushed receives follow.
+            (CompletionStatus::LocalLenErr, Some(_)) => Err("it is too long"),
+            _ => return Some(Completion::Broken),
+        };
+        Some(
+            self.post_recv(done.wr_id)
+                .map_or(Completion::Broken, |()| Completion::Received(incoming)),
+        )
+    }
+}
+
+fn read(buffer: SharedBytes<'_>, done: &WorkCompletion) -> Result<Incoming, &'static str> {
+    let datagram = buffer.slice(size_of::<Grh>(), MAD_SIZE);
+    let datagram = datagram.filter(|_| done.length as usize == BUFFER).ok_or("it is too short")?;
+    let mut message = Message::zeroed(MAD_SIZE).map_err(|_| "there is no memory")?;
+    datagram.read(message.bytes_mut());
+    let grh = done.source.grh_valid.then(|| {
+        let mut grh = Grh::default();
+        buffer.read(grh.as_mut_bytes());
+        grh
+    });
+    Ok(Incoming { message, source: done.source, grh })
+}

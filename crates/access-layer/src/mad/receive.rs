@@ -1,0 +1,167 @@
+//! What an agent does with a datagram that is routed to it.
+
+use complib_kmode::mem::Arc;
+use iba::mad::rmpp::{self, Kind, RmppHeader, RmppMad, SEGMENT_PAYLOAD, flags};
+use iba::mad::{Class, MAD_SIZE, Method, status};
+use verbs::CompletionStatus;
+
+use super::agent::Signal;
+use super::channel::is_routed_back;
+use super::send::Request;
+use super::transaction::{Next, Transaction};
+use super::{Agent, Incoming, Mode};
+
+/// The size of the headers before an RMPP payload.
+pub(super) const PAYLOAD_START: usize = MAD_SIZE - SEGMENT_PAYLOAD;
+
+impl Incoming {
+    pub(super) fn rmpp(&self) -> &RmppHeader {
+        &self.mad().view::<RmppMad>().rmpp
+    }
+
+    /// How much of a last segment is in use, if its payload length is possible.
+    pub(super) fn used_size(&self) -> Option<usize> {
+        let size = PAYLOAD_START + self.rmpp().length_or_window.get() as usize;
+        (rmpp::header_size(self.mad().header.class)..=MAD_SIZE).contains(&size).then_some(size)
+    }
+
+    /// The packet with which the receiver of this one answers its sender.
+    pub(super) fn signal(
+        &self,
+        kind: Kind,
+        status: rmpp::Status,
+        segment: u32,
+        window: u32,
+    ) -> Signal {
+        let (mut header, mut rmpp) = (self.mad().header, RmppHeader::new(kind, 0, segment, window));
+        header.method.0 ^= Method::RESPONSE_BIT;
+        header.status.set(status::SUCCESS);
+        rmpp.status = status;
+        Signal { header, rmpp, to: self.reply_address() }
+    }
+
+    /// Gives the client only its own half of a response's transaction ID.
+    fn unmarked(mut self) -> Self {
+        self.message.edit(|mad| {
+            if is_routed_back(&mad.header) {
+                mad.header
+                    .transaction_id
+                    .set(mad.header.transaction_id.get() & u64::from(u32::MAX));
+            }
+        });
+        self
+    }
+}
+
+impl Agent {
+    pub(super) fn receive(this: &Arc<Self>, incoming: Incoming) {
+        let class = incoming.mad().header.class;
+        let may_use_rmpp = match this.mode {
+            Mode::Default => class == Class::SUBNET_ADMINISTRATION || class.is_high_vendor(),
+            Mode::Rmpp => !class.is_subnet(),
+            Mode::Raw => false,
+        };
+        if may_use_rmpp && incoming.rmpp().is_active() {
+            Self::receive_rmpp(this, incoming);
+        } else {
+            Self::accept(this, incoming);
+        }
+    }
+
+    fn receive_rmpp(this: &Arc<Self>, incoming: Incoming) {
+        let header = *incoming.rmpp();
+        let advance = |event: fn(&mut Transaction, &RmppHeader) -> Next| {
+            this.advance_send(&incoming, Transaction::is_transferring, |send| event(send, &header))
+        };
+        match header.kind {
+            // These are never answered, so that two nodes cannot abort each other for ever.
+            Kind::STOP | Kind::ABORT => {
+                if !advance(|_, _| Next::Finish(CompletionStatus::Canceled)) {
+                    Self::reassemble(this, incoming);
+                }
+            }
+            _ if header.version != rmpp::VERSION => {
+                Self::abort(this, &incoming, rmpp::Status::UNSUPPORTED_VERSION);
+            }
+            Kind::ACK => {
+                if !advance(Transaction::acknowledge) {
+                    this.channel.discard("it acknowledges no transfer");
+                }
+            }
+            Kind::DATA if header.flags() & flags::LAST != 0 && header.segment == 1 => {
+                Self::receive_only_segment(this, incoming);
+            }
+            _ => Self::reassemble(this, incoming),
+        }
+    }
+
+    /// Most transfers are one segment long, and need neither state nor the thread.
+    fn receive_only_segment(this: &Arc<Self>, mut incoming: Incoming) {
+        match check_segment(incoming.rmpp())
+            .and(incoming.used_size().ok_or(rmpp::Status::BAD_LENGTH))
+        {
+            Ok(size) => {
+                Self::signal(this, incoming.signal(Kind::ACK, rmpp::Status::NORMAL, 1, 1));
+                incoming.message.truncate(size);
+                Self::accept(this, incoming);
+            }
+            Err(reason) => Self::abort(this, &incoming, reason),
+        }
+    }
+
+    pub(super) fn signal(this: &Arc<Self>, signal: Signal) {
+        this.state.with(|state| state.signal(this, signal));
+    }
+
+    pub(super) fn abort(this: &Arc<Self>, offender: &Incoming, reason: rmpp::Status) {
+        this.channel.discard("it breaks the rules of RMPP");
+        Self::signal(this, offender.signal(Kind::ABORT, reason, 0, 0));
+    }
+
+    /// Gives an event to the send that `incoming` concerns, and says whether there is one.
+    pub(super) fn advance_send(
+        &self,
+        incoming: &Incoming,
+        wanted: fn(&Transaction) -> bool,
+        event: impl FnOnce(&mut Transaction) -> Next + Send,
+    ) -> bool {
+        self.state.with(|state| {
+            Self::find(state, incoming, wanted)
+                .map(|it| Request::advance(&it, state, event))
+                .is_some()
+        })
+    }
+
+    /// Takes a whole message.
+    pub(super) fn accept(this: &Arc<Self>, incoming: Incoming) {
+        let header = incoming.mad().header;
+        if this.mode == Mode::Raw || !is_routed_back(&header) {
+            if let Some(receive) = this.receiver.acquire() {
+                receive(this, incoming.unmarked());
+            }
+            return;
+        }
+        if header.status_code() & status::BUSY != 0 {
+            return this.channel.discard("the responder is busy");
+        }
+        let matched = this.state.with(|state| {
+            let request = Self::find(state, &incoming, Transaction::awaits_response)?;
+            Request::advance(&request, state, |_| Next::Answered(incoming.unmarked()));
+            Some(())
+        });
+        if matched.is_none() {
+            this.channel.discard("it answers no request to its sender");
+        }
+    }
+}
+
+/// Checks what can be said of a segment by itself.
+pub(super) fn check_segment(header: &RmppHeader) -> Result<(), rmpp::Status> {
+    let first = header.flags() & flags::FIRST != 0;
+    match header.segment.get() {
+        _ if header.kind != Kind::DATA => Err(rmpp::Status::BAD_KIND),
+        _ if header.status != rmpp::Status::NORMAL => Err(rmpp::Status::BAD_STATUS),
+        number if number == 0 || first != (number == 1) => Err(rmpp::Status::BAD_SEGMENT),
+        _ => Ok(()),
+    }
+}

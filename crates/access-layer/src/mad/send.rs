@@ -1,0 +1,368 @@
+//! An agent's sends. Each ends by leaving the agent's map, which happens once.
+
+use core::time::Duration;
+
+use complib_kmode::list::{ListArc, ListItem};
+use complib_kmode::map::MapItem;
+use complib_kmode::mem::{Arc, Box};
+use complib_kmode::sync::SpinLock;
+use complib_kmode::time::Instant;
+use complib_kmode::{Dpc, Progress, Timeout, Timer, list_adapter, map_adapter, unsize};
+use iba::mad::rmpp::{self, Kind, RmppHeader};
+use iba::mad::{Class, Header, Mad};
+use verbs::{CompletionStatus, OrNoMemory, Result, Status};
+
+use super::agent::{Signal, State};
+use super::channel::Channel;
+use super::transaction::{Next, Transaction};
+use super::{Address, Agent, Destination, Finished, Incoming, Interface, Outgoing, SendId, TAG};
+
+/// How many sends one agent may have that have not been reported.
+const MAX_SENDS: usize = 1 << 20;
+/// How many sends under one hash are tried for a match, oldest first.
+const MAX_CANDIDATES: usize = 32;
+
+pub(super) struct Request {
+    by_key: MapItem,
+    link: ListItem,
+    timer: Timer,
+    agent: Arc<Agent>,
+    inner: SpinLock<Inner>,
+}
+
+map_adapter!(pub(super) ByKey = Request { by_key });
+list_adapter!(pub(super) Queued = Request { link });
+
+struct Inner {
+    transaction: Transaction,
+    outcome: Option<Finished>,
+    done: Option<Box<dyn Report>>,
+}
+
+/// An `FnOnce` that can be called through a box.
+trait Report: Send {
+    fn report(&mut self, finished: Finished);
+}
+
+impl<F: FnOnce(Finished) + Send> Report for Option<F> {
+    fn report(&mut self, finished: Finished) {
+        if let Some(done) = self.take() {
+            done(finished);
+        }
+    }
+}
+
+/// The high half of the keys of the sends that such a datagram from `lid` could answer. LID 0 stands for any.
+///
+/// Consecutive transaction IDs stay neighbours, so that a stream of sends touches little of the map.
+fn hash(header: &Header, lid: u16) -> u64 {
+    let peer = u32::from(header.class.0) << 16 | u32::from(lid);
+    u64::from((header.transaction_id.get() as u32).wrapping_add(peer.wrapping_mul(0x9E37_79B1)))
+        << 32
+}
+
+/// A send that has its memory and has not begun. Dropping it reports nothing.
+pub struct Prepared(Arc<Request>);
+
+impl Prepared {
+    /// Changes the first datagram, but not its class.
+    pub fn edit(&self, edit: impl FnOnce(&mut Mad) + Send) {
+        self.0.inner.with(|inner| inner.transaction.message.edit(edit));
+    }
+
+    /// Changes whom the message is for.
+    pub fn redirect(&self, destination: Destination) {
+        self.0.inner.with(|inner| inner.transaction.destination = destination);
+    }
+
+    /// Begins the send, without allocating. After `Ok`, it is reported exactly once.
+    ///
+    /// A closed agent gives `InvalidHandle`, and an address that the port cannot use `InvalidLid`,
+    /// `InvalidPkey` or `InvalidSetting`.
+    pub fn start(self) -> Result<SendId> {
+        self.start_with(|_| {})
+    }
+
+    /// As [`start`](Self::start), and shows `note` the ID, under a spin lock, before the send can end.
+    pub fn start_with(self, note: impl FnOnce(SendId) + Send) -> Result<SendId> {
+        let (request, agent) = (&self.0, &self.0.agent);
+        let hash = request.inner.with(|inner| agent.address(&mut inner.transaction))?;
+        agent.state.with(|state| {
+            if state.closed {
+                return Err(Status::InvalidHandle);
+            }
+            if state.sends.count() + state.finished.count() >= MAX_SENDS {
+                return Err(Status::InsufficientResources);
+            }
+            let mut entry = ListArc::claim(request.clone()).map_err(|_| Status::InvalidState)?;
+            // Only a send that has outlived four billion others can be in the way.
+            let key = loop {
+                state.serial = state.serial.checked_add(1).unwrap_or(1);
+                let key = hash | u64::from(state.serial);
+                match state.sends.insert(key, entry) {
+                    Ok(()) => break key,
+                    Err(refused) => entry = refused,
+                }
+            };
+            note(SendId(key));
+            state.ready.claim_tail(request);
+            Channel::ask_turn(agent);
+            Ok(SendId(key))
+        })
+    }
+}
+
+impl Agent {
+    /// Sends a message. After `Ok`, `done` is called exactly once, at up to dispatch level.
+    ///
+    /// The high half of a request's transaction ID is the agent's, except in the connection management class.
+    pub fn send(
+        this: &Arc<Self>,
+        outgoing: Outgoing,
+        done: impl FnOnce(Finished) + Send + 'static,
+    ) -> Result<SendId> {
+        Self::prepare(this, outgoing, done)?.start()
+    }
+
+    /// Allocates all that a send needs, for one that has to begin where nothing may fail.
+    ///
+    /// `InvalidSetting` means a response awaited with timeout 0, a long message without RMPP, or a class of
+    /// the other QP.
+    pub fn prepare(
+        this: &Arc<Self>,
+        outgoing: Outgoing,
+        done: impl FnOnce(Finished) + Send + 'static,
+    ) -> Result<Prepared> {
+        let done = Box::try_new(TAG, Some(done)).or_no_memory()?;
+        Self::prepare_boxed(this, outgoing, unsize!(done => dyn Report))
+    }
+
+    fn prepare_boxed(
+        this: &Arc<Self>,
+        outgoing: Outgoing,
+        done: Box<dyn Report>,
+    ) -> Result<Prepared> {
+        if Interface::of(outgoing.message.mad().header.class) != this.channel.interface {
+            return Err(Status::InvalidSetting);
+        }
+        let transaction = Transaction::new(outgoing, this.mode)?;
+        let request = Request {
+            by_key: MapItem::new(),
+            link: ListItem::new(),
+            timer: Timer::new(),
+            agent: this.clone(),
+            inner: SpinLock::new(Inner { transaction, outcome: None, done: Some(done) }),
+        };
+        Arc::try_new(TAG, request).map(Prepared).or_no_memory()
+    }
+
+    /// Checks the destination, marks a request as this agent's, and gives the hash of the send.
+    fn address(&self, transaction: &mut Transaction) -> Result<u64> {
+        let mut header = transaction.message.mad().header;
+        let mut lid = None;
+        if let Destination::Port(to) = &mut transaction.destination {
+            if header.class != Class::SUBNET_DIRECTED {
+                lid = to.unicast_lid();
+            } else if to.lid == 0 {
+                to.lid = Address::DIRECTED.lid;
+            }
+            self.check(to)?;
+        }
+        if !header.method.is_response() && header.class != Class::CONNECTION {
+            let own = header.transaction_id.get() as u32;
+            header.transaction_id.set(u64::from(self.id) << 32 | u64::from(own));
+            transaction.message.edit(|mad| mad.header = header);
+        }
+        // Sends that nothing answers stay out of the way of those that wait.
+        let apart = if transaction.awaits_anything() { 0 } else { 1 << 63 };
+        Ok(hash(&header, lid.unwrap_or(0)) ^ apart)
+    }
+
+    fn check(&self, to: &Address) -> Result<()> {
+        let partitions = self.channel.with_port(|port| Some(port.pkeys.len())).unwrap_or(0);
+        if to.is_blank() {
+            return Err(Status::InvalidLid);
+        }
+        if self.channel.interface == Interface::General && usize::from(to.pkey_index) >= partitions
+        {
+            return Err(Status::InvalidPkey);
+        }
+        (to.sl <= 15 && to.qp <= iba::packet::MULTICAST_QP)
+            .then_some(())
+            .ok_or(Status::InvalidSetting)
+    }
+
+    /// Ends a send, which is then reported as `Canceled`. One that has ended already gives `NotFound`.
+    pub fn cancel(&self, id: SendId) -> Result<()> {
+        self.update(id, |send| send.end(rmpp::Status::UNSPECIFIED, CompletionStatus::Canceled))
+    }
+
+    /// Lengthens a send's present wait, or its next if it is not waiting.
+    pub fn delay(&self, id: SendId, by: Duration) -> Result<()> {
+        self.update(id, |send| {
+            match &mut send.deadline {
+                Some(deadline) => *deadline = *deadline + by,
+                None => send.grace = send.grace.saturating_add(by),
+            }
+            Next::Stay
+        })
+    }
+
+    fn update(
+        &self,
+        id: SendId,
+        event: impl FnOnce(&mut Transaction) -> Next + Send,
+    ) -> Result<()> {
+        self.state.with(|state| {
+            let request = state.sends.get(id.0).ok_or(Status::NotFound)?.to_arc();
+            Request::advance(&request, state, event);
+            Ok(())
+        })
+    }
+
+    /// The oldest send that `incoming` concerns and `wanted` accepts.
+    pub(super) fn find(
+        state: &State,
+        incoming: &Incoming,
+        wanted: fn(&Transaction) -> bool,
+    ) -> Option<Arc<Request>> {
+        let fits =
+            |inner: &mut Inner| wanted(&inner.transaction) && inner.transaction.concerns(incoming);
+        [incoming.source.remote_lid, 0].into_iter().find_map(|lid| {
+            let hash = hash(&incoming.mad().header, lid);
+            let alike = |key: u64| key >> 32 == hash >> 32;
+            (state.sends.iter_from(hash).take(MAX_CANDIDATES))
+                .take_while(|request| state.sends.key(request).is_some_and(alike))
+                .find(|request| request.inner.with(fits))
+                .map(|request| request.to_arc())
+        })
+    }
+}
+
+impl Request {
+    /// Tells a send that one of its packets has left, or never will.
+    pub(super) fn left(this: &Arc<Self>, status: CompletionStatus) {
+        this.agent.state.with(|state| Self::advance(this, state, |send| send.left(status)));
+    }
+
+    /// Writes the next packet over zeros, and gives its address if it has one just now.
+    pub(super) fn write_packet(
+        this: &Arc<Self>,
+        state: &mut State,
+        mad: &mut Mad,
+    ) -> Option<Address> {
+        let mut to = None;
+        Self::advance(this, state, |send| {
+            to = match send.destination {
+                Destination::Port(address) => Some(address),
+                Destination::Manager => this.agent.channel.manager(),
+                Destination::Local => Some(super::route::OWN_PORT),
+            };
+            send.asked = to;
+            send.write_packet(mad)
+        });
+        to
+    }
+
+    /// Gives an event to a send that has not ended, and does what that asks for.
+    pub(super) fn advance(
+        this: &Arc<Self>,
+        state: &mut State,
+        event: impl FnOnce(&mut Transaction) -> Next + Send,
+    ) {
+        if state.sends.key(this).is_some() {
+            let next = this.inner.with(|inner| event(&mut inner.transaction));
+            Self::act(this, state, next);
+        }
+    }
+
+    fn act(this: &Arc<Self>, state: &mut State, next: Next) {
+        match next {
+            Next::Stay => {}
+            Next::Transmit => {
+                this.inner.with(|inner| inner.transaction.deadline = None);
+                state.ready.claim_tail(this);
+                Channel::ask_turn(&this.agent);
+            }
+            Next::Wait(timeout) => {
+                state.ready.remove_item(this);
+                // Agents that have lost their packets together do not all ask again together.
+                let timeout = timeout.saturating_add(timeout / 64 * (this.agent.id % 8));
+                this.inner.with(|Inner { transaction, .. }| {
+                    let wait = timeout.saturating_add(core::mem::take(&mut transaction.grace));
+                    transaction.deadline = Some(Instant::now() + wait);
+                    Timer::start(this, wait);
+                });
+            }
+            Next::Abort(reason, status) => {
+                let signal = this.inner.with(|Inner { transaction, .. }| {
+                    let mut rmpp = RmppHeader::new(Kind::ABORT, 0, 0, 0);
+                    rmpp.status = reason;
+                    Some(Signal {
+                        header: transaction.message.mad().header,
+                        rmpp,
+                        to: transaction.asked?,
+                    })
+                });
+                signal.into_iter().for_each(|signal| state.signal(&this.agent, signal));
+                Self::act(this, state, Next::Finish(status));
+            }
+            Next::Finish(status) => {
+                Self::retire(this, state, status, None);
+                Dpc::schedule(&this.agent);
+            }
+            Next::Answered(response) => {
+                Self::retire(this, state, CompletionStatus::Success, Some(response));
+                Dpc::schedule(&this.agent);
+            }
+        }
+    }
+
+    /// Moves a send from the map to the list of those to report.
+    pub(super) fn retire(
+        this: &Arc<Self>,
+        state: &mut State,
+        status: CompletionStatus,
+        response: Option<Incoming>,
+    ) {
+        let Some(key) = state.sends.key(this) else { return };
+        state.sends.remove_item(this);
+        state.ready.remove_item(this);
+        this.timer.stop();
+        this.inner
+            .with(|inner| inner.outcome = Some(Finished { id: SendId(key), status, response }));
+        state.finished.claim_tail(this);
+    }
+
+    pub(super) fn report(&self) {
+        if let Some((mut done, finished)) =
+            self.inner.with(|inner| inner.done.take().zip(inner.outcome.take()))
+        {
+            done.report(finished);
+        }
+    }
+}
+
+impl Timeout for Request {
+    const NAME: &'static str = "MAD timeout";
+
+    fn timer(&self) -> &Timer {
+        &self.timer
+    }
+
+    fn step(this: &Arc<Self>) -> Progress {
+        this.agent.state.with(|state| {
+            Self::advance(this, state, |send| {
+                match send.deadline.map(|end| end - Instant::now()) {
+                    None => Next::Stay,
+                    Some(Duration::ZERO) => send.time_out(),
+                    Some(left) => {
+                        Timer::start(this, left);
+                        Next::Stay
+                    }
+                }
+            });
+        });
+        Progress::Done
+    }
+}

@@ -1,0 +1,171 @@
+//! The life of one send, as a state machine that touches nothing else.
+
+use core::time::Duration;
+
+use complib_kmode::time::Instant;
+use iba::mad::rmpp::{self, RmppHeader, RmppMad};
+use iba::mad::{Class, MAD_SIZE, Mad, Method};
+use verbs::{CompletionStatus, Result, Status};
+
+use super::message::Message;
+use super::window::{Advance, Window};
+use super::{Address, Destination, Incoming, Mode, Outgoing, Retry};
+
+const RMPP_TIMEOUT: Duration = Duration::from_secs(5);
+const RMPP_RETRIES: u32 = 5;
+
+pub(super) struct Transaction {
+    pub(super) message: Message,
+    pub(super) destination: Destination,
+    /// Where the last packet went.
+    pub(super) asked: Option<Address>,
+    /// When the present wait ends.
+    pub(super) deadline: Option<Instant>,
+    /// What [`Agent::delay`](super::Agent::delay) has added to the next wait.
+    pub(super) grace: Duration,
+    expects_response: bool,
+    retry: Retry,
+    full_retries: u32,
+    window: Option<Window>,
+}
+
+/// What is to happen to a send.
+pub(super) enum Next {
+    Stay,
+    Transmit,
+    Wait(Duration),
+    /// Tells the receiver that the transfer is over, and finishes.
+    Abort(rmpp::Status, CompletionStatus),
+    Finish(CompletionStatus),
+    Answered(Incoming),
+}
+
+/// Whether the class and method call for RMPP, as the original has it.
+fn needs_rmpp(mad: &Mad) -> bool {
+    use Method as M;
+    match mad.header.class {
+        Class::SUBNET_ADMINISTRATION => {
+            matches!(
+                mad.header.method,
+                M::GET_TABLE_RESPONSE | M::GET_MULTI | M::GET_MULTI_RESPONSE
+            )
+        }
+        class => class.is_high_vendor() && mad.view::<RmppMad>().rmpp.is_active(),
+    }
+}
+
+impl Transaction {
+    pub(super) fn new(outgoing: Outgoing, mode: Mode) -> Result<Self> {
+        let Outgoing { message, destination, expects_response, mut retry, rmpp } = outgoing;
+        let rmpp = mode != Mode::Raw && (rmpp || needs_rmpp(message.mad()));
+        if rmpp && message.mad().header.class.is_subnet() {
+            return Err(Status::InvalidSetting);
+        }
+        if rmpp && retry.timeout.is_zero() {
+            retry = Retry::new(RMPP_TIMEOUT, retry.retries);
+        }
+        if rmpp && retry.retries == 0 {
+            retry.retries = RMPP_RETRIES;
+        }
+        if (expects_response && retry.timeout.is_zero())
+            || (!rmpp && message.bytes().len() > MAD_SIZE)
+        {
+            return Err(Status::InvalidSetting);
+        }
+        Ok(Self {
+            window: rmpp.then(|| Window::new(&message)),
+            message,
+            destination,
+            asked: None,
+            deadline: None,
+            grace: Duration::ZERO,
+            expects_response,
+            retry,
+            full_retries: retry.retries,
+        })
+    }
+
+    /// Whether something must come back before the send is over.
+    pub(super) fn awaits_anything(&self) -> bool {
+        self.expects_response || self.window.is_some()
+    }
+
+    pub(super) fn awaits_response(&self) -> bool {
+        self.expects_response
+    }
+
+    pub(super) fn is_transferring(&self) -> bool {
+        self.asked.is_some() && self.window.as_ref().is_some_and(|window| !window.is_complete())
+    }
+
+    /// Whether `incoming` belongs to this transaction, runs the other way, and comes from the port that was asked.
+    pub(super) fn concerns(&self, incoming: &Incoming) -> bool {
+        let request = self.message.mad();
+        let (ours, theirs) = (&request.header, &incoming.mad().header);
+        (ours.transaction_id, ours.class) == (theirs.transaction_id, theirs.class)
+            && ours.method.is_response() != theirs.method.is_response()
+            && self.asked.is_some_and(|asked| incoming.is_from(&asked, request))
+    }
+
+    /// Writes the next packet over zeros.
+    pub(super) fn write_packet(&mut self, mad: &mut Mad) -> Next {
+        match &mut self.window {
+            Some(window) => window.write_next(&self.message, mad),
+            None => *mad = *self.message.mad(),
+        }
+        self.proceed()
+    }
+
+    fn proceed(&self) -> Next {
+        match &self.window {
+            Some(window) if window.can_send() => Next::Transmit,
+            Some(window) if window.is_complete() && !self.expects_response => {
+                Next::Finish(CompletionStatus::Success)
+            }
+            _ => self.wait(),
+        }
+    }
+
+    /// Begins the wait, or begins it anew.
+    pub(super) fn wait(&self) -> Next {
+        if self.awaits_anything() { Next::Wait(self.retry.timeout) } else { Next::Stay }
+    }
+
+    /// A packet has left, or failed to. A flushed one is as good as lost on the way.
+    pub(super) fn left(&self, status: CompletionStatus) -> Next {
+        match status {
+            CompletionStatus::Success | CompletionStatus::WrFlushedErr
+                if self.awaits_anything() =>
+            {
+                Next::Stay
+            }
+            _ => self.end(rmpp::Status::UNSPECIFIED, status),
+        }
+    }
+
+    pub(super) fn time_out(&mut self) -> Next {
+        if self.retry.again().is_none() {
+            return self.end(rmpp::Status::TOO_MANY_RETRIES, CompletionStatus::TimeoutRetryErr);
+        }
+        self.window.iter_mut().for_each(Window::rewind);
+        Next::Transmit
+    }
+
+    pub(super) fn acknowledge(&mut self, ack: &RmppHeader) -> Next {
+        match self.window.as_mut().map(|window| window.acknowledge(ack)) {
+            None | Some(Ok(Advance::None)) => Next::Stay,
+            Some(Ok(advance)) => {
+                if advance == Advance::Record {
+                    self.retry.retries = self.full_retries;
+                }
+                self.proceed()
+            }
+            Some(Err(reason)) => Next::Abort(reason, CompletionStatus::BadRespErr),
+        }
+    }
+
+    /// Ends the send early. The receiver of an unfinished transfer is given `reason`.
+    pub(super) fn end(&self, reason: rmpp::Status, status: CompletionStatus) -> Next {
+        if self.is_transferring() { Next::Abort(reason, status) } else { Next::Finish(status) }
+    }
+}

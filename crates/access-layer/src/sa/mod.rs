@@ -1,0 +1,99 @@
+//! The client of the subnet administrator: queries, service records and multicast memberships.
+//!
+//! [`ibal_abi::sa`] builds the requests. Each attempt goes to where the port's subnet manager is at that time,
+//! and nothing is cached.
+
+mod enrolment;
+mod exchange;
+mod lease;
+
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use complib_kmode::mem::{Arc, Tag};
+use iba::mad::Attribute;
+use iba::mad::sa::SaMad;
+use verbs::{CompletionStatus, Guid, OrNoMemory, Result, Status};
+use zerocopy::transmute_ref;
+
+pub use self::enrolment::{Enrolled, Enrolment};
+pub use self::exchange::{SaRequest, Unsent};
+use self::lease::Members;
+pub(crate) use self::lease::{Lease, Member};
+use crate::AccessLayer;
+use crate::mad::{
+    Agent, Destination, Finished, Incoming, Interface, Mode, Outgoing, Port, Prepared, Retry,
+};
+
+const TAG: Tag = Tag::new(b"IbSa");
+
+/// How a request has ended.
+pub struct Answer {
+    /// `RemoteError` if the response has a status of its own; otherwise `Timeout`, `Canceled`, `Overflow` for a
+    /// response beyond the limit, or `Error`.
+    pub result: Result<()>,
+    /// The response, after success and after `RemoteError`.
+    pub response: Option<Incoming>,
+}
+
+impl Answer {
+    /// The records of a successful response.
+    pub fn records<R: Attribute>(&self) -> impl Iterator<Item = R> {
+        ibal_abi::sa::records(self.response.as_ref().map_or(&[], Incoming::bytes))
+    }
+}
+
+impl From<Finished> for Answer {
+    fn from(Finished { status, response, .. }: Finished) -> Self {
+        let result = match (&response, status) {
+            (Some(response), _) if response.mad().header.status == 0 => Ok(()),
+            (Some(_), _) => Err(Status::RemoteError),
+            (None, CompletionStatus::TimeoutRetryErr) => Err(Status::Timeout),
+            (None, CompletionStatus::Canceled) => Err(Status::Canceled),
+            (None, CompletionStatus::LocalLenErr) => Err(Status::Overflow),
+            (None, _) => Err(Status::Error),
+        };
+        Self { result, response }
+    }
+}
+
+/// One port's client, which all instances share. It closes with the port.
+pub(crate) struct Client {
+    port: Guid,
+    agent: Arc<Agent>,
+    next_transaction: AtomicU32,
+    members: Members,
+}
+
+impl Client {
+    pub(crate) fn open(port: &Port) -> Result<Arc<Self>> {
+        let client = Self {
+            port: port.guid,
+            members: Members::try_new()?,
+            agent: port.open(Interface::General, Mode::Default, None, |_, _| {})?,
+            next_transaction: AtomicU32::new(1),
+        };
+        Arc::try_new(TAG, client).or_no_memory()
+    }
+
+    /// The client of the port with this GUID. A port that carries Ethernet has none.
+    pub(crate) fn of(layer: &AccessLayer, port: Guid) -> Result<Arc<Self>> {
+        layer.mad_port(port).and_then(|port| port.sa.get().cloned()).ok_or(Status::InvalidGuid)
+    }
+
+    fn prepare(
+        &self,
+        request: &SaMad,
+        retry: Retry,
+        done: impl FnOnce(Answer) + Send + 'static,
+    ) -> Result<Prepared> {
+        if retry.timeout.is_zero() {
+            return Err(Status::InvalidSetting);
+        }
+        let outgoing =
+            Outgoing::new(transmute_ref!(request), Destination::Manager)?.awaiting(retry);
+        let prepared = Agent::prepare(&self.agent, outgoing, |finished| done(finished.into()))?;
+        let id = self.next_transaction.fetch_add(1, Relaxed);
+        prepared.edit(|mad| mad.header.transaction_id.set(id.into()));
+        Ok(prepared)
+    }
+}

@@ -1,0 +1,9 @@
+//! MAD services, RMPP and the SA client, over the software adapter.
+
+mod administrator;
+mod lifetimes;
+mod rmpp;
+mod services;
+mod subnet;
+mod subnet_management;
+mod tap;
