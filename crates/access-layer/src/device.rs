@@ -6,6 +6,7 @@ use complib_kmode::trace::{AL_DBG_ERROR, AL_DBG_MGR};
 use complib_kmode::{Passive, trace_error, trace_info, unsize};
 use verbs::{Adapter, Attributes, CaAttr, EventSink, Guid, OrNoMemory, PortNumber, Result, Status};
 
+use crate::AccessLayer;
 use crate::object::Ref;
 use crate::pnp::{Pnp, Presence, Signals};
 use crate::resource::Ca;
@@ -106,6 +107,17 @@ impl Device {
         }
         self.snapshot.with(|snapshot| *snapshot = new.clone());
         Ok((old, new))
+    }
+}
+
+impl AccessLayer {
+    /// The first answer that `test` gives, trying the adapters in the order that they were added.
+    pub fn find_device<R>(
+        &self,
+        passive: Passive,
+        test: impl FnMut(&Arc<Device>) -> Option<R>,
+    ) -> Option<R> {
+        self.pnp.devices.find(passive, test)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use core::any::Any;
 
-use complib_kmode::mem::{Arc, SharedBytes};
+use complib_kmode::mem::{Arc, SharedBytes, Vec};
 
 use crate::Access;
 
@@ -10,6 +10,35 @@ use crate::Access;
 pub trait Memory: Any + Send + Sync {
     /// The bytes. Their owner may change them at any time.
     fn bytes(&self) -> SharedBytes<'_>;
+
+    /// Where the memory lies, if its owner has named it by physical address.
+    ///
+    /// Such memory may have no mapping, and then no bytes. An adapter that needs them gives `Unsupported`.
+    fn physical(&self) -> Option<&PhysicalLayout> {
+        None
+    }
+}
+
+/// Whole pages that lie in a row: `ib_phys_range_t`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct PhysicalRange {
+    /// The first physical address.
+    pub base: u64,
+    /// The size in bytes.
+    pub size: u64,
+}
+
+/// `length` bytes of `ranges`, from `offset` in the first.
+pub struct PhysicalLayout {
+    /// The pages, in order.
+    pub ranges: Vec<PhysicalRange>,
+    /// The size of a page, as the adapter is to see it.
+    pub page_size: u32,
+    /// Less than a page.
+    pub offset: u32,
+    /// The size in bytes.
+    pub length: u64,
 }
 
 /// Memory to register.
@@ -21,4 +50,11 @@ pub struct Region {
     pub address: u64,
     /// The rights.
     pub access: Access,
+}
+
+impl Region {
+    /// The size in bytes.
+    pub fn length(&self) -> u64 {
+        self.memory.physical().map_or(self.memory.bytes().len() as u64, |layout| layout.length)
+    }
 }

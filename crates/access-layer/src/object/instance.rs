@@ -14,7 +14,7 @@ use crate::AccessLayer;
 pub struct Instance {
     pub(crate) layer: Arc<AccessLayer>,
     /// Lets `!ibobjects` find the tree.
-    _root: Root,
+    _root: Option<Root>,
 }
 
 impl Body for Instance {
@@ -36,13 +36,19 @@ impl Instance {
         Object::create(&owner, None, |this| {
             Ok(Self {
                 layer: layer.clone(),
-                _root: Root::try_new::<Object>(TAG, this).or_no_memory()?,
+                _root: Some(Root::try_new::<Object>(TAG, this).or_no_memory()?),
             })
         })
     }
 }
 
 impl Ref<Instance> {
+    /// Opens an instance that shares this one's handles and quotas, so that either can look up the objects of both.
+    pub fn open_within(&self) -> Result<Self> {
+        let outer = self.hold()?;
+        outer.create(|_| Ok(Instance { layer: outer.layer.clone(), _root: None }))
+    }
+
     /// The object behind a handle. A stale, foreign or wrong-type one gives the kind's invalid-handle status.
     pub fn lookup<K: Kind>(&self, raw: u64) -> Result<Ref<K>> {
         let handle = Handle::from_raw(raw);

@@ -22,7 +22,7 @@ use core::ops::Deref;
 
 use complib_kmode::list::{ListItem, QList};
 use complib_kmode::mem::{Arc, Box, Tag};
-use complib_kmode::sync::{Mutex, Rundown, RundownGuard, SpinLock};
+use complib_kmode::sync::{Mutex, Once, Rundown, RundownGuard, SpinLock};
 use complib_kmode::trace::AL_DBG_AL_OBJ;
 use complib_kmode::{Passive, list_adapter, trace_info, trace_verbose, unsize};
 pub use ibal_abi::diagnostics::ObjectType;
@@ -33,6 +33,7 @@ pub use self::instance::Instance;
 use self::instance::Owner;
 pub use self::late_destroy::{Destroyed, LateDestroy};
 pub use self::quota::{Charge, Quotas, Resource};
+pub use self::teardown::Doomed;
 pub use self::users::{Usage, Users};
 
 const TAG: Tag = Tag::new(b"IbOb");
@@ -69,6 +70,7 @@ pub struct Object {
     /// Makes a second ender wait until the first has finished. Taken from parent to child, and from used to user.
     ending: Mutex<()>,
     body: Rundown<Box<dyn Body>>,
+    annex: Once<Arc<dyn Any + Send + Sync>>,
 }
 
 struct Links {
@@ -95,6 +97,7 @@ impl Object {
             links: SpinLock::new(Links { parent: None, children }),
             ending: Mutex::new(()),
             body: Rundown::empty(),
+            annex: Once::new(),
         };
         let new = Ref::new(Arc::try_new(TAG, object).or_no_memory()?);
         // The room comes first: once `make` has the adapter's object, nothing may fail.
@@ -142,6 +145,16 @@ impl Object {
     /// Whether the body can be held: neither a destroy nor the adapter's removal has begun.
     pub fn is_usable(&self) -> bool {
         self.body.is_open()
+    }
+
+    /// Gives the object its owner's own record, which lasts as long as its memory and so must not refer to it.
+    pub fn set_annex<T: Any + Send + Sync>(&self, annex: Arc<T>) {
+        drop(self.annex.set(unsize!(annex => dyn Any + Send + Sync)));
+    }
+
+    /// The first record that was given to [`set_annex`](Self::set_annex), if it is a `T`.
+    pub fn annex<T: Any>(&self) -> Option<Arc<T>> {
+        self.annex.get()?.clone().downcast().ok()
     }
 
     /// What the object's owner has used.

@@ -16,7 +16,23 @@ enum Reason {
     Revoke,
 }
 
+/// An object that has become unreachable, and has yet to end.
+#[must_use = "the object stays until `finish` is called or its parent is destroyed"]
+pub struct Doomed(Arc<Object>);
+
+impl Doomed {
+    /// Does the rest of [`Ref::destroy`].
+    pub fn finish(&self, passive: Passive) {
+        self.0.finish_destroy(passive);
+    }
+}
+
 impl<K: Kind> Ref<K> {
+    /// Makes the object unreachable, at any IRQL, for a caller that has its own thread for the rest.
+    pub fn begin_destroy(&self) -> Result<Doomed> {
+        self.doom().then(|| Doomed(self.object.clone())).ok_or(K::INVALID)
+    }
+
     /// Destroys the object after all that depend on it, newest first, and returns when they have ended.
     ///
     /// Of several destroys, one succeeds. The others also wait, and then give the kind's invalid-handle status.

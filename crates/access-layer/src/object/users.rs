@@ -39,6 +39,11 @@ impl Users {
         Ok(Usage { list: self.0.clone(), entry })
     }
 
+    /// Whether there is a user whose destroy has not begun. Only a few are tried, since destroys end soon.
+    pub fn any_usable(&self) -> bool {
+        self.0.with(|list| list.iter().rev().take(256).any(|user| user.object.is_usable()))
+    }
+
     pub(super) fn newest(&self) -> Option<Arc<Object>> {
         self.0.with(|list| list.tail().map(|user| user.object.clone()))
     }

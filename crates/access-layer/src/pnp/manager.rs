@@ -13,6 +13,7 @@ use complib_kmode::{Passive, trace_error, trace_info, trace_scope};
 use complib_kmode::{Progress, Timeout, Timer, Work, WorkItem};
 use verbs::{Attributes, LinkState, OrNoMemory, PnpEvent, PortNumber, Result, Status};
 
+use super::reprieve::Reprieves;
 use super::signals::News;
 use super::{Notice, Registration, Subject, TAG, order};
 use crate::Device;
@@ -28,6 +29,7 @@ pub(crate) struct Pnp {
     worker: Thread,
     pub(crate) devices: Roster<Arc<Device>>,
     pub(super) registrations: Roster<Ref<Registration>>,
+    pub(super) reprieves: Reprieves,
     poll_timer: Timer,
     poll_interval: Duration,
     poll_due: AtomicBool,
@@ -53,6 +55,7 @@ impl Pnp {
             worker: Thread::new(),
             devices: Roster::new(),
             registrations: Roster::new(),
+            reprieves: Reprieves::new(),
             poll_timer: Timer::new(),
             poll_interval,
             poll_due: AtomicBool::new(false),
@@ -94,6 +97,7 @@ impl Pnp {
         device.presence.leaving.store(true, SeqCst);
         Self::wake(this);
         device.presence.withdrawn.wait(passive);
+        this.reprieves.wait(passive);
     }
 
     fn replay(&self, passive: Passive, registration: &Ref<Registration>) {

@@ -7,6 +7,7 @@ mod contexts;
 mod manager;
 mod order;
 mod registration;
+mod reprieve;
 mod signals;
 
 use complib_kmode::mem::{Arc, Tag};
@@ -15,6 +16,7 @@ use verbs::{Attributes, Guid, PnpEvent, PortInfo, PortNumber};
 pub use self::contexts::Contexts;
 pub(crate) use self::manager::{Pnp, Presence};
 pub use self::registration::{Interest, Listener, Registration};
+pub use self::reprieve::Reprieve;
 pub(crate) use self::signals::Signals;
 
 const TAG: Tag = Tag::new(b"IbPn");

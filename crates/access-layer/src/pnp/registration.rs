@@ -7,7 +7,7 @@ use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box};
 use verbs::{PnpClass, Result, Status};
 
-use super::{Notice, Pnp};
+use super::{Notice, Pnp, Reprieve};
 use crate::object::{Body, Held, Instance, Kind, ObjectType, Ref};
 
 /// Hears PnP events, on the PnP thread.
@@ -44,6 +44,11 @@ pub struct Registration {
 }
 
 impl Registration {
+    /// Asks for time to pass on the removal that the listener is being told of.
+    pub fn reprieve(&self) -> Reprieve {
+        Reprieve::new(&self.pnp)
+    }
+
     /// The listener, if it is an `L`.
     pub fn listener<L: Listener>(&self) -> Option<&L> {
         (&*self.listener as &dyn Any).downcast_ref()

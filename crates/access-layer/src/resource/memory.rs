@@ -149,6 +149,24 @@ impl Ref<Pd> {
         })
     }
 
+    /// Registers memory that its owner in the kernel keeps resident, so that no quota applies.
+    pub fn register_resident(&self, passive: Passive, region: Region) -> Result<Ref<Mr>> {
+        trace_scope!(AL_DBG_MR);
+        let pd = self.hold()?;
+        let pinned = Pinned {
+            range: Range { address: region.address, length: region.length() },
+            memory: region.memory,
+            writable: true,
+            _charge: Charge::new(self.quotas(), Resource::LockedBytes, 0)?,
+        };
+        let pinned = Arc::try_new(Tag::new(b"IbMr"), pinned).or_no_memory()?;
+        let mapping = Mapping { pinned, address: region.address, access: region.access };
+        pd.create(|_| {
+            let hardware = pd.hardware.register(passive, mapping.region())?;
+            Ok(Mr { hardware, device: pd.device.clone(), mapping: Mutex::new(mapping) })
+        })
+    }
+
     /// Registers the memory of `source` again. It appears in the page of `address`, at its own offset in a page.
     pub fn register_shared(
         &self,

@@ -74,6 +74,9 @@ impl RegionHandle {
         if region.access.writes() && !region.access.contains(Access::LOCAL_WRITE) {
             return Err(Status::InvalidPermission);
         }
+        if region.length() != region.memory.bytes().len() as u64 {
+            return Err(Status::Unsupported);
+        }
         let last_offset = (region.memory.bytes().len() as u64).saturating_sub(1);
         region.address.checked_add(last_offset).ok_or(Status::InvalidParameter)?;
         let table = &self.hca.subnet.keys.regions;
