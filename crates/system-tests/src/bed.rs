@@ -2,10 +2,12 @@
 
 use std::ops::Deref;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use ibal::diagnostics::ObjectType;
 use ibal::{Instance, LinkState};
-use testbed::{Account, Config, Machine, Process};
+use lower_hca::LowerHca;
+use testbed::{Account, Config, Machine, Pnp, Process};
 
 use crate::{Client, Node, eventually};
 
@@ -18,7 +20,8 @@ pub fn driver_path() -> PathBuf {
 
 /// Runs a test of the verbs once on each kind of adapter, which has two active ports.
 pub fn on_each_adapter(test: impl Fn(&Bed)) {
-    let kinds: &[(&str, Boot)] = &[("the software adapter", Bed::boot)];
+    let kinds: &[(&str, Boot)] =
+        &[("the software adapter", Bed::boot), ("a lower driver", Bed::filter)];
     for (name, boot) in kinds {
         println!("on {name}");
         test(&boot());
@@ -28,7 +31,7 @@ pub fn on_each_adapter(test: impl Fn(&Bed)) {
 type Boot = fn() -> Bed;
 
 /// A booted machine. Declare it first, so that it is dropped last.
-pub struct Bed(Machine);
+pub struct Bed(Machine, Option<Arc<LowerHca>>);
 
 impl Bed {
     /// Boots with the default settings: one software adapter with two ports.
@@ -41,7 +44,16 @@ impl Bed {
         Self(
             Machine::boot(&configure(Config::new(driver_path())))
                 .unwrap_or_else(|error| panic!("no boot: {error}")),
+            None,
         )
+    }
+
+    /// Boots as the upper filter of one adapter's driver, with no software adapter.
+    pub fn filter() -> Self {
+        let (mut bed, hca) = (Self::with(Config::without_device), LowerHca::new(0));
+        assert_eq!(bed.pnp_on(bed.device(hca.clone()), Pnp::Add), testbed::Status::SUCCESS);
+        bed.1 = Some(hca);
+        bed
     }
 
     /// A new process of an administrator.
@@ -72,7 +84,10 @@ impl Bed {
 
     /// Unplugs or plugs in a port, and waits until it is down or active.
     pub fn set_link(&self, node: &Node, up: bool) {
-        self.instance().set_link(node.port.attr.guid, up).unwrap();
+        match &self.1 {
+            Some(hca) => hca.set_link(node.port.attr.number, up).unwrap(),
+            None => self.instance().set_link(node.port.attr.guid, up).unwrap(),
+        }
         let state = if up { LinkState::Active } else { LinkState::Down };
         eventually("the port has changed", || {
             node.adapter.port(node.port.attr.number).unwrap().attr.link_state == state
