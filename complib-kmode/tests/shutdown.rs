@@ -35,7 +35,8 @@ impl Timeout for Periodic {
 
 /// Runs the library around `body`. Returns the number of leaks and what was printed.
 fn session(body: impl FnOnce()) -> (usize, String) {
-    start(passive(), Config { debug_level: 4, ..Config::default() }).unwrap();
+    start(passive(), Config { debug_level: 4, debug_flags: AL_DBG_QP, ..Config::default() })
+        .unwrap();
     body();
     (stop(passive()), std::mem::take(&mut OUTPUT.lock().unwrap()))
 }

@@ -112,15 +112,18 @@ pub(super) fn statistics(lane: usize, routine: usize) -> &'static Statistics {
 }
 
 impl Statistics {
-    pub(super) fn record(&self, nanos: u64, unfinished: bool) {
+    /// Returns whether the run was an overrun.
+    pub(super) fn record(&self, nanos: u64, unfinished: bool) -> bool {
+        let overran = nanos > budget_ns();
         let count = |counter: &AtomicU64, happened: bool| {
             counter.store(counter.load(Relaxed) + u64::from(happened), Relaxed);
         };
         let bucket = (u64::BITS - (nanos / 1000).leading_zeros()) as usize;
         count(&self.histogram[bucket.min(BUCKETS - 1)], true);
-        count(&self.overruns, nanos > budget_ns());
+        count(&self.overruns, overran);
         count(&self.deferrals, unfinished);
         self.max_ns.store(self.max_ns.load(Relaxed).max(nanos), Relaxed);
+        overran
     }
 }
 

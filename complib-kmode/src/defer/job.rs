@@ -109,15 +109,20 @@ impl Ticket {
         unsafe { self.0.as_ref() }
     }
 
+    pub(crate) fn name(&self) -> &'static str {
+        let task = self.job().task.take();
+        let name = task.as_ref().map_or("", |task| task.routine.name);
+        self.job().task.set(task);
+        name
+    }
+
     /// The place of the job's statistics, which `look_up` finds from its name the first time.
     pub(crate) fn statistics(&self, look_up: impl FnOnce(&'static str) -> u8) -> usize {
-        let job = self.job();
-        if job.statistics.get() == 0 {
-            let task = job.task.take();
-            job.statistics.set(look_up(task.as_ref().map_or("", |task| task.routine.name)) + 1);
-            job.task.set(task);
+        let statistics = &self.job().statistics;
+        if statistics.get() == 0 {
+            statistics.set(look_up(self.name()) + 1);
         }
-        usize::from(job.statistics.get() - 1)
+        usize::from(statistics.get() - 1)
     }
 
     /// Runs one step. Returns the ticket if there is more to do, or a new request has come.

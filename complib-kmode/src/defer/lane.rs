@@ -13,6 +13,7 @@ use crate::mem::AllocError;
 use crate::os::{self, PROCESSOR_SLOTS};
 use crate::sync::{Event, Mutex, SpinLock};
 use crate::thread::{self, Thread};
+use crate::trace::{AL_DBG_MGR, trace_verbose, trace_warn};
 
 /// Who serves the queue.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -138,8 +139,13 @@ fn serve_in_dpc(index: usize) {
     let deadline = began + budget::window();
     while let Some(ticket) = lane.next(None) {
         let statistics = budget::statistics(index, ticket.statistics(budget::register));
+        let name = ticket.name();
+        trace_verbose!(AL_DBG_MGR, "running {}", name);
         let (unfinished, ended) = run_turn(ticket, deadline);
-        statistics.record(ended.saturating_sub(began), unfinished.is_some());
+        let nanos = ended.saturating_sub(began);
+        if statistics.record(nanos, unfinished.is_some()) {
+            trace_warn!(AL_DBG_MGR, "{} overran the budget: {} us", name, nanos / 1000);
+        }
         began = ended;
         if ended >= deadline {
             return lane.state.with(|state| {
