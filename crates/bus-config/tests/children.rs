@@ -106,7 +106,7 @@ fn a_partition_may_be_typed_in_many_ways() {
         " 0x0002C903002E8681 : 0x80AB - iBlue , ; \r\n",
         "0002:c903:002e:8681:80ab-iBlue",
         "0x81862E0003C90200:0x80AB-iBlue;",
-        "0x1:0x8001-iOther\00x0002C903002E8681:0x80AB-iBlue\0",
+        "0x1:0x8001-iOther\0 0x0002C903002E8681:0x80AB-iBlue\0",
     ] {
         text("PartitionKey", typed).gives(&[IPOIB, BLUE], &[]);
     }
