@@ -94,6 +94,21 @@ fn vstat_says_the_same_in_json() {
 }
 
 #[test]
+fn vstat_shows_link_choices_and_counts_real_traffic() {
+    assert!(output("vstat -M").contains("\t\tsupported_link_width=1x (1), 4x (2)"));
+    let lines = json_lines("ibctl vstat -c --json then bw -s 4K -n 100 then vstat -c --json");
+    let growth = |port: usize, key: &str| {
+        let [before, after] =
+            [0, 1].map(|listing| lines[listing][0]["ports"][port][key].as_u64().unwrap());
+        after - before
+    };
+    // Data is counted in words of four bytes, with the headers.
+    assert!((100 * 1024..200 * 1024).contains(&growth(0, "port_xmit_data")));
+    assert_eq!(growth(0, "port_xmit_data"), growth(1, "port_rcv_data"));
+    assert!(growth(1, "port_rcv_pkts") >= 100);
+}
+
+#[test]
 fn vstat_repeats_until_its_reader_leaves() {
     use std::io::{BufRead, BufReader};
     let mut vstat = command("vstat -p 0.01 --json").stdout(Stdio::piped()).spawn().unwrap();
