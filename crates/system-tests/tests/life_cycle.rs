@@ -6,7 +6,8 @@ use std::thread;
 use std::time::Duration;
 
 use ibal::{
-    CompletionStatus, Connection, Guid, Instance, PnpClass, PnpEvent, PnpWatch, QpType, Work,
+    CompletionStatus, Connection, Guid, Instance, Interface, MadAddress, MadEvent, MadMode,
+    MadService, OutgoingMad, PnpClass, PnpEvent, PnpWatch, QpType, SendId, Work,
 };
 use lower_hca::LowerHca;
 use system_tests::{ALL_ACCESS, Bed, PATIENCE, driver_path, eventually, pattern};
@@ -16,6 +17,8 @@ use testbed::{BootError, Config, DeviceId, Machine, Pnp, Status};
 const SEEDS: u64 = 3;
 const STEPS: usize = 30;
 const MESSAGE: usize = 3000;
+/// A LID that no port has.
+const NOBODY: u16 = 0xBFF0;
 
 /// SplitMix64.
 struct Random(u64);
@@ -59,7 +62,16 @@ impl State {
     }
 }
 
-/// Sends messages on one adapter until a verb fails or `stop` is set. Whatever arrives
+/// Sends a vendor's Get that retries for a minute, to `lid`.
+fn send_request(service: &MadService, transaction: u64, lid: u16) -> ibal::Result<SendId> {
+    let mut mad = [0; 256];
+    mad[..4].copy_from_slice(&[1, 0x09, 1, 0x01]);
+    mad[8..16].copy_from_slice(&transaction.to_be_bytes());
+    let request = OutgoingMad::new(&mad, MadAddress::general(lid));
+    service.send(request.awaiting(Duration::from_millis(60), 1000))
+}
+
+/// Sends messages and MADs on one adapter until a verb fails or `stop` is set. Whatever arrives
 /// must be intact.
 fn traffic(
     instance: &Instance,
@@ -76,11 +88,16 @@ fn traffic(
     let (near, far) = (sender.endpoint(&ports[0]), receiver.endpoint(&ports[1]));
     sender.connect(&Connection::new(near, far))?;
     receiver.connect(&Connection::new(far, near))?;
+    let mads =
+        adapter.mad_service(ports[0].attr.number, Interface::General, MadMode::Default, None)?;
+    send_request(&mads, 0, NOBODY)?;
     for round in 0..50 {
+        send_request(&mads, round + 1, ports[1].attr.lid)?;
         let message = pattern(round, MESSAGE);
         memory.write(0, &message);
         receiver.post_recv(round, memory.segment(MESSAGE..))?;
         sender.post(Work::send(round, memory.segment(..MESSAGE)))?;
+        assert_eq!(adapter.port_info(ports[0].attr.number)?.lid.get(), ports[0].attr.lid);
         for _ in 0..2 {
             let completion = loop {
                 match cq.wait(Duration::from_millis(5))? {
@@ -245,6 +262,27 @@ fn old_handles_fail_at_once_and_never_reach_a_returning_adapter() {
 }
 
 #[test]
+fn mads_that_await_replies_end_with_an_error_when_the_adapter_goes() {
+    on_each_kind(|bed, device| {
+        for (leave, come_back) in DEPARTURES {
+            let (node, _) = bed.nodes();
+            let port = node.port.attr.number;
+            let service =
+                node.adapter.mad_service(port, Interface::General, MadMode::Default, None).unwrap();
+            let sent = send_request(&service, 1, NOBODY).unwrap();
+            assert_eq!(bed.pnp_on(device, leave), Status::SUCCESS);
+            let Some(MadEvent::Finished { id, status, response: None }) =
+                service.next(PATIENCE).unwrap()
+            else {
+                panic!("the send did not end after {leave:?}");
+            };
+            assert!(id == sent && status != CompletionStatus::Success);
+            assert_eq!(bed.pnp_on(device, come_back), Status::SUCCESS);
+        }
+    });
+}
+
+#[test]
 fn a_client_that_reads_no_events_holds_up_nothing_and_loses_none() {
     on_each_kind(|bed, device| {
         let instance = bed.instance();
@@ -293,7 +331,12 @@ fn each_fallible_call_of_a_start_or_a_resume_may_fail() {
         for (leave, come_back) in [(Pnp::Remove, Pnp::Add), (Pnp::Sleep, Pnp::Resume)] {
             let mut refused = 0;
             for nth in 1.. {
-                assert_eq!(bed.pnp_on(device, leave), Status::SUCCESS);
+                if !bed.is_present(device) && come_back == Pnp::Resume {
+                    assert_eq!(bed.pnp_on(device, Pnp::Add), Status::SUCCESS, "after call {nth}");
+                }
+                if bed.is_present(device) {
+                    assert_eq!(bed.pnp_on(device, leave), Status::SUCCESS);
+                }
                 bed.fail_call(nth);
                 let status = bed.pnp_on(device, come_back);
                 let failed = bed.failed_call();
@@ -303,12 +346,6 @@ fn each_fallible_call_of_a_start_or_a_resume_may_fail() {
                     break;
                 }
                 refused += usize::from(!status.is_success());
-                bed.pnp_on(device, Pnp::Remove);
-                assert_eq!(
-                    bed.pnp_on(device, Pnp::Add),
-                    Status::SUCCESS,
-                    "after {failed:?}, call {nth}"
-                );
             }
             assert!(refused > 0);
             assert_eq!(bed.instance().adapters().unwrap().len(), 1);

@@ -58,7 +58,8 @@ fn bytes_at(address: u64) -> Result<Vec<u8>, Status> {
     host::install_fault_handler();
     let mut bytes = Vec::new();
     while bytes.len() < MAX_STRING {
-        match guarded::read(address.wrapping_add(bytes.len() as u64)) {
+        let at = address.wrapping_add(bytes.len() as u64);
+        match guarded::probe(at, 1, false).then(|| guarded::read(at)).flatten() {
             None => return Err(Status::ACCESS_VIOLATION),
             Some(0) => return Ok(bytes),
             Some(byte) => bytes.push(byte),

@@ -12,9 +12,6 @@ use crate::{Rule, Status};
 pub(super) const EXPORTS: &[Routine] = routines! {
     KeInitializeEvent: HIGH => initialize_event,
     KeSetEvent: DISPATCH => set_event,
-    KeClearEvent: DISPATCH => reset_event,
-    KeResetEvent: DISPATCH => reset_event,
-    KeReadStateEvent: HIGH => read_event,
     KeWaitForSingleObject: DISPATCH => wait_for_object,
     ZwWaitForSingleObject: PASSIVE => wait_for_handle,
 };
@@ -128,14 +125,6 @@ fn set_event(thread: &Thread<'_>, event: Ptr<Header>, _boost: i32, wait_next: bo
         bug_check!(Unmodelled, "the testbed does not model Wait = TRUE")
     }
     signal(thread.kernel, event, Kind::Event)
-}
-
-fn reset_event(thread: &Thread<'_>, event: Ptr<Header>) -> Flow<u32> {
-    reset(thread.kernel, event, Kind::Event)
-}
-
-fn read_event(_: &Thread<'_>, event: Ptr<Header>) -> Flow<u32> {
-    Ok(event.checked(Some(Kind::Event))?.signalled)
 }
 
 fn wait_for_object(

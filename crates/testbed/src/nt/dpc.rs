@@ -20,7 +20,6 @@ pub(super) const EXPORTS: &[Routine] = routines! {
     KeInitializeDpc: HIGH => initialize,
     KeSetTargetProcessorDpcEx: HIGH => set_target,
     KeInsertQueueDpc: HIGH => insert,
-    KeRemoveQueueDpc: HIGH => remove,
     KeFlushQueuedDpcs: PASSIVE => flush,
 };
 
@@ -124,16 +123,6 @@ pub(super) fn interrupt(kernel: &Arc<Kernel>, index: usize) {
         });
     });
     kernel.sleepers.wake(key(dpcs));
-}
-
-fn remove(thread: &Thread<'_>, dpc: Ptr<Dpc>) -> Flow<bool> {
-    let index = (dpc.checked()?.queue as usize).wrapping_sub(1);
-    let Some(processor) = thread.kernel.processors.get(index) else { return Ok(false) };
-    let mut queued = processor.dpcs.queued.lock();
-    let Some(position) = queued.iter().position(|other| other.0 == dpc.0) else { return Ok(false) };
-    queued.remove(position);
-    dpc.queue().write(0)?;
-    Ok(true)
 }
 
 fn flush(thread: &Thread<'_>) -> Flow {

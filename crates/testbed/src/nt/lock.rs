@@ -6,14 +6,10 @@ use crate::flow::{Flow, Ptr, bug_check};
 use crate::routine::{Routine, routines};
 
 pub(super) const EXPORTS: &[Routine] = routines! {
-    KeInitializeSpinLock: HIGH => initialize,
     KeAcquireSpinLockRaiseToDpc: DISPATCH => acquire_spin_lock,
     KeReleaseSpinLock: DISPATCH => release_spin_lock,
-    KeAcquireSpinLockAtDpcLevel: HIGH => acquire_at_dispatch,
-    KeReleaseSpinLockFromDpcLevel: HIGH => release_at_dispatch,
     KeEnterCriticalRegion: APC => enter_critical_region,
     KeLeaveCriticalRegion: APC => leave_critical_region,
-    ExInitializePushLock: APC => initialize,
     ExAcquirePushLockExclusiveEx: APC => acquire_exclusive,
     ExAcquirePushLockSharedEx: APC => acquire_shared,
     ExReleasePushLockExclusiveEx: DISPATCH => release_exclusive,
@@ -67,39 +63,28 @@ fn corrupt<T>(lock: Ptr<u64>) -> Flow<T> {
     bug_check!(Lock, "the lock at {:#x} is uninitialised, overwritten or freed", lock.0)
 }
 
-fn initialize(_: &Thread<'_>, lock: Ptr<u64>) -> Flow {
-    lock.write(0)
-}
-
 fn acquire_spin_lock(thread: &Thread<'_>, lock: Ptr<u64>) -> Flow<Irql> {
     let old = thread.raise(DISPATCH)?;
-    acquire_at_dispatch(thread, lock).map(|()| old)
-}
-
-fn release_spin_lock(thread: &Thread<'_>, lock: Ptr<u64>, irql: Irql) -> Flow {
-    release_at_dispatch(thread, lock)?;
-    thread.lower(irql)
-}
-
-fn acquire_at_dispatch(thread: &Thread<'_>, lock: Ptr<u64>) -> Flow {
-    if thread.irql() < DISPATCH {
-        bug_check!(Irql, "called at IRQL {}, below dispatch level", thread.irql())
-    }
     thread.note_acquiring(lock, Mode::Spin)?;
     let mut backoff = Backoff::default();
     loop {
         match lock.compare_exchange(0, LOCKED)? {
-            0 => return Ok(()),
+            0 => return Ok(old),
             LOCKED => backoff.pause(thread.kernel, "a spin lock")?,
             _ => return corrupt(lock),
         }
     }
 }
 
-fn release_at_dispatch(thread: &Thread<'_>, lock: Ptr<u64>) -> Flow {
+fn release_spin_lock(thread: &Thread<'_>, lock: Ptr<u64>, irql: Irql) -> Flow {
     thread.note_released(lock, Mode::Spin)?;
     // An aligned store has release order on x64.
-    if lock.read()? == LOCKED { lock.write(0) } else { corrupt(lock) }
+    if lock.read()? == LOCKED {
+        lock.write(0)?
+    } else {
+        corrupt(lock)?
+    }
+    thread.lower(irql)
 }
 
 fn enter_critical_region(thread: &Thread<'_>) -> Flow {

@@ -18,8 +18,6 @@ use crate::{Account, Rule, Status, wdf};
 pub(super) const EXPORTS: &[Routine] = routines! {
     PsGetCurrentProcessId: HIGH => current_process_id,
     PsGetCurrentThreadId: HIGH => current_thread_id,
-    PsGetCurrentThread: HIGH => current_thread,
-    KeGetCurrentThread: HIGH => current_thread,
     PsSetCreateProcessNotifyRoutine: PASSIVE => set_notify_routine,
     PsCreateSystemThread: PASSIVE => create_thread [fallible],
     PsTerminateSystemThread: PASSIVE => terminate_thread,
@@ -204,11 +202,6 @@ fn current_process_id(thread: &Thread<'_>) -> Flow<u64> {
 
 fn current_thread_id(thread: &Thread<'_>) -> Flow<u64> {
     Ok(u64::from(thread.id().0) * 4)
-}
-
-/// Threads that the driver did not create have an address that serves only for comparing.
-fn current_thread(thread: &Thread<'_>) -> Flow<u64> {
-    Ok(thread.object.get().unwrap_or(0xFFFF_9000_0000_0000 | u64::from(thread.id().0) << 12))
 }
 
 fn set_notify_routine(thread: &Thread<'_>, routine: u64, remove: bool) -> Flow<Status> {

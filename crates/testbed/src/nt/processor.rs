@@ -20,9 +20,7 @@ pub(super) const EXPORTS: &[Routine] = routines! {
     KfRaiseIrql: HIGH => raise_irql,
     KeLowerIrql: HIGH => lower_irql,
     KeGetCurrentProcessorNumberEx: HIGH => current_number,
-    KeGetProcessorNumberFromIndex: HIGH => number_from_index,
     KeQueryActiveProcessorCountEx: HIGH => count,
-    KeQueryMaximumProcessorCountEx: HIGH => count,
 };
 
 /// One unbroken stretch of work that the watchdog limits. Only the processor's owner writes it.
@@ -164,12 +162,6 @@ fn current_number(thread: &Thread<'_>, result: Ptr<[u16; 2]>) -> Flow<u32> {
     let index = thread.processor_index();
     result.write_optional(number(index))?;
     Ok(index as u32)
-}
-
-fn number_from_index(thread: &Thread<'_>, index: u32, result: Ptr<[u16; 2]>) -> Flow<Status> {
-    require((index as usize) < thread.kernel.processors.len(), Status::INVALID_PARAMETER)?;
-    result.write(number(index as usize))?;
-    Ok(Status::SUCCESS)
 }
 
 fn count(thread: &Thread<'_>, group: u16) -> Flow<u32> {

@@ -10,20 +10,13 @@ use super::dispatcher::{self, Header, Kind};
 use super::dpc::{self, Dpc};
 use super::watchdog::Watchdog;
 use super::{Kernel, Patience, Thread, key};
-use crate::Status;
 use crate::flow::{Flow, Ptr, bug_check};
 use crate::routine::{Routine, routines};
 
 pub(super) const EXPORTS: &[Routine] = routines! {
     KeInitializeTimer: DISPATCH => initialize,
-    KeInitializeTimerEx: DISPATCH => initialize_with_type,
-    KeSetTimer: DISPATCH => set_once,
-    KeSetTimerEx: DISPATCH => set,
+    KeSetTimer: DISPATCH => set,
     KeCancelTimer: DISPATCH => cancel,
-    KeDelayExecutionThread: HIGH => delay,
-    KeQueryUnbiasedInterruptTime: HIGH => interrupt_time,
-    KeQueryInterruptTimePrecise: HIGH => precise_interrupt_time,
-    KeQuerySystemTimePrecise: HIGH => precise_system_time,
 };
 
 pub(crate) const HAL_EXPORTS: &[Routine] = routines! {
@@ -55,7 +48,6 @@ pub(super) fn time_until(due: i64) -> Duration {
 #[derive(Clone, Copy)]
 struct Setting {
     due: Instant,
-    period: Duration,
     dpc: Ptr<Dpc>,
     processor: usize,
 }
@@ -105,9 +97,6 @@ impl Timers {
             }
             let Some(setting) = table.remove(timer) else { break };
             dispatcher::signal(thread.kernel, Ptr::at(timer), Kind::Timer)?;
-            if !setting.period.is_zero() {
-                table.insert(timer, Setting { due: now + setting.period, ..setting });
-            }
             if !setting.dpc.is_null()
                 && let Some(index) =
                     dpc::enqueue(thread.kernel, setting.dpc, [0; 2], setting.processor)?
@@ -135,32 +124,15 @@ pub(super) fn run_clock(thread: &Thread<'_>) -> Flow {
 }
 
 fn initialize(thread: &Thread<'_>, timer: Ptr<Header>) -> Flow {
-    initialize_with_type(thread, timer, 0)
-}
-
-fn initialize_with_type(thread: &Thread<'_>, timer: Ptr<Header>, kind: u32) -> Flow {
     if thread.kernel.timers.table.lock().settings.contains_key(&timer.0) {
         bug_check!(DispatcherObject, "the timer at {:#x} is initialised while it is set", timer.0)
     }
     // The rest of the 64-byte KTIMER.
     timer.field(size_of::<Header>() as u64).write([0u64; 5])?;
-    dispatcher::initialize(timer, Kind::Timer, kind, false)
+    dispatcher::initialize(timer, Kind::Timer, 0, false)
 }
 
-fn set_once(thread: &Thread<'_>, timer: Ptr<Header>, due: i64, dpc: Ptr<Dpc>) -> Flow<bool> {
-    set(thread, timer, due, 0, dpc)
-}
-
-fn set(
-    thread: &Thread<'_>,
-    timer: Ptr<Header>,
-    due: i64,
-    period: i32,
-    dpc: Ptr<Dpc>,
-) -> Flow<bool> {
-    let Ok(period) = u64::try_from(period).map(Duration::from_millis) else {
-        bug_check!(Parameter, "the period {period} is negative")
-    };
+fn set(thread: &Thread<'_>, timer: Ptr<Header>, due: i64, dpc: Ptr<Dpc>) -> Flow<bool> {
     if !dpc.is_null() {
         dpc.checked()?;
     }
@@ -169,7 +141,7 @@ fn set(
     dispatcher::reset(thread.kernel, timer, Kind::Timer)?;
     let is_first = table.by_due_time.first().is_none_or(|&(first, _)| due < first);
     let was_set = table.remove(timer.0).is_some();
-    table.insert(timer.0, Setting { due, period, dpc, processor: thread.processor_index() });
+    table.insert(timer.0, Setting { due, dpc, processor: thread.processor_index() });
     drop(table);
     if is_first {
         timers.rescheduled.store(true, Ordering::Release);
@@ -183,29 +155,7 @@ fn cancel(thread: &Thread<'_>, timer: Ptr<Header>) -> Flow<bool> {
     Ok(thread.kernel.timers.table.lock().remove(timer.0).is_some())
 }
 
-fn delay(thread: &Thread<'_>, _mode: u8, _alertable: bool, due: Ptr<i64>) -> Flow<Status> {
-    thread.check_may_block();
-    match time_until(due.read()?) {
-        Duration::ZERO => std::thread::yield_now(),
-        time => thread.kernel.sleep(time)?,
-    }
-    Ok(Status::SUCCESS)
-}
-
-fn interrupt_time(thread: &Thread<'_>) -> Flow<u64> {
-    Ok(ticks(thread.kernel.booted.elapsed() + UPTIME_AT_BOOT))
-}
-
-fn precise_interrupt_time(thread: &Thread<'_>, counter: Ptr<u64>) -> Flow<u64> {
-    let now = interrupt_time(thread)?;
-    counter.write(now).map(|()| now)
-}
-
-fn precise_system_time(_: &Thread<'_>, result: Ptr<u64>) -> Flow {
-    result.write(system_time())
-}
-
 fn performance_counter(thread: &Thread<'_>, frequency: Ptr<u64>) -> Flow<u64> {
     frequency.write_optional(TICKS_PER_SECOND)?;
-    interrupt_time(thread)
+    Ok(ticks(thread.kernel.booted.elapsed() + UPTIME_AT_BOOT))
 }

@@ -15,8 +15,6 @@ use crate::{Mode, Status, UNINITIALIZED};
 
 pub(super) const FUNCTIONS: &[Routine] = routines! {
     WdfDeviceGetFileObject: DISPATCH => from_wdm,
-    WdfFileObjectGetDevice: DISPATCH => device_of,
-    WdfFileObjectWdmGetFileObject: DISPATCH => to_wdm,
 };
 
 const IO_TYPE_FILE: u64 = 5;
@@ -64,8 +62,7 @@ fn create(thread: &Thread<'_>, device_object: Arc<Object>, mode: Mode) -> Flow<A
     Ptr::at(wdm.body).write([IO_TYPE_FILE, device.wdm.body])?;
     let mut created = None;
     if let Some((config, attributes)) = device.init.files {
-        let body = Body::File { device: device_object.handle, wdm: wdm.body };
-        let object = Object::create(kernel, body, attributes, device_object.handle)?;
+        let object = Object::create(kernel, Body::File, attributes, device_object.handle)?;
         let status = request::create_file(thread, config.create, &device_object, &object)?;
         if !status.is_success() {
             object.delete(thread)?;
@@ -130,20 +127,4 @@ fn from_wdm(thread: &Thread<'_>, handle: u64, wdm: u64) -> Flow<u64> {
         _ if trusting => bug_check!(WdfHandle, "the file belongs to another driver"),
         _ => Ok(0),
     }
-}
-
-fn owners(thread: &Thread<'_>, handle: u64) -> Flow<(u64, u64)> {
-    let object = look_up(thread, handle)?;
-    match object.body {
-        Body::File { device, wdm } => Ok((device, wdm)),
-        _ => object.wrong_type("WDFFILEOBJECT"),
-    }
-}
-
-fn device_of(thread: &Thread<'_>, handle: u64) -> Flow<u64> {
-    Ok(owners(thread, handle)?.0)
-}
-
-fn to_wdm(thread: &Thread<'_>, handle: u64) -> Flow<u64> {
-    Ok(owners(thread, handle)?.1)
 }

@@ -133,6 +133,10 @@ fn locks_and_processors_exclude() {
         cpu.call("ExAcquirePushLockExclusiveEx", &[push, 0])?;
         increment(cpu, 1)?;
         cpu.call("ExReleasePushLockExclusiveEx", &[push, 0])?;
+        cpu.call("ExAcquirePushLockSharedEx", &[push, 0])?;
+        let seen: u64 = cpu.read(counters + 8)?;
+        assert_eq!((cpu.call("KeGetCurrentIrql", &[])?, cpu.read(counters + 8)?), (0, seen));
+        cpu.call("ExReleasePushLockSharedEx", &[push, 0])?;
         cpu.call("KeLeaveCriticalRegion", &[]).map(drop)
     };
     thread::scope(|scope| {
