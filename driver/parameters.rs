@@ -46,6 +46,9 @@ fn access_layer(registry: &impl Registry) -> access_layer::Config {
     if let Some(megabytes) = registry.number("MaxLockedMegabytes", 1..=u32::MAX) {
         config.max_locked_bytes = u64::from(megabytes) << 20;
     }
+    if let Some(megabytes) = registry.number("MaxQueueMegabytes", 1..=u32::MAX) {
+        config.max_queue_bytes = u64::from(megabytes) << 20;
+    }
     config
 }
 

@@ -21,11 +21,17 @@ pub struct Config {
     pub poll_interval: Duration,
     /// How much memory the regions of one process may lock.
     pub max_locked_bytes: u64,
+    /// How much non-paged memory the queues and unread messages of one process may take.
+    pub max_queue_bytes: u64,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { poll_interval: Duration::from_secs(20), max_locked_bytes: 4 << 30 }
+        Self {
+            poll_interval: Duration::from_secs(20),
+            max_locked_bytes: 4 << 30,
+            max_queue_bytes: 1 << 30,
+        }
     }
 }
 

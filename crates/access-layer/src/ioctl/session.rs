@@ -79,7 +79,7 @@ impl Sessions {
         sessions.try_reserve(1).or_no_memory()?;
         let quotas = match sessions.iter().find(|session| session.process == process) {
             Some(sibling) => sibling.instance.quotas().clone(),
-            None => Quotas::try_new(layer.config.max_locked_bytes)?,
+            None => Quotas::of_process(&layer.config)?,
         };
         let session = Session::open(layer, passive, process, quotas)?;
         sessions.try_push(session.clone()).or_no_memory()?;

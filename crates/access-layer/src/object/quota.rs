@@ -8,9 +8,7 @@ use complib_kmode::trace_error;
 use verbs::{OrNoMemory, Result, Status};
 
 use super::{ObjectType, TAG};
-
-/// Non-paged memory for queues and messages, whose sizes the process chooses.
-const MAX_QUEUE_BYTES: u64 = 1 << 30;
+use crate::Config;
 
 /// What is charged by amount. Objects are charged by kind, against [`Kind::QUOTA`](super::Kind::QUOTA).
 #[derive(Clone, Copy)]
@@ -26,18 +24,25 @@ pub struct Quotas {
     objects: [AtomicU32; 64],
     queue_bytes: AtomicU64,
     locked_bytes: AtomicU64,
+    max_queue_bytes: u64,
     max_locked_bytes: u64,
 }
 
 impl Quotas {
-    /// Quotas with nothing charged.
+    /// The quotas of a client in the kernel, with nothing charged.
     pub fn try_new(max_locked_bytes: u64) -> Result<Arc<Self>> {
+        Self::of_process(&Config { max_locked_bytes, ..Config::default() })
+    }
+
+    /// The quotas of a process, with nothing charged.
+    pub fn of_process(config: &Config) -> Result<Arc<Self>> {
         let objects = [const { AtomicU32::new(0) }; 64];
         let quotas = Self {
             objects,
             queue_bytes: AtomicU64::new(0),
             locked_bytes: AtomicU64::new(0),
-            max_locked_bytes,
+            max_queue_bytes: config.max_queue_bytes,
+            max_locked_bytes: config.max_locked_bytes,
         };
         Arc::try_new(TAG, quotas).or_no_memory()
     }
@@ -67,7 +72,7 @@ impl Quotas {
 
     fn account(&self, resource: Resource) -> (&AtomicU64, u64, &'static str) {
         match resource {
-            Resource::QueueBytes => (&self.queue_bytes, MAX_QUEUE_BYTES, "queue memory"),
+            Resource::QueueBytes => (&self.queue_bytes, self.max_queue_bytes, "queue memory"),
             Resource::LockedBytes => (&self.locked_bytes, self.max_locked_bytes, "locked memory"),
         }
     }

@@ -35,7 +35,12 @@ pub trait MakeSink: FnOnce(Handle) -> Result<Arc<dyn EventSink>> {}
 
 impl<F: FnOnce(Handle) -> Result<Arc<dyn EventSink>>> MakeSink for F {}
 
-/// About what an adapter keeps for `depth` work requests, for the quota.
-fn queue_bytes(depth: u32, segments: u32, inline: u32) -> u64 {
-    u64::from(depth).saturating_mul(96 + 16 * u64::from(segments) + u64::from(inline))
+/// What the quota is charged for `depth` sends. It is at least what the software adapter keeps.
+fn send_queue_bytes(depth: u32, segments: u32, inline: u32) -> u64 {
+    u64::from(depth).saturating_mul(256 + 16 * u64::from(segments) + u64::from(inline))
+}
+
+/// The same for `depth` receives.
+fn receive_queue_bytes(depth: u32, segments: u32) -> u64 {
+    u64::from(depth).saturating_mul(32 + 32 * u64::from(segments))
 }

@@ -8,7 +8,7 @@ use verbs::{
     Result, Segment, SendRequest, Status, Vendor,
 };
 
-use super::{Av, Cq, MakeSink, Pd, Srq, queue_bytes};
+use super::{Av, Cq, MakeSink, Pd, Srq, receive_queue_bytes, send_queue_bytes};
 use crate::Device;
 use crate::object::{Body, Charge, Handle, Held, Kind, ObjectType, Ref, Resource, Usage};
 
@@ -74,8 +74,8 @@ fn bytes(device: &Device, create: &QpCreate, has_srq: bool) -> Result<u64> {
     if create.sq_max_inline as usize > Qp::MAX_INLINE {
         return Err(Status::InvalidSetting);
     }
-    Ok(queue_bytes(create.sq_depth, create.sq_sge, create.sq_max_inline)
-        .saturating_add(queue_bytes(rq_depth, rq_sge, 0)))
+    Ok(send_queue_bytes(create.sq_depth, create.sq_sge, create.sq_max_inline)
+        .saturating_add(receive_queue_bytes(rq_depth, rq_sge)))
 }
 
 impl Ref<Pd> {

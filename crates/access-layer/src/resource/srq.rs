@@ -6,7 +6,7 @@ use complib_kmode::trace::AL_DBG_SRQ;
 use complib_kmode::{Passive, trace_scope};
 use verbs::{Result, Segment, SrqAttr, SrqModify, Status, Vendor};
 
-use super::{MakeSink, Pd, queue_bytes};
+use super::{MakeSink, Pd, receive_queue_bytes};
 use crate::Device;
 use crate::object::{Body, Charge, Kind, ObjectType, Ref, Resource, Users};
 
@@ -43,7 +43,7 @@ fn bytes(device: &Device, max_wr: u32, max_sge: u32) -> Result<u64> {
     if max_sge > device.limits().max_srq_sges {
         return Err(Status::InvalidMaxSge);
     }
-    Ok(queue_bytes(max_wr, max_sge, 0))
+    Ok(receive_queue_bytes(max_wr, max_sge))
 }
 
 impl Ref<Pd> {

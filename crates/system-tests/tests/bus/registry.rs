@@ -11,11 +11,12 @@ const REG_DWORD: u32 = 4;
 const REG_MULTI_SZ: u32 = 7;
 const REG_QWORD: u32 = 11;
 
-pub const NUMBERS: [&str; 9] = [
+pub const NUMBERS: [&str; 10] = [
     "DpcBudgetMicroseconds",
     "IbalDebugFlags",
     "IbalDebugLevel",
     "MaxLockedMegabytes",
+    "MaxQueueMegabytes",
     "ReportPortNIC",
     "SmiPollInterval",
     "SoftAdapters",

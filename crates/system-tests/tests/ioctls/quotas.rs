@@ -48,21 +48,21 @@ fn locked_pages_are_charged_until_their_region_goes() {
 }
 
 #[test]
-fn the_largest_queues_run_into_the_quota_and_not_out_of_memory() {
-    let bed = Bed::boot();
+fn queues_of_any_shape_take_no_more_memory_than_the_quota() {
+    let bed = Bed::with(|config| config.dword("MaxQueueMegabytes", 8));
     let adapter = bed.instance().first_adapter().unwrap();
-    let limits = adapter.query().unwrap().ca;
+    let most_segments = adapter.query().unwrap().ca.max_sges;
     let (pd, cq) = (adapter.alloc_pd().unwrap(), adapter.create_cq(1).unwrap());
-    let largest = pd
-        .qp(QpType::ReliableConnected, &cq)
-        .depth(limits.max_wrs, limits.max_wrs)
-        .segments(limits.max_sges, limits.max_sges);
-    let qps = exhaust(10_000, || largest.create());
-    assert!(
-        !qps.is_empty() && bed.counters().live_bytes < 3 << 29,
-        "{} bytes are live",
-        bed.counters().live_bytes
-    );
-    drop(qps);
-    largest.create().unwrap();
+    for (sends, receives) in [(1024, 1), (1, 4096)] {
+        for segments in [1, most_segments] {
+            let shape = pd
+                .qp(QpType::UnreliableDatagram, &cq)
+                .depth(sends, receives)
+                .segments(segments, segments);
+            let before = bed.counters().live_bytes;
+            let qps = exhaust(100, || shape.create());
+            let taken = bed.counters().live_bytes - before;
+            assert!(!qps.is_empty() && taken <= 8 << 20, "{} QPs take {taken} bytes", qps.len());
+        }
+    }
 }
