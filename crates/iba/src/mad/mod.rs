@@ -2,6 +2,7 @@
 //!
 //! A datagram is a [`Mad`]. Each class has a layout of the same size, which [`Mad::view`] lays over it.
 
+pub mod cm;
 pub mod perf;
 pub mod rmpp;
 pub mod sa;
