@@ -8,11 +8,11 @@ use complib_kmode::sync::SpinLock;
 use ibal_abi::request::PkeyArray;
 use verbs::{Adapter, Guid, OrNoMemory, PortNumber, Result};
 
-use crate::Device;
 use crate::ioctl::{NtStatus, ProcessId, Sessions};
 use crate::mad::{Port, Ports};
 use crate::pnp::Pnp;
 use crate::thread::Thread;
+use crate::{Device, cm};
 
 /// The settings that the registry can change.
 #[derive(Clone, Copy, Debug)]
@@ -49,6 +49,7 @@ pub struct AccessLayer {
     pub(crate) config: Config,
     pub(crate) pnp: Arc<Pnp>,
     pub(crate) ports: Ports,
+    pub(crate) cm: Arc<cm::Manager>,
     pub(crate) sessions: Sessions,
     /// Finishes asynchronous destroys. It is not the PnP thread, since a destroy may wait for a PnP callback.
     pub(crate) destroyer: Thread,
@@ -63,6 +64,7 @@ impl AccessLayer {
             config,
             pnp,
             ports: Ports::try_new()?,
+            cm: cm::Manager::try_new()?,
             sessions: Sessions::new(),
             destroyer: Thread::new(),
             bus: SpinLock::new(None),
@@ -90,12 +92,15 @@ impl AccessLayer {
     /// Puts an adapter to use, and returns once the PnP registrations have been told.
     pub fn add_adapter(&self, passive: Passive, adapter: Arc<dyn Adapter>) -> Result<Arc<Device>> {
         let device = Device::attach(passive, &self.pnp, adapter)?;
-        (self
-            .ports
-            .add(passive, &device)
-            .and_then(|()| Pnp::announce(&self.pnp, passive, &device)))
-        .inspect_err(|_| self.release(passive, &device))?;
+        self.put_to_use(passive, &device).inspect_err(|_| self.release(passive, &device))?;
         Ok(device)
+    }
+
+    fn put_to_use(&self, passive: Passive, device: &Arc<Device>) -> Result<()> {
+        self.ports.add(passive, device)?;
+        cm::Agents::start(passive, self, device)?;
+        Pnp::announce(&self.pnp, passive, device)
+            .inspect_err(|_| self.cm.remove_adapter(passive, device.guid()))
     }
 
     /// Tells the PnP registrations, and then ends every object on the adapter. It waits for no process.
@@ -103,6 +108,7 @@ impl AccessLayer {
     /// Verbs on the old handles fail from then on, even if the adapter is added again. Destroying them succeeds.
     pub fn remove_adapter(&self, passive: Passive, device: &Arc<Device>) {
         Pnp::withdraw(&self.pnp, passive, device);
+        self.cm.remove_adapter(passive, device.guid());
         self.release(passive, device);
     }
 

@@ -17,6 +17,7 @@ iba::named_enum! {
         Pd = 6 => "PD",
         Ca = 7 => "CA",
         Cq = 8 => "CQ",
+        Endpoint = 9 => "CEP",
         Pnp = 13 => "PNP",
         SaRequest = 14 => "SA_REQ",
         Multicast = 15 => "MCAST",

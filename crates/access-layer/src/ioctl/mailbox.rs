@@ -72,7 +72,8 @@ impl<R: Plain + Send + Sync> Mailbox<R> {
                 self.instance.handle().to_raw()
             );
         }
-        self.deliver();
+        // A request meets withheld records only while its `wait` is dropping them, and that goes on to the end.
+        self.deliver(1);
     }
 
     /// Gives the next record to `request`, now or later.
@@ -95,7 +96,7 @@ impl<R: Plain + Send + Sync> Mailbox<R> {
         if let (Some(status), Some(mut request)) = (refusal, request) {
             request.complete(status, &[]);
         }
-        self.deliver();
+        self.deliver(usize::MAX);
     }
 
     fn forget_cancelled(&self) {
@@ -113,7 +114,7 @@ impl<R: Plain + Send + Sync> Mailbox<R> {
         }
     }
 
-    fn deliver(&self) {
+    fn deliver(&self, mut drops: usize) {
         while let Some(step) = self.state.with(|state| self.next_step(state)) {
             match step {
                 Step::Deliver(mut request, Ok(record)) => {
@@ -121,7 +122,8 @@ impl<R: Plain + Send + Sync> Mailbox<R> {
                 }
                 Step::Deliver(mut request, Err(status)) => request.complete(status, &[]),
                 Step::DropWaiter(request) => drop(request),
-                Step::DroppedRecord => {}
+                Step::DroppedRecord if drops == 0 => break,
+                Step::DroppedRecord => drops -= 1,
             }
         }
     }

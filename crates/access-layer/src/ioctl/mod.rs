@@ -7,6 +7,7 @@ mod call;
 mod callbacks;
 mod caller;
 mod dispatch;
+mod endpoints;
 mod file;
 mod handlers;
 mod mailbox;

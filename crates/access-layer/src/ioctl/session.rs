@@ -7,6 +7,7 @@ use complib_kmode::{Passive, trace_info};
 use ibal_abi::request::{GetCompCbInfoOut, GetMiscCbInfoOut};
 use verbs::{OrNoMemory, Result};
 
+use super::endpoints::Endpoints;
 use super::handlers::sa::Joins;
 use super::mailbox::Mailbox;
 use super::{ProcessId, TAG, callbacks};
@@ -19,6 +20,7 @@ pub(super) struct Session {
     pub(super) completions: Mailbox<GetCompCbInfoOut>,
     pub(super) misc: Mailbox<GetMiscCbInfoOut>,
     pub(super) joins: Joins,
+    pub(super) endpoints: Endpoints,
 }
 
 impl Session {
@@ -36,6 +38,7 @@ impl Session {
                 completions,
                 misc: Mailbox::new(&instance)?,
                 joins: Joins::new(),
+                endpoints: Endpoints::try_new()?,
             };
             let session = Arc::try_new(TAG, session).or_no_memory()?;
             callbacks::forward_pnp(passive, &session)?;
@@ -51,6 +54,7 @@ impl Session {
             trace_info!(AL_DBG_DEV, "closed a session of process {}", self.process.0);
         }
         self.joins.close(passive);
+        self.endpoints.close(passive);
     }
 
     /// Lets a callback that the process is running for an object that has just been destroyed come to its end.

@@ -106,6 +106,28 @@ table! {
     ReqCreatePdo    none         Admin  AtLeast AtLeast custom      children::create;
     ReqRemovePdo    none         Admin  AtLeast AtLeast custom      children::remove;
 
+    CreateCep       any          Anyone AtLeast Exact   verb        cep::create;
+    DestroyCep      any          Anyone Exact   AtLeast custom      cep::destroy;
+    CepListen       any          Anyone Exact   Exact   verb        cep::listen;
+    CepPreReq       any          Anyone Exact   Exact   verb        cep::prepare_req;
+    CepSendReq      any          Anyone Exact   Exact   verb        cep::send_req;
+    CepPreRep       any          Anyone Exact   Exact   verb        cep::prepare_rep;
+    CepSendRep      any          Anyone Exact   Exact   verb        cep::send_rep;
+    CepGetRtr       any          Anyone Exact   Exact   verb        cep::rtr;
+    CepGetRts       any          Anyone Exact   Exact   verb        cep::rts;
+    CepRtu          any          Anyone Exact   Exact   verb        cep::rtu;
+    CepRej          any          Anyone Exact   Exact   verb        cep::rej;
+    CepMra          any          Anyone Exact   Exact   verb        cep::mra;
+    CepLap          any          Anyone Exact   Exact   verb        cep::lap;
+    CepPreApr       any          Anyone Exact   Exact   verb        cep::prepare_apr;
+    CepSendApr      any          Anyone Exact   Exact   verb        cep::send_apr;
+    CepDreq         any          Anyone Exact   Exact   verb        cep::dreq;
+    CepDrep         any          Anyone Exact   Exact   verb        cep::drep;
+    CepGetTimewait  any          Anyone Exact   Exact   verb        cep::time_wait;
+    CepGetEvent     (Cm)         Anyone Exact   AtLeast custom      cep::wait;
+    CepPoll         any          Anyone Exact   Exact   verb        cep::poll;
+    CepGetPdata     any          Anyone Exact   Exact   custom      cep::private_data;
+
     RegPnp          (Pnp)        Anyone AtLeast AtLeast custom      pnp::register;
     PollPnp         any          Anyone AtLeast AtLeast custom      pnp::poll;
     RearmPnp        (Pnp)        Anyone Exact   Exact   custom      pnp::rearm;
@@ -121,6 +143,7 @@ table! {
     StartCapture    any          Admin  Exact   Exact   verb        fabric::start_capture;
     ReadCapture     any          Admin  Exact   AtLeast custom      fabric::read_capture;
     StopCapture     any          Admin  Exact   Exact   verb        fabric::stop_capture;
+    CepWaitAny      (Cm)         Anyone Exact   Exact   custom      cep::wait_for_any;
 }
 
 const _: () = {

@@ -2,14 +2,15 @@
 
 use complib_kmode::mem::{Arc, Box};
 use complib_kmode::trace::{AL_DBG_MCAST, AL_DBG_QP};
-use complib_kmode::{Passive, trace_info, trace_scope};
+use complib_kmode::{Passive, trace_info, trace_scope, unsize};
 use verbs::{
-    DatagramTarget, Destination, Gid, Payload, QpAttr, QpCreate, QpModify, QpQueues, QpType,
-    Result, Segment, SendRequest, Status, Vendor,
+    DatagramTarget, Destination, EventSink, Gid, Payload, QpAttr, QpCreate, QpModify, QpQueues,
+    QpType, Result, Segment, SendRequest, Status, Vendor,
 };
 
 use super::{Av, Cq, MakeSink, Pd, Srq, receive_queue_bytes, send_queue_bytes};
 use crate::Device;
+use crate::cm::Tap;
 use crate::object::{Body, Charge, Handle, Held, Kind, ObjectType, Ref, Resource, Usage};
 
 /// The queues that a QP uses, as references or as handles.
@@ -41,12 +42,14 @@ pub struct Qp {
     pub device: Arc<Device>,
     /// Its type and the objects that it uses.
     pub info: QpInfo,
+    pub(crate) tap: Arc<Tap>,
     _usages: Queues<Usage, Usage>,
     _charge: Charge,
 }
 
 impl Body for Qp {
     fn release(&self, passive: Passive) {
+        self.tap.close();
         self.hardware.destroy(passive);
     }
 }
@@ -119,16 +122,19 @@ impl Ref<Pd> {
                 recv_cq: &*recv_cq.hardware,
                 srq: srq.as_ref().map(|srq| &*srq.hardware),
             };
+            let tap = Tap::try_new(events(qp.handle())?)?;
+            let sink = tap.clone();
             Ok(Qp {
                 hardware: pd.hardware.create_qp(
                     passive,
                     create,
                     queues,
-                    events(qp.handle())?,
+                    unsize!(sink => dyn EventSink),
                     vendor,
                 )?,
                 device: pd.device.clone(),
                 info: QpInfo { qp_type: create.qp_type, pd: self.handle(), queues: handles },
+                tap,
                 _usages: usages,
                 _charge: charge,
             })

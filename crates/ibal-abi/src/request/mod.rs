@@ -2,6 +2,7 @@
 
 mod adapter;
 mod children;
+mod connection;
 mod mad;
 mod memory;
 mod queues;
@@ -10,6 +11,7 @@ mod work;
 
 pub use adapter::*;
 pub use children::*;
+pub use connection::*;
 pub use mad::*;
 pub use memory::*;
 pub use queues::*;

@@ -3,6 +3,7 @@
 pub(super) mod av;
 pub(super) mod binding;
 pub(super) mod ca;
+pub(super) mod cep;
 pub(super) mod children;
 pub(super) mod cq;
 pub(super) mod fabric;

@@ -1,0 +1,130 @@
+//! The connection manager's MAD agents on the ports of one adapter.
+
+use core::time::Duration;
+
+use complib_kmode::mem::{Arc, Vec};
+use complib_kmode::sync::{Event, SpinLock};
+use complib_kmode::trace::AL_DBG_CM;
+use complib_kmode::{Passive, trace_warn, unsize};
+use iba::mad::{Class, Mad, Method, cm};
+use verbs::{Attributes, OrNoMemory, PortCapabilities, PortModify, PortModifyMask, Result};
+
+use super::manager::Wire;
+use super::{Manager, Sender, TAG};
+use crate::mad::{Agent, Claim, Destination, Incoming, Interface, Mode, Outgoing, Port};
+use crate::{AccessLayer, Device};
+
+/// How many messages may wait for one adapter: one for each endpoint of a process that exits.
+const MAX_QUEUED: u32 = 65_536;
+/// How long an adapter's removal waits for the last messages to leave it.
+const FLUSH_TIME: Duration = Duration::from_millis(250);
+
+/// The agents are closed with their ports.
+pub(crate) struct Agents {
+    device: Arc<Device>,
+    /// By port. One without QP1 has none.
+    agents: Vec<Option<Arc<Agent>>>,
+    queue: Arc<Queue>,
+}
+
+/// Counts the messages that have not left.
+struct Queue {
+    length: SpinLock<u32>,
+    empty: Event,
+}
+
+/// One place in a [`Queue`].
+struct Place(Arc<Queue>);
+
+impl Place {
+    fn take(queue: &Arc<Queue>) -> Option<Self> {
+        queue.length.with(|length| {
+            (*length < MAX_QUEUED).then(|| {
+                *length += 1;
+                queue.empty.reset();
+                Self(queue.clone())
+            })
+        })
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.0.length.with(|length| {
+            *length -= 1;
+            if *length == 0 {
+                self.0.empty.set();
+            }
+        });
+    }
+}
+
+impl Agents {
+    /// Puts the adapter's ports to use. After `Ok`, [`Manager::remove_adapter`] must follow.
+    pub(crate) fn start(passive: Passive, layer: &AccessLayer, device: &Arc<Device>) -> Result<()> {
+        let mut agents = Vec::new(TAG);
+        for port in device.attributes().ports.iter() {
+            let port = layer
+                .mad_port(port.attr.guid)
+                .filter(|port| Arc::ptr_eq(&port.device, device) && port.has(Interface::General));
+            let agent = port.map(|port| serve(passive, &layer.cm, &port)).transpose()?;
+            agents.try_push(agent).or_no_memory()?;
+        }
+        let queue = Queue { length: SpinLock::new(0), empty: Event::new() };
+        let queue = Arc::try_new(TAG, queue).or_no_memory()?;
+        queue.empty.set();
+        let this =
+            Arc::try_new(TAG, Self { device: device.clone(), agents, queue }).or_no_memory()?;
+        layer.cm.add_adapter(device.guid(), unsize!(this => dyn Wire))
+    }
+}
+
+/// Receives a port's messages, and says in its capabilities that it does.
+fn serve(passive: Passive, manager: &Arc<Manager>, port: &Port) -> Result<Arc<Agent>> {
+    let (manager, ca, number) = (manager.clone(), port.device.guid(), port.number);
+    // A REQ of another version is to be rejected, not dropped.
+    let claim = Claim {
+        version: None,
+        ..Claim::new(Class::CONNECTION, cm::CLASS_VERSION, &[Method::SEND])
+    };
+    let agent =
+        port.open(Interface::General, Mode::Default, Some(claim), move |_, incoming: Incoming| {
+            let sender = Sender { port: number, address: incoming.reply_address() };
+            Manager::receive(&manager, ca, sender, incoming.mad());
+        })?;
+    let change = PortModify {
+        mask: PortModifyMask::CM,
+        capabilities: PortCapabilities::CM,
+        ..PortModify::default()
+    };
+    // Peers connect whether or not the port says so.
+    if let Err(status) = port.device.adapter()?.modify_port(passive, port.number, &change) {
+        trace_warn!(
+            AL_DBG_CM,
+            "port {:016x} cannot say that it has a CM: {}",
+            port.guid.get(),
+            status.name()
+        );
+    }
+    port.device.poll();
+    Ok(agent)
+}
+
+impl Wire for Agents {
+    fn attributes(&self) -> Arc<Attributes> {
+        self.device.attributes()
+    }
+
+    fn send(&self, to: &Sender, mad: &Mad) {
+        if let Some(Some(agent)) = self.agents.get(to.port.index())
+            && let Some(place) = Place::take(&self.queue)
+            && let Ok(outgoing) = Outgoing::new(mad, Destination::Port(to.address))
+        {
+            Agent::send(agent, outgoing, move |_| drop(place)).ok();
+        }
+    }
+
+    fn flush(&self, passive: Passive) {
+        self.queue.empty.wait_for(passive, FLUSH_TIME);
+    }
+}

@@ -1,0 +1,101 @@
+//! What an endpoint has to tell its owner.
+
+use complib_kmode::mem::Arc;
+use iba::mad::Mad;
+use iba::mad::cm::{self, CommIds, Rej, RejectReason, subject};
+use verbs::PortNumber;
+
+use super::Endpoint;
+use crate::mad::Address;
+
+/// Tells an owner to [`poll`](Endpoint::poll) until nothing is left.
+pub trait Wake: Send + Sync {
+    /// Runs at up to dispatch level with no lock held, also inside the owner's own calls. One call may still
+    /// be on its way when the endpoint has been destroyed.
+    fn wake(&self);
+}
+
+/// A peer's connection manager.
+#[derive(Clone, Copy)]
+pub struct Sender {
+    /// The local port that reaches it.
+    pub port: PortNumber,
+    /// Its address from there.
+    pub address: Address,
+}
+
+/// Something that has happened to an endpoint.
+pub struct Event {
+    /// A message from the peer. A connection that is stale or has lost its QP or adapter ends with a REJ too.
+    pub mad: Mad,
+    /// Where it came from, if it was not made up here.
+    pub sender: Option<Sender>,
+    /// Whether `mad` instead has the header and IDs of a REQ, REP, LAP or DREQ that got no answer.
+    pub timed_out: bool,
+    /// For a listen, the endpoint that is to answer the REQ. Dropping it rejects that.
+    pub request: Option<Endpoint>,
+}
+
+/// A message that has arrived.
+pub(super) struct Received {
+    pub(super) mad: Mad,
+    pub(super) sender: Sender,
+}
+
+/// An event in a form that takes no allocation, unless a message has caused it.
+pub(super) enum Notice {
+    Message(Arc<Received>),
+    /// With the attribute ID of the message.
+    TimedOut(u16, CommIds),
+    Ended(RejectReason, CommIds),
+}
+
+impl From<Notice> for Event {
+    fn from(notice: Notice) -> Self {
+        let mut event = Self { mad: Mad::default(), sender: None, timed_out: false, request: None };
+        match notice {
+            Notice::Message(received) => {
+                (event.mad, event.sender) = (received.mad, Some(received.sender));
+            }
+            Notice::TimedOut(attribute_id, ids) => {
+                cm::compose::<Rej>(&mut event.mad, 0, ids);
+                event.mad.header.attribute_id.set(attribute_id);
+                event.timed_out = true;
+            }
+            Notice::Ended(reason, ids) => {
+                let rej = cm::compose::<Rej>(&mut event.mad, 0, ids.reversed());
+                rej.reason = reason;
+                rej.set_subject(subject::OTHER);
+            }
+        }
+        event
+    }
+}
+
+/// The notices that an owner has not fetched, oldest first.
+///
+/// A peer cannot cause more than five without a call of the owner's in between. An owner that goes on calling
+/// and never polls loses the oldest.
+#[derive(Default)]
+pub(super) struct Notices([Option<Notice>; 8]);
+
+impl Notices {
+    pub(super) fn push(&mut self, notice: Notice) {
+        if self.0.iter().all(Option::is_some) {
+            self.pop();
+        }
+        if let Some(free) = self.0.iter_mut().find(|slot| slot.is_none()) {
+            *free = Some(notice);
+        }
+    }
+
+    pub(super) fn pop(&mut self) -> Option<Notice> {
+        let oldest = self.0[0].take();
+        self.0.rotate_left(1);
+        oldest
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0[0].is_none()
+    }
+}

@@ -1,0 +1,282 @@
+//! Messages that arrive: finding their endpoint, and answering those that have none.
+
+use complib_kmode::mem::Arc;
+use complib_kmode::trace::{AL_DBG_CM, AL_DBG_ERROR};
+use complib_kmode::{trace_error, trace_info};
+use iba::mad::cm::{
+    self, Apr, CommIds, Drep, Lap, Message, PathStatus, Rej, RejectReason, Rep, Req, subject,
+    transport,
+};
+use iba::mad::{BASE_VERSION, Mad};
+use verbs::Guid;
+
+use super::event::Received;
+use super::link::Link;
+use super::machine::{Input, State};
+use super::manager::{Manager, Sequel, Tables};
+use super::path::{Flaw, Path};
+use super::peers::enter;
+use super::turn::{Cep, Turn};
+use super::{Endpoint, Sender, TAG};
+
+/// QP0 and QP1 make no connections.
+const FIRST_ORDINARY_QP: u32 = 2;
+
+/// Why a message was not given to an endpoint, which decides what its sender is told.
+enum Refusal {
+    Ignored,
+    /// Its IDs are those of no connection.
+    Unknown,
+    Rejected(RejectReason),
+    BadPath(PathStatus),
+}
+
+type Verdict = Result<(), Refusal>;
+
+impl From<verbs::Status> for Refusal {
+    fn from(_: verbs::Status) -> Self {
+        Self::Ignored
+    }
+}
+
+impl Manager {
+    /// Takes a datagram of the class that has arrived on the adapter `ca`, at any IRQL.
+    pub(super) fn receive(this: &Arc<Self>, ca: Guid, sender: Sender, mad: &Mad) {
+        let Some(message) = Message::of(mad).filter(|_| mad.header.base_version == BASE_VERSION)
+        else {
+            return;
+        };
+        // With no memory the message counts as lost, and its sender repeats it.
+        let Ok(received) = Arc::try_new(TAG, Received { mad: *mad, sender }) else { return };
+        let mut stale = None;
+        this.step(|tables, sequel| {
+            let mut arrival =
+                Arrival { manager: this, ca: ca.get(), received: &received, stale: &mut stale };
+            let verdict = match message {
+                Message::Req(req) => arrival.req(tables, sequel, req),
+                _ if mad.header.class_version != cm::CLASS_VERSION => Err(Refusal::Ignored),
+                _ => arrival.other(tables, sequel, message),
+            };
+            if let Err(refusal) = verdict
+                && refuse(&mut sequel.mad, mad, message, refusal)
+            {
+                sequel.send = tables.wire(ca.get()).map(|wire| (wire, sender));
+            }
+        });
+        if let Some((ca, qp)) = stale {
+            this.end_stale(ca, qp);
+        }
+    }
+}
+
+/// Composes the answer to a refused message, if it gets one.
+fn refuse(out: &mut Mad, mad: &Mad, message: Message<'_>, refusal: Refusal) -> bool {
+    let (transaction, ids) = (mad.header.transaction_id.get(), CommIds::of(mad).reversed());
+    let attribute = mad.header.attribute_id.get();
+    trace_info!(AL_DBG_CM, "message {:#x} from {:#010x} is refused", attribute, ids.remote.get());
+    match (message, refusal) {
+        (Message::Req(_), Refusal::Rejected(reason)) => {
+            cm::compose::<Rej>(out, transaction, CommIds { local: 0.into(), ..ids }).reason =
+                reason;
+        }
+        (Message::Rep(_), Refusal::Unknown) => {
+            let rej = cm::compose::<Rej>(out, transaction, ids);
+            rej.reason = RejectReason::INVALID_COMM_ID;
+            rej.set_subject(subject::REP);
+        }
+        // The connection is over, which is all that the peer wants to hear.
+        (Message::Dreq(_), Refusal::Unknown) => _ = cm::compose::<Drep>(out, transaction, ids),
+        (Message::Lap(_), Refusal::Unknown) => {
+            cm::compose::<Apr>(out, transaction, ids).status = PathStatus::INVALID_COMM_ID;
+        }
+        (Message::Lap(_), Refusal::BadPath(status)) => {
+            cm::compose::<Apr>(out, transaction, ids).status = status;
+        }
+        _ => return false,
+    }
+    true
+}
+
+fn check_req(mad: &Mad, req: &Req) -> Result<(), RejectReason> {
+    if mad.header.class_version != cm::CLASS_VERSION {
+        Err(RejectReason::INVALID_CLASS_VERSION)
+    } else if req.ids.local == 0 || req.ca_guid == 0 {
+        Err(RejectReason::INVALID_COMM_ID)
+    } else if req.transport() > transport::UC
+        || req.extended_transport() != 0
+        || req.qp() < FIRST_ORDINARY_QP
+    {
+        Err(RejectReason::INVALID_TRANSPORT)
+    } else {
+        Ok(())
+    }
+}
+
+struct Arrival<'a> {
+    manager: &'a Arc<Manager>,
+    ca: u64,
+    received: &'a Arc<Received>,
+    /// A remote adapter and QP whose older connection has to end.
+    stale: &'a mut Option<(u64, u32)>,
+}
+
+impl Arrival<'_> {
+    fn req(&mut self, tables: &mut Tables, sequel: &mut Sequel, req: &Req) -> Verdict {
+        check_req(&self.received.mad, req).map_err(Refusal::Rejected)?;
+        let Some(cep) = tables.peers.by_id(req.ca_guid.get(), req.ids.local.get()) else {
+            return self.admit(tables, sequel, req).map_err(Refusal::Rejected);
+        };
+        Cep::turn(&cep, tables, sequel, |turn| {
+            let link = turn.link()?;
+            if link.active || link.local.ca != self.ca || link.remote.qp != req.qp() {
+                return Err(Refusal::Rejected(RejectReason::DUPLICATE_COMM_ID));
+            }
+            Ok(turn.fire(Input::Req, Some(self.received))?)
+        })
+    }
+
+    /// Makes an endpoint for a new REQ, and puts it in its listen's backlog.
+    fn admit(
+        &mut self,
+        tables: &mut Tables,
+        sequel: &mut Sequel,
+        req: &Req,
+    ) -> Result<(), RejectReason> {
+        let no_resources = |_| RejectReason::NO_RESOURCES;
+        let adapter = tables.adapter(self.ca).map_err(no_resources)?;
+        let port = adapter.port(self.received.sender.port).map_err(no_resources)?.attr.guid;
+        let listen = tables.listens.find(req.service_id.get(), port, &req.private_data);
+        let listen = listen.ok_or(RejectReason::INVALID_SERVICE_ID)?;
+        if listen.backlog.with(|backlog| backlog.count()) >= Endpoint::BACKLOG {
+            trace_error!(
+                AL_DBG_ERROR,
+                "the backlog of service {:#x} is full",
+                req.service_id.get()
+            );
+            return Err(RejectReason::NO_RESOURCES);
+        }
+        let mut link = Link::of_req(&adapter, tables.draw().map_err(no_resources)?, req)?;
+        if tables.peers.by_qp(link.remote.ca, link.remote.qp).is_some() {
+            *self.stale = Some((link.remote.ca, link.remote.qp));
+            return Err(RejectReason::STALE_CONNECTION);
+        }
+        (link.cause, link.greeting) = (Some(self.received.clone()), Some(self.received.clone()));
+        let cep = Cep::try_new(self.manager, &listen.quotas).map_err(no_resources)?;
+        tables
+            .peers
+            .insert(link.remote.ca, link.remote.id, link.remote.qp, &cep)
+            .map_err(no_resources)?;
+        enter(&mut tables.by_local_id, link.local.id.into(), &cep);
+        listen.backlog.with(|backlog| backlog.claim_tail(&cep));
+        sequel.wake = Some(listen.owner.clone());
+        Cep::turn(&cep, tables, sequel, |turn| {
+            (turn.inner.link, turn.inner.listen) = (Some(link), Some(listen));
+            turn.fire(Input::Req, None).map_err(no_resources)
+        })
+    }
+
+    fn other(&mut self, tables: &mut Tables, sequel: &mut Sequel, message: Message<'_>) -> Verdict {
+        let ids = CommIds::of(&self.received.mad);
+        let cep = match message {
+            // A peer that gives up before it has had a REP does not know this side's ID.
+            Message::Rej(rej) if ids.remote == 0 && rej.reason == RejectReason::TIMEOUT => {
+                let ca = rej.info.first_chunk().copied().map_or(0, u64::from_be_bytes);
+                tables.peers.by_id(ca, ids.local.get())
+            }
+            _ => tables.by_local_id.get(ids.remote.get().into()).map(|cep| cep.to_arc()),
+        };
+        Cep::turn(&cep.ok_or(Refusal::Unknown)?, tables, sequel, |turn| {
+            let (state, link) = (turn.inner.state, turn.link()?);
+            let introduced = link.remote.id != 0;
+            let ids_fit = match message {
+                Message::Rep(_) | Message::Rej(_) | Message::Mra(_) if !introduced => true,
+                Message::Dreq(dreq) if dreq.remote_qp() != link.local.qp => false,
+                _ => introduced && ids.local == link.remote.id,
+            };
+            if !ids_fit || link.local.ca != self.ca || state == State::PreReq {
+                return Err(Refusal::Unknown);
+            }
+            let input = self.classify(turn, message)?;
+            turn.check(input)?;
+            self.remember(turn.link()?, input, message);
+            Ok(turn.fire(input, Some(self.received))?)
+        })
+    }
+
+    fn classify(&mut self, turn: &mut Turn<'_>, message: Message<'_>) -> Result<Input, Refusal> {
+        let link = turn.link()?;
+        // Some fabrics replace the high half.
+        let transaction = |mad: &Mad| mad.header.transaction_id.get() as u32;
+        Ok(match message {
+            Message::Rep(rep) if link.active && link.remote.id == 0 => self.first_rep(turn, rep)?,
+            Message::Rep(_) if link.active => Input::Rep,
+            Message::Rtu(_) => Input::Rtu,
+            Message::Rej(_) => Input::Rej,
+            Message::Mra(mra) if mra.subject() == subject::REQ => Input::MraOfReq,
+            Message::Mra(mra) if mra.subject() == subject::REP => Input::MraOfRep,
+            Message::Mra(mra) if mra.subject() == subject::OTHER => Input::MraOfLap,
+            Message::Lap(lap) if !link.active => self.lap(turn, lap)?,
+            Message::Apr(_) if transaction(&self.received.mad) == transaction(&link.question) => {
+                Input::Apr
+            }
+            Message::Dreq(_) => Input::Dreq,
+            Message::Drep(_) => Input::Drep,
+            _ => return Err(Refusal::Ignored),
+        })
+    }
+
+    fn first_rep(&mut self, turn: &mut Turn<'_>, rep: &Rep) -> Result<Input, Refusal> {
+        let (ca, id, qp) = (rep.ca_guid.get(), rep.ids.local.get(), rep.qp());
+        if ca == 0 || id == 0 || qp < FIRST_ORDINARY_QP {
+            return Err(Refusal::Ignored);
+        }
+        let adapter = turn.tables.adapter(self.ca)?;
+        let Some(link) = turn.inner.link.as_deref_mut() else { return Err(Refusal::Ignored) };
+        let peers = &mut turn.tables.peers;
+        let stale = peers.by_qp(ca, qp).is_some() || peers.by_id(ca, id).is_some();
+        if stale {
+            *self.stale = Some((ca, qp));
+        } else {
+            peers.insert(ca, id, qp, turn.cep)?;
+        }
+        link.learn(&adapter, rep);
+        (link.cause, link.greeting) = (Some(self.received.clone()), Some(self.received.clone()));
+        Ok(if stale { Input::StaleRep } else { Input::Rep })
+    }
+
+    fn lap(&self, turn: &mut Turn<'_>, lap: &Lap) -> Result<Input, Refusal> {
+        let adapter = turn.tables.adapter(self.ca)?;
+        let is_welcome = turn.check(Input::Lap).is_ok();
+        let link = turn.link()?;
+        // Other stacks use one transaction ID for all their LAPs, so the content has to be the same too.
+        if link.cause.as_ref().is_some_and(|last| last.mad == self.received.mad) {
+            return Ok(Input::SameLap);
+        }
+        if !is_welcome {
+            return Err(Refusal::Ignored);
+        }
+        if lap.remote_qp() != link.local.qp {
+            return Err(Refusal::BadPath(PathStatus::INVALID_QP));
+        }
+        let path = Path::of_message(&adapter, &lap.path(), link.pkey, link.primary.route.path_mtu);
+        link.proposed = Some(match path {
+            Ok(path) if path.can_replace(&link.primary) => path,
+            Err(Flaw::Gid) => return Err(Refusal::BadPath(PathStatus::INVALID_GID)),
+            Err(Flaw::Lid) => return Err(Refusal::BadPath(PathStatus::INVALID_LID)),
+            _ => return Err(Refusal::BadPath(PathStatus::REJECTED)),
+        });
+        Ok(Input::Lap)
+    }
+
+    /// Keeps what the owner's next call will need of a message that is accepted.
+    fn remember(&self, link: &mut Link, input: Input, message: Message<'_>) {
+        match (input, message) {
+            (Input::Lap | Input::Dreq, _) => link.cause = Some(self.received.clone()),
+            (Input::Rej, _) => link.greeting = Some(self.received.clone()),
+            (_, Message::Apr(apr)) if apr.status == PathStatus::LOADED => {
+                link.alternate = link.proposed.take();
+            }
+            _ => {}
+        }
+    }
+}

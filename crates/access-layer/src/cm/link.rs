@@ -1,0 +1,354 @@
+//! What the two ends of a connection agree on: how it gets into a REQ or REP, out of one, and into the QP.
+
+use core::time::Duration;
+
+use complib_kmode::mem::{Arc, Box};
+use iba::mad::Mad;
+use iba::mad::cm::{self, CommIds, RejectReason, Rep, Req, failover, transport};
+use iba::mad::sa::PathRecord;
+use verbs::{
+    Access, ApmState, Attributes, AvAttr, Guid, OrNoMemory, QpOptions, QpType, Result, Status,
+    ToInit, ToRtr, ToRts,
+};
+
+use super::event::Received;
+use super::path::{Flaw, Path, add_times};
+use super::{LocalQp, TAG};
+
+/// A peer's timeouts of a few microseconds would only use up the retries.
+const MIN_INTERVAL: Duration = Duration::from_millis(1);
+/// About 17 s. A peer could otherwise have an ended connection remembered for hours.
+const MAX_TIME_WAIT: Duration = cm::duration(22);
+
+/// What the active side asks for. Times are exponents, as [`cm::duration`] reads them.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    /// The service to connect to.
+    pub service_id: u64,
+    /// The path, from a port of the QP's adapter.
+    pub primary: &'a PathRecord,
+    /// The path to migrate to, with the same adapter, MTU and partition.
+    pub alternate: Option<&'a PathRecord>,
+    /// Reads and atomics that this side can be serving. The adapter's limit caps it.
+    pub responder_resources: u8,
+    /// How soon the peer is to answer each message, up to 31.
+    pub remote_response_timeout: u8,
+    /// How soon this side will answer each message, up to 31.
+    pub local_response_timeout: u8,
+    /// How often either side repeats a message, up to 15.
+    pub max_retries: u8,
+    /// Retries of either QP after a timeout, up to 7.
+    pub retry_count: u8,
+    /// The rest, with up to 92 bytes of private data.
+    pub offer: Offer<'a>,
+}
+
+/// What the passive side answers.
+#[derive(Clone, Copy)]
+pub struct Reply<'a> {
+    /// One of [`failover`]. An alternate path that cannot be used is refused whatever this says.
+    pub failover: u8,
+    /// The rest, with up to 196 bytes of private data.
+    pub offer: Offer<'a>,
+}
+
+/// What each side says about itself. A count or time that is too large for its field becomes the largest.
+#[derive(Clone, Copy, Default)]
+pub struct Offer<'a> {
+    /// Reads and atomics that it wants to have outstanding. The adapter's limit and the peer cap it.
+    pub initiator_depth: u8,
+    /// Whether its QP gives end-to-end credits.
+    pub flow_control: bool,
+    /// The encoded time that the peer waits when no receive is posted here.
+    pub rnr_nak_timeout: u8,
+    /// How often the peer then tries again; 7 means no limit.
+    pub rnr_retry_count: u8,
+    /// For the peer's program.
+    pub private_data: &'a [u8],
+}
+
+/// One end of a connection.
+#[derive(Clone, Copy, Default)]
+pub(super) struct End {
+    pub(super) ca: u64,
+    pub(super) id: u32,
+    pub(super) qp: u32,
+    /// The first PSN that it expects. The other end sends from this one.
+    psn: u32,
+}
+
+/// One attempt to connect, and the connection that comes of it.
+pub(super) struct Link {
+    pub(super) active: bool,
+    pub(super) local: End,
+    pub(super) remote: End,
+    pub(super) pkey: u16,
+    pub(super) primary: Path,
+    pub(super) alternate: Option<Path>,
+    /// The path of a LAP that has not been answered.
+    pub(super) proposed: Option<Path>,
+    /// The time between repetitions of `question`.
+    pub(super) interval: Duration,
+    pub(super) max_retries: u8,
+    /// The REQ, REP, LAP or DREQ that is repeated until it is answered, or a prepared REQ, REP or APR.
+    pub(super) question: Box<Mad>,
+    /// The RTU, REJ, MRA, APR or DREP that is repeated whenever the peer repeats itself.
+    pub(super) answer: Box<Mad>,
+    /// The REQ, REP, LAP or DREQ that the owner is to answer, or answered last.
+    pub(super) cause: Option<Arc<Received>>,
+    /// The peer's last REQ, REP or REJ.
+    pub(super) greeting: Option<Arc<Received>>,
+    pub(super) responder_resources: u8,
+    pub(super) initiator_depth: u8,
+    transport: u8,
+    transactions: u32,
+    target_ack_delay: u8,
+    retry_count: u8,
+    rnr_retry_count: u8,
+    rnr_nak_timeout: u8,
+}
+
+/// Copies an owner's data into a message.
+pub(super) fn fill(field: &mut [u8], data: &[u8]) -> Result<()> {
+    field.get_mut(..data.len()).ok_or(Status::InvalidSetting)?.copy_from_slice(data);
+    Ok(())
+}
+
+fn transport_of(qp: &LocalQp) -> u8 {
+    if qp.qp_type == QpType::UnreliableConnected { transport::UC } else { transport::RC }
+}
+
+fn interval(path: &Path, response_timeout: u8) -> Duration {
+    (cm::duration(path.round_trip) + cm::duration(response_timeout)).max(MIN_INTERVAL)
+}
+
+impl Link {
+    /// `random` gives the communication ID in its low half, and the first PSN.
+    fn new(adapter: &Attributes, random: u64, pkey: u16, primary: Path) -> Result<Box<Self>> {
+        let psn = (random >> 40) as u32;
+        let link = Self {
+            active: false,
+            local: End { ca: adapter.ca.guid.get(), id: random as u32, qp: 0, psn },
+            remote: End::default(),
+            pkey,
+            primary,
+            alternate: None,
+            proposed: None,
+            interval: MIN_INTERVAL,
+            max_retries: 0,
+            question: Box::try_new(TAG, Mad::default()).or_no_memory()?,
+            answer: Box::try_new(TAG, Mad::default()).or_no_memory()?,
+            cause: None,
+            greeting: None,
+            responder_resources: 0,
+            initiator_depth: 0,
+            transport: transport::RC,
+            transactions: 0,
+            target_ack_delay: 0,
+            retry_count: 0,
+            rnr_retry_count: 0,
+            rnr_nak_timeout: 0,
+        };
+        Box::try_new(TAG, link).or_no_memory()
+    }
+
+    /// The active side, with its REQ prepared.
+    pub(super) fn request(
+        adapter: &Attributes,
+        random: u64,
+        qp: &LocalQp,
+        request: &Request<'_>,
+    ) -> Result<Box<Self>> {
+        let resolve = |record| Path::of_record(adapter, record).or(Err(Status::InvalidSetting));
+        let (primary, primary_wire) = resolve(request.primary)?;
+        let alternate = request.alternate.map(resolve).transpose()?;
+        if alternate.is_some_and(|(path, _)| !path.can_replace(&primary)) {
+            return Err(Status::InvalidSetting);
+        }
+        let mut boxed = Self::new(adapter, random, request.primary.pkey.get(), primary)?;
+        let (link, offer) = (&mut *boxed, &request.offer);
+        (link.active, link.local.qp, link.transport) = (true, qp.number, transport_of(qp));
+        link.alternate = alternate.map(|(path, _)| path);
+        link.interval = interval(&primary, request.remote_response_timeout.min(31));
+        link.max_retries = request.max_retries.min(15);
+        link.responder_resources = request.responder_resources.min(adapter.ca.max_qp_resp_res);
+        link.initiator_depth = offer.initiator_depth.min(adapter.ca.max_qp_init_depth);
+        link.retry_count = request.retry_count.min(7);
+        link.rnr_nak_timeout = offer.rnr_nak_timeout;
+
+        let (transaction, ids) = (link.new_transaction(), link.ids());
+        let req = cm::compose::<Req>(&mut link.question, transaction, ids);
+        req.service_id.set(request.service_id);
+        req.ca_guid.set(link.local.ca);
+        req.set_qp(qp.number);
+        req.set_responder_resources(link.responder_resources);
+        req.set_initiator_depth(link.initiator_depth);
+        req.set_remote_response_timeout(request.remote_response_timeout.min(31));
+        req.set_transport(link.transport);
+        req.set_flow_control(offer.flow_control.into());
+        req.set_starting_psn(link.local.psn);
+        req.set_local_response_timeout(request.local_response_timeout.min(31));
+        req.set_retry_count(link.retry_count);
+        req.pkey.set(link.pkey);
+        req.set_mtu(primary.route.path_mtu);
+        req.set_rnr_retry_count(offer.rnr_retry_count.min(7));
+        req.set_max_retries(link.max_retries);
+        req.set_srq(qp.has_srq.into());
+        req.primary = primary_wire;
+        req.alternate = alternate.map(|(_, wire)| wire).unwrap_or_default();
+        fill(&mut req.private_data, offer.private_data)?;
+        Ok(boxed)
+    }
+
+    /// The passive side, or why the REQ has to be rejected.
+    pub(super) fn of_req(
+        adapter: &Attributes,
+        random: u64,
+        req: &Req,
+    ) -> Result<Box<Self>, RejectReason> {
+        let resolve = |wire| Path::of_message(adapter, wire, req.pkey.get(), req.mtu());
+        let primary = resolve(&req.primary).map_err(|flaw| match flaw {
+            Flaw::Gid => RejectReason::INVALID_GID,
+            Flaw::Lid => RejectReason::INVALID_LID,
+            Flaw::Partition => RejectReason::UNSUPPORTED,
+            Flaw::Mtu => RejectReason::INVALID_MTU,
+        })?;
+        let mut link = Self::new(adapter, random, req.pkey.get(), primary)
+            .or(Err(RejectReason::NO_RESOURCES))?;
+        let (ca, id) = (req.ca_guid.get(), req.ids.local.get());
+        link.remote = End { ca, id, qp: req.qp(), psn: req.starting_psn() };
+        link.alternate = resolve(&req.alternate).ok().filter(|path| path.can_replace(&primary));
+        link.interval = interval(&primary, req.local_response_timeout());
+        link.max_retries = req.max_retries();
+        link.responder_resources = req.initiator_depth().min(adapter.ca.max_qp_resp_res);
+        link.initiator_depth = req.responder_resources().min(adapter.ca.max_qp_init_depth);
+        link.transport = req.transport();
+        (link.retry_count, link.rnr_retry_count) = (req.retry_count(), req.rnr_retry_count());
+        Ok(link)
+    }
+
+    /// Prepares the REP. After an error nothing has changed.
+    pub(super) fn reply(
+        &mut self,
+        adapter: &Attributes,
+        qp: &LocalQp,
+        reply: &Reply<'_>,
+    ) -> Result<()> {
+        let offer = &reply.offer;
+        if qp.adapter.get() != self.local.ca || transport_of(qp) != self.transport {
+            return Err(Status::InvalidQpHandle);
+        }
+        let mut private_data = Rep::default().private_data;
+        fill(&mut private_data, offer.private_data)?;
+        self.local.qp = qp.number;
+        self.initiator_depth = self.initiator_depth.min(offer.initiator_depth);
+        self.rnr_nak_timeout = offer.rnr_nak_timeout;
+        let verdict = match reply.failover {
+            failover::ACCEPTED if self.alternate.is_some() => failover::ACCEPTED,
+            failover::UNSUPPORTED => failover::UNSUPPORTED,
+            _ => failover::REJECTED,
+        };
+        self.alternate.take_if(|_| verdict != failover::ACCEPTED);
+
+        let (transaction, ids) = (self.transaction_to_answer(), self.ids());
+        let rep = cm::compose::<Rep>(&mut self.question, transaction, ids);
+        rep.set_qp(qp.number);
+        rep.set_starting_psn(self.local.psn);
+        (rep.responder_resources, rep.initiator_depth) =
+            (self.responder_resources, self.initiator_depth);
+        rep.set_target_ack_delay(adapter.ca.local_ack_delay);
+        rep.set_failover(verdict);
+        rep.set_flow_control(offer.flow_control.into());
+        rep.set_rnr_retry_count(offer.rnr_retry_count.min(7));
+        rep.set_srq(qp.has_srq.into());
+        rep.ca_guid.set(self.local.ca);
+        rep.private_data = private_data;
+        Ok(())
+    }
+
+    /// Takes in the peer's REP.
+    pub(super) fn learn(&mut self, adapter: &Attributes, rep: &Rep) {
+        let (ca, id) = (rep.ca_guid.get(), rep.ids.local.get());
+        self.remote = End { ca, id, qp: rep.qp(), psn: rep.starting_psn() };
+        self.responder_resources = rep.initiator_depth.min(adapter.ca.max_qp_resp_res);
+        self.initiator_depth = self.initiator_depth.min(rep.responder_resources);
+        self.target_ack_delay = rep.target_ack_delay();
+        self.rnr_retry_count = rep.rnr_retry_count();
+        self.alternate.take_if(|_| rep.failover() != failover::ACCEPTED);
+    }
+
+    pub(super) fn uses(&self, adapter: Guid, qp: u32) -> bool {
+        (self.local.ca, self.local.qp) == (adapter.get(), qp)
+    }
+
+    pub(super) fn ids(&self) -> CommIds {
+        CommIds { local: self.local.id.into(), remote: self.remote.id.into() }
+    }
+
+    /// The ID of a new exchange. Its low half alone tells it from the others, as some fabrics replace the rest.
+    pub(super) fn new_transaction(&mut self) -> u64 {
+        self.transactions = self.transactions.wrapping_add(1);
+        u64::from(self.local.id) << 32 | u64::from(self.local.id.wrapping_add(self.transactions))
+    }
+
+    pub(super) fn transaction_to_answer(&self) -> u64 {
+        self.cause.as_ref().map_or(0, |cause| cause.mad.header.transaction_id.get())
+    }
+
+    /// How long packets of the connection may be under way after its end.
+    pub(super) fn time_wait(&self) -> Duration {
+        let slowest = self.primary.round_trip.max(self.alternate.map_or(0, |path| path.round_trip));
+        (cm::duration(slowest) + cm::duration(self.target_ack_delay)).min(MAX_TIME_WAIT)
+    }
+
+    fn route(&self, path: &Path) -> AvAttr {
+        AvAttr {
+            local_ack_timeout: add_times(path.round_trip, self.target_ack_delay),
+            seq_err_retry_cnt: self.retry_count,
+            rnr_retry_cnt: self.rnr_retry_count,
+            ..path.route
+        }
+    }
+
+    /// The rights are the original's, whose library adds to them or replaces them.
+    pub(super) fn to_init(&self) -> ToInit {
+        let mut access = Access::LOCAL_WRITE;
+        access.set(Access::RDMA_WRITE, !self.active);
+        access
+            .set(Access::RDMA_READ | Access::ATOMIC, !self.active && self.responder_resources > 0);
+        ToInit {
+            port: self.primary.route.port,
+            qkey: 0,
+            pkey_index: self.primary.pkey_index,
+            access,
+        }
+    }
+
+    pub(super) fn to_rtr(&self) -> ToRtr {
+        let alternate_av = self.alternate.map(|path| self.route(&path));
+        ToRtr {
+            rq_psn: self.local.psn,
+            dest_qp: self.remote.qp,
+            primary_av: Some(self.route(&self.primary)),
+            resp_res: self.responder_resources,
+            rnr_nak_timeout: self.rnr_nak_timeout,
+            options: QpOptions { alternate_av, ..QpOptions::default() },
+        }
+    }
+
+    /// The move to RTS, which arms migration to `alternate`.
+    pub(super) fn to_rts(&self, alternate: Option<&Path>) -> ToRts {
+        ToRts {
+            sq_psn: self.remote.psn,
+            retry_cnt: self.retry_count,
+            rnr_retry_cnt: self.rnr_retry_count,
+            local_ack_timeout: self.route(&self.primary).local_ack_timeout,
+            init_depth: self.initiator_depth,
+            options: QpOptions {
+                alternate_av: alternate.map(|path| self.route(path)),
+                apm_state: alternate.map(|_| ApmState::Rearm),
+                ..QpOptions::default()
+            },
+        }
+    }
+}

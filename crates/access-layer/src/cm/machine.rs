@@ -1,0 +1,243 @@
+//! The states of an endpoint and its transitions (12.9.7), as data.
+
+use iba::mad::cm::{RejectReason as Why, subject};
+
+iba::named_enum! {
+    /// The state of an endpoint. The specification's two state machines, for the connection and for its
+    /// alternate path, are one here, since the second runs only while the first is established.
+    pub enum State: u8 {
+        Idle = 0 => "IDLE",
+        Listen = 1 => "LISTEN",
+        /// A REQ is ready to be sent. The specification has no such state.
+        PreReq = 2 => "PRE_REQ",
+        ReqSent = 3 => "REQ_SENT",
+        /// The specification's "REP Wait".
+        ReqMraRcvd = 4 => "REQ_MRA_RCVD",
+        RepRcvd = 5 => "REP_RCVD",
+        RepMraSent = 6 => "REP_MRA_SENT",
+        ReqRcvd = 7 => "REQ_RCVD",
+        ReqMraSent = 8 => "REQ_MRA_SENT",
+        RepSent = 9 => "REP_SENT",
+        RepMraRcvd = 10 => "REP_MRA_RCVD",
+        Established = 11 => "ESTABLISHED",
+        LapSent = 12 => "LAP_SENT",
+        LapMraRcvd = 13 => "LAP_MRA_RCVD",
+        LapRcvd = 14 => "LAP_RCVD",
+        LapMraSent = 15 => "LAP_MRA_SENT",
+        DreqSent = 16 => "DREQ_SENT",
+        DreqRcvd = 17 => "DREQ_RCVD",
+        TimeWait = 18 => "TIMEWAIT",
+    }
+}
+
+impl State {
+    /// Whether the endpoint has a claim on its QP and its peer's: it is connecting or connected.
+    pub(super) const fn holds_qps(self) -> bool {
+        !matches!(
+            self,
+            Self::Idle | Self::Listen | Self::DreqSent | Self::DreqRcvd | Self::TimeWait
+        )
+    }
+}
+
+/// What can happen to an endpoint. A message counts only if it has the connection's IDs and suits its role.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Input {
+    // Messages.
+    Req,
+    Rep,
+    /// A REP from a QP that another endpoint is connected to.
+    StaleRep,
+    Rtu,
+    Rej,
+    MraOfReq,
+    MraOfRep,
+    MraOfLap,
+    Lap,
+    /// The LAP that was received last, once more.
+    SameLap,
+    Apr,
+    Dreq,
+    Drep,
+    // Other news.
+    /// The peer's QP has turned up in another connection.
+    Stale,
+    /// The QP has received a packet, so the peer has had the REP.
+    FirstPacket,
+    /// The timer has expired, and a retry is left.
+    Timeout,
+    /// The timer has expired for the last time.
+    Expiry,
+    // The owner's calls.
+    Listen,
+    PrepareReq,
+    SendReq,
+    PrepareRep,
+    SendRep,
+    SendRtu,
+    SendRej,
+    SendMra,
+    SendLap,
+    PrepareApr,
+    SendApr,
+    SendDreq,
+    SendDrep,
+    /// The owner, its QP or the adapter is going.
+    Destroy,
+}
+
+/// What a transition does on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Action {
+    Nothing,
+    /// Sends the REQ, REP, LAP or DREQ that the owner has composed, and starts the timer.
+    Ask,
+    /// Sends that again, at the cost of one retry.
+    Retry,
+    /// Sends that again, because the peer has evidently missed it.
+    Remind,
+    /// Gives the peer the time that its MRA asks for.
+    Wait,
+    /// Sends the RTU, REJ, MRA, APR or DREP that the owner composed last.
+    Answer,
+    /// Sends a REJ with this reason and subject.
+    Reject(Why, u8),
+    /// Asks with a DREQ of its own making.
+    Disconnect,
+    /// Sends the owner's DREP, or an empty one if there is none.
+    Confirm,
+}
+
+/// What the owner learns of a transition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Report {
+    Silent,
+    /// The message that caused it.
+    Message,
+    /// That the message which it asked with got no answer.
+    TimedOut,
+    /// A REJ for a stale connection, made up locally.
+    Staleness,
+}
+
+/// One transition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Rule {
+    pub(super) next: State,
+    pub(super) action: Action,
+    pub(super) report: Report,
+}
+
+/// The transition for `input`. Without one, a message is dropped and a call fails.
+pub(super) fn rule(state: State, input: Input) -> Option<Rule> {
+    *BY_STATE.get(state as usize)?.get(input as usize)?
+}
+
+macro_rules! transitions {
+    (@next $state:ident, same) => { State::$state };
+    (@next $state:ident, $next:ident) => { State::$next };
+    ($($($state:ident)|+ , $input:ident => $next:ident, $action:expr, $report:ident;)*) => {{
+        use Action::*;
+        let mut table = [[None; Input::Destroy as usize + 1]; State::TimeWait as usize + 1];
+        $(
+            let (input, action, report) = (Input::$input as usize, $action, Report::$report);
+            $(
+                let cell = &mut table[State::$state as usize][input];
+                assert!(cell.is_none(), "two rows cover one case");
+                *cell = Some(Rule { next: transitions!(@next $state, $next), action, report });
+            )+
+        )*
+        table
+    }};
+}
+
+const GIVE_UP: Action = Action::Reject(Why::TIMEOUT, subject::OTHER);
+
+type Table = [[Option<Rule>; Input::Destroy as usize + 1]; State::TimeWait as usize + 1];
+
+static BY_STATE: Table = transitions! {
+    // State                  Input          Next         Action                                       Report
+    Idle | PreReq,            Listen      => Listen,      Nothing,                                     Silent;
+    Listen | PreReq,          Destroy     => Idle,        Nothing,                                     Silent;
+
+    // The active side.
+    Idle | PreReq,            PrepareReq  => PreReq,      Nothing,                                     Silent;
+    PreReq,                   SendReq     => ReqSent,     Ask,                                         Silent;
+    ReqSent,                  MraOfReq    => ReqMraRcvd,  Wait,                                        Message;
+    ReqMraRcvd,               MraOfReq    => same,        Wait,                                        Silent;
+    ReqSent | ReqMraRcvd,     Rep         => RepRcvd,     Nothing,                                     Message;
+    ReqSent | ReqMraRcvd,     StaleRep    => Idle,        Reject(Why::STALE_CONNECTION, subject::REP), Staleness;
+    ReqSent | ReqMraRcvd,     Rej         => Idle,        Nothing,                                     Message;
+    ReqSent | ReqMraRcvd,     Timeout     => same,        Retry,                                       Silent;
+    ReqSent | ReqMraRcvd,     Expiry      => Idle,        GIVE_UP,                                     TimedOut;
+    ReqSent | ReqMraRcvd,     Destroy     => Idle,        GIVE_UP,                                     Silent;
+    RepRcvd,                  SendMra     => RepMraSent,  Answer,                                      Silent;
+    RepMraSent,               Rep         => same,        Answer,                                      Silent;
+    RepRcvd | RepMraSent,     SendRtu     => Established, Answer,                                      Silent;
+    RepRcvd | RepMraSent,     SendRej     => TimeWait,    Answer,                                      Silent;
+    RepRcvd | RepMraSent,     Rej         => Idle,        Nothing,                                     Message;
+    RepRcvd | RepMraSent,     Stale       => TimeWait,    Reject(Why::STALE_CONNECTION, subject::REP), Staleness;
+    RepRcvd | RepMraSent,     Destroy     => TimeWait,    Reject(Why::CONSUMER, subject::REP),         Silent;
+    // The RTU was lost.
+    Established | LapSent | LapMraRcvd,
+                              Rep         => same,        Answer,                                      Silent;
+
+    // The passive side. A listen makes a new endpoint for each REQ, and reports that REQ itself.
+    Idle,                     Req         => ReqRcvd,     Nothing,                                     Silent;
+    ReqRcvd,                  SendMra     => ReqMraSent,  Answer,                                      Silent;
+    ReqMraSent,               Req         => same,        Answer,                                      Silent;
+    ReqRcvd | ReqMraSent,     PrepareRep  => same,        Nothing,                                     Silent;
+    ReqRcvd | ReqMraSent,     SendRep     => RepSent,     Ask,                                         Silent;
+    ReqRcvd | ReqMraSent,     SendRej     => Idle,        Answer,                                      Silent;
+    ReqRcvd | ReqMraSent,     Rej         => Idle,        Nothing,                                     Message;
+    ReqRcvd | ReqMraSent,     Stale       => Idle,        Reject(Why::STALE_CONNECTION, subject::REQ), Staleness;
+    ReqRcvd | ReqMraSent,     Destroy     => Idle,        Reject(Why::CONSUMER, subject::REQ),         Silent;
+    RepSent,                  Req         => same,        Remind,                                      Silent;
+    RepSent,                  MraOfRep    => RepMraRcvd,  Wait,                                        Message;
+    RepMraRcvd,               MraOfRep    => same,        Wait,                                        Silent;
+    RepSent | RepMraRcvd,     Rtu         => Established, Nothing,                                     Message;
+    RepSent | RepMraRcvd,     Rej         => Idle,        Nothing,                                     Message;
+    RepSent | RepMraRcvd,     Stale       => TimeWait,    Reject(Why::STALE_CONNECTION, subject::OTHER), Staleness;
+    RepSent | RepMraRcvd,     Timeout     => same,        Retry,                                       Silent;
+    RepSent | RepMraRcvd,     Expiry      => TimeWait,    GIVE_UP,                                     TimedOut;
+    RepSent | RepMraRcvd,     Destroy     => TimeWait,    GIVE_UP,                                     Silent;
+    // Each of these has overtaken the RTU.
+    RepSent | RepMraRcvd,     FirstPacket => Established, Nothing,                                     Silent;
+    RepSent | RepMraRcvd,     Lap         => LapRcvd,     Nothing,                                     Message;
+    RepSent | RepMraRcvd,     Dreq        => DreqRcvd,    Nothing,                                     Message;
+
+    // Loading an alternate path, which the active side proposes.
+    Established,              SendLap     => LapSent,     Ask,                                         Silent;
+    LapSent,                  MraOfLap    => LapMraRcvd,  Wait,                                        Message;
+    LapMraRcvd,               MraOfLap    => same,        Wait,                                        Silent;
+    LapSent | LapMraRcvd,     Apr         => Established, Nothing,                                     Message;
+    LapSent | LapMraRcvd,     Timeout     => same,        Retry,                                       Silent;
+    LapSent | LapMraRcvd,     Expiry      => Established, Nothing,                                     TimedOut;
+    Established,              Lap         => LapRcvd,     Nothing,                                     Message;
+    LapRcvd,                  SendMra     => LapMraSent,  Answer,                                      Silent;
+    LapRcvd | LapMraSent,     PrepareApr  => same,        Nothing,                                     Silent;
+    LapRcvd | LapMraSent,     SendApr     => Established, Answer,                                      Silent;
+    LapMraSent | Established, SameLap     => same,        Answer,                                      Silent;
+
+    // Ending a connection, from either side.
+    Established | LapSent | LapMraRcvd | LapRcvd | LapMraSent,
+                              SendDreq    => DreqSent,    Ask,                                         Silent;
+    Established | LapSent | LapMraRcvd | LapRcvd | LapMraSent,
+                              Destroy     => DreqSent,    Disconnect,                                  Silent;
+    Established | LapSent | LapMraRcvd | LapRcvd | LapMraSent,
+                              Stale       => DreqSent,    Disconnect,                                  Staleness;
+    Established | LapSent | LapMraRcvd | LapRcvd | LapMraSent,
+                              Rej         => TimeWait,    Nothing,                                     Message;
+    // In DreqSent, two DREQs have crossed.
+    Established | LapSent | LapMraRcvd | LapRcvd | LapMraSent | DreqSent,
+                              Dreq        => DreqRcvd,    Nothing,                                     Message;
+    DreqSent,                 Drep        => TimeWait,    Nothing,                                     Message;
+    DreqSent,                 Timeout     => same,        Retry,                                       Silent;
+    DreqSent,                 Expiry      => TimeWait,    Nothing,                                     TimedOut;
+    DreqRcvd,                 SendDrep    => TimeWait,    Answer,                                      Silent;
+    DreqRcvd,                 Destroy     => TimeWait,    Confirm,                                     Silent;
+    TimeWait,                 Dreq        => same,        Confirm,                                     Silent;
+    TimeWait,                 Req         => same,        Reject(Why::STALE_CONNECTION, subject::REQ), Silent;
+    TimeWait,                 Rep         => same,        Reject(Why::STALE_CONNECTION, subject::REP), Silent;
+    TimeWait,                 Expiry      => Idle,        Nothing,                                     Silent;
+};

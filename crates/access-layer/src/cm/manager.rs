@@ -1,0 +1,172 @@
+//! What all endpoints share: the lock, the tables under it, and the adapters.
+
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicU32};
+
+use complib_kmode::Passive;
+use complib_kmode::map::{MapItem, QMap};
+use complib_kmode::map_adapter;
+use complib_kmode::mem::Arc;
+use complib_kmode::sync::SpinLock;
+use complib_kmode::time::Instant;
+use iba::mad::Mad;
+use iba::mad::cm::RejectReason;
+use verbs::{Attributes, Guid, OrNoMemory, Result, Status};
+
+use super::listen::Listens;
+use super::machine::Input;
+use super::peers::{Peers, enter};
+use super::turn::{ByLocalId, Cep};
+use super::{Sender, TAG, Wake};
+
+/// An adapter, as the connection manager uses it.
+pub(super) trait Wire: Send + Sync {
+    fn attributes(&self) -> Arc<Attributes>;
+
+    /// Sends a message once, at any IRQL. One that cannot be sent counts as lost on the way.
+    fn send(&self, to: &Sender, mad: &Mad);
+
+    /// Waits a short while for what has been sent to leave the adapter.
+    fn flush(&self, passive: Passive);
+}
+
+struct Site {
+    item: MapItem,
+    wire: Arc<dyn Wire>,
+    /// The adapter still carries messages, but takes no new connection.
+    leaving: AtomicBool,
+}
+
+map_adapter!(ByGuid = Site { item });
+
+/// The connection manager. An access layer has one, for all its adapters.
+pub(crate) struct Manager {
+    /// Taken before an endpoint's own lock.
+    tables: SpinLock<Tables>,
+    /// The endpoints that exist, with or without an owner.
+    pub(super) endpoints: AtomicU32,
+}
+
+/// What is under the manager's lock.
+pub(super) struct Tables {
+    sites: QMap<ByGuid>,
+    pub(super) listens: Listens,
+    /// Every endpoint that is neither idle nor listening.
+    pub(super) by_local_id: QMap<ByLocalId>,
+    pub(super) peers: Peers,
+    seed: u64,
+}
+
+/// What one step leaves to be done outside the lock.
+#[derive(Default)]
+pub(super) struct Sequel {
+    pub(super) mad: Mad,
+    /// Where `mad` is to go, if anywhere.
+    pub(super) send: Option<(Arc<dyn Wire>, Sender)>,
+    pub(super) wake: Option<Arc<dyn Wake>>,
+}
+
+impl Manager {
+    pub(crate) fn try_new() -> Result<Arc<Self>> {
+        let tables = Tables {
+            sites: QMap::try_new(TAG).or_no_memory()?,
+            listens: Listens::try_new()?,
+            by_local_id: QMap::try_new(TAG).or_no_memory()?,
+            peers: Peers::try_new()?,
+            seed: Instant::now().as_nanos(),
+        };
+        let manager = Self { tables: SpinLock::new(tables), endpoints: AtomicU32::new(0) };
+        Arc::try_new(TAG, manager).or_no_memory()
+    }
+
+    /// Runs one step under the lock, and then its sequel.
+    pub(super) fn step<R: Send>(
+        &self,
+        step: impl FnOnce(&mut Tables, &mut Sequel) -> R + Send,
+    ) -> R {
+        let mut sequel = Sequel::default();
+        let result = self.tables.with(|tables| step(tables, &mut sequel));
+        if let Some((wire, to)) = &sequel.send {
+            wire.send(to, &sequel.mad);
+        }
+        if let Some(owner) = &sequel.wake {
+            owner.wake();
+        }
+        result
+    }
+
+    pub(super) fn add_adapter(&self, guid: Guid, wire: Arc<dyn Wire>) -> Result<()> {
+        let site = Site { item: MapItem::new(), wire, leaving: AtomicBool::new(false) };
+        let site = Arc::try_new(TAG, site).or_no_memory()?;
+        self.tables.with(|tables| {
+            if tables.sites.get(guid.get()).is_some() {
+                return Err(Status::InvalidGuid);
+            }
+            enter(&mut tables.sites, guid.get(), &site);
+            Ok(())
+        })
+    }
+
+    /// Ends every connection on an adapter. Each peer is told once, and none is waited for. Listens stay.
+    pub(crate) fn remove_adapter(&self, passive: Passive, guid: Guid) {
+        self.tables.with(|tables| {
+            tables.sites.get(guid.get()).map(|site| site.leaving.store(true, Relaxed))
+        });
+        let mut from = Some(0);
+        while let Some(first) = from {
+            from = self.step(|tables, sequel| {
+                let cep = tables.by_local_id.at_or_after(first)?.to_arc();
+                let id = tables.by_local_id.key(&cep)?;
+                Cep::turn(&cep, tables, sequel, |turn| {
+                    if turn.link().is_ok_and(|link| link.local.ca == guid.get()) {
+                        turn.end(RejectReason::NO_RESOURCES);
+                        turn.forget();
+                    }
+                });
+                Some(id + 1)
+            });
+        }
+        if let Some(site) = self.tables.with(|tables| tables.sites.remove(guid.get())) {
+            site.wire.flush(passive);
+        }
+    }
+
+    /// Ends the connection that has this remote QP, if one has, since that QP is now in another.
+    pub(super) fn end_stale(&self, ca: u64, qp: u32) {
+        self.step(|tables, sequel| {
+            let cep = tables.peers.by_qp(ca, qp)?;
+            Cep::turn(&cep, tables, sequel, |turn| turn.fire(Input::Stale, None)).ok()
+        });
+    }
+}
+
+impl Tables {
+    pub(super) fn wire(&self, ca: u64) -> Option<Arc<dyn Wire>> {
+        Some(self.sites.get(ca)?.wire.clone())
+    }
+
+    /// The attributes of an adapter that takes new connections.
+    pub(super) fn adapter(&self, ca: u64) -> Result<Arc<Attributes>> {
+        let site = self.sites.get(ca).filter(|site| !site.leaving.load(Relaxed));
+        Ok(site.ok_or(Status::InvalidCaHandle)?.wire.attributes())
+    }
+
+    /// A number whose low half is an unused communication ID. IDs and PSNs are scattered, so that what is left
+    /// of an earlier connection, even from before a restart, is unlikely to fit a new one.
+    pub(super) fn draw(&mut self) -> Result<u64> {
+        /// Fewer than one ID in 16,000 is ever in use.
+        const TRIES: usize = 8;
+        for _ in 0..TRIES {
+            // SplitMix64.
+            self.seed = self.seed.wrapping_add(0x9E37_79B9_7F4A_7C15);
+            let mixed = (self.seed ^ self.seed >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+            let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
+            let random = mixed ^ mixed >> 31;
+            let id = random & u64::from(u32::MAX);
+            if id != 0 && self.by_local_id.get(id).is_none() {
+                return Ok(random);
+            }
+        }
+        Err(Status::InsufficientResources)
+    }
+}

@@ -1,0 +1,75 @@
+//! How an endpoint comes to an owner, and leaves it.
+
+use complib_kmode::Passive;
+use complib_kmode::mem::Arc;
+use iba::mad::cm::RejectReason;
+use verbs::{Result, Status};
+
+use super::event::Notices;
+use super::turn::Cep;
+use super::{Endpoint, Manager, Wake};
+use crate::object::{Body, Instance, Kind, ObjectType, Quotas, Ref};
+
+impl Endpoint {
+    pub(super) fn try_new(manager: &Arc<Manager>, quotas: &Arc<Quotas>) -> Result<Self> {
+        Ok(Self { cep: Cep::try_new(manager, quotas)?, quotas: quotas.clone() })
+    }
+
+    pub(super) fn set_owner(&self, owner: Arc<dyn Wake>) {
+        Cep::step(&self.cep, |turn| {
+            turn.sequel.wake = (!turn.inner.notices.is_empty()).then(|| owner.clone());
+            turn.inner.owner = Some(owner);
+        });
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        let (owner, listen) = Cep::step(&self.cep, |turn| {
+            let parts = (turn.inner.owner.take(), turn.inner.listen.clone());
+            turn.inner.notices = Notices::default();
+            turn.abandon();
+            parts
+        });
+        drop(owner);
+        // The listen takes no more REQs, so its backlog only shrinks.
+        let oldest =
+            || listen.as_ref()?.backlog.with(|backlog| Some(backlog.remove_head()?.into_arc()));
+        while let Some(request) = oldest() {
+            Cep::step(&request, |turn| turn.abandon());
+        }
+    }
+}
+
+impl Body for Endpoint {
+    fn release(&self, _: Passive) {}
+}
+
+impl Kind for Endpoint {
+    const TYPE: ObjectType = ObjectType::Endpoint;
+    const INVALID: Status = Status::InvalidHandle;
+    const QUOTA: u32 = 65_536;
+}
+
+impl Ref<Instance> {
+    /// Makes an idle endpoint, whose events `owner` is woken for.
+    pub fn create_endpoint(&self, owner: Arc<dyn Wake>) -> Result<Ref<Endpoint>> {
+        let endpoint = Endpoint::try_new(&self.hold()?.layer.cm, self.quotas())?;
+        self.adopt_endpoint(endpoint, owner)
+    }
+
+    /// Keeps the endpoint that a listen has made for a REQ. If that fails, the REQ is rejected.
+    pub fn adopt_endpoint(
+        &self,
+        endpoint: Endpoint,
+        owner: Arc<dyn Wake>,
+    ) -> Result<Ref<Endpoint>> {
+        endpoint.set_owner(owner);
+        let mut homeless = Some(endpoint);
+        let adopted = self.hold()?.create(|_| homeless.take().ok_or(Status::InvalidState));
+        if let Some(endpoint) = homeless {
+            endpoint.send_rej(RejectReason::NO_RESOURCES, &[], &[]).ok();
+        }
+        adopted
+    }
+}

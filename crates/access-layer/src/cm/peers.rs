@@ -1,0 +1,81 @@
+//! Finds endpoints by what their peers call them, to recognise repeated REQs and stale connections.
+
+use complib_kmode::list::ListArc;
+use complib_kmode::map::{MapAdapter, MapItem, QMap};
+use complib_kmode::map_adapter;
+use complib_kmode::mem::Arc;
+use complib_kmode::sync::SpinLock;
+use verbs::{OrNoMemory, Result};
+
+use super::TAG;
+use super::link::End;
+use super::turn::{ByRemoteId, ByRemoteQp, Cep};
+
+/// A remote adapter that some endpoint deals with.
+struct Peer {
+    item: MapItem,
+    /// Locked under the manager's lock. Each endpoint in the second map is in the first.
+    maps: SpinLock<(QMap<ByRemoteId>, QMap<ByRemoteQp>)>,
+}
+
+map_adapter!(ByGuid = Peer { item });
+
+/// The remote adapters.
+pub(super) struct Peers(QMap<ByGuid>);
+
+/// Inserts a value, unless it is in such a map already or the key is taken.
+pub(super) fn enter<A: MapAdapter>(map: &mut QMap<A>, key: u64, value: &Arc<A::Value>) {
+    if let Ok(value) = ListArc::claim(value.clone()) {
+        drop(map.insert(key, value));
+    }
+}
+
+impl Peers {
+    pub(super) fn try_new() -> Result<Self> {
+        QMap::try_new(TAG).map(Self).or_no_memory()
+    }
+
+    pub(super) fn by_id(&self, ca: u64, id: u32) -> Option<Arc<Cep>> {
+        self.0.get(ca)?.maps.with(|(ids, _)| Some(ids.get(id.into())?.to_arc()))
+    }
+
+    pub(super) fn by_qp(&self, ca: u64, qp: u32) -> Option<Arc<Cep>> {
+        self.0.get(ca)?.maps.with(|(_, qps)| Some(qps.get(qp.into())?.to_arc()))
+    }
+
+    /// Records that `cep` deals with a remote ID and QP that no other endpoint has.
+    pub(super) fn insert(&mut self, ca: u64, id: u32, qp: u32, cep: &Arc<Cep>) -> Result<()> {
+        if self.0.get(ca).is_none() {
+            let maps = (QMap::try_new(TAG).or_no_memory()?, QMap::try_new(TAG).or_no_memory()?);
+            let peer = Peer { item: MapItem::new(), maps: SpinLock::new(maps) };
+            enter(&mut self.0, ca, &Arc::try_new(TAG, peer).or_no_memory()?);
+        }
+        if let Some(peer) = self.0.get(ca) {
+            peer.maps.with(|(ids, qps)| {
+                enter(ids, id.into(), cep);
+                enter(qps, qp.into(), cep);
+            });
+        }
+        Ok(())
+    }
+
+    /// Lets the peer's QP make another connection.
+    pub(super) fn release_qp(&mut self, remote: &End, cep: &Cep) {
+        if let Some(peer) = self.0.get(remote.ca) {
+            peer.maps.with(|(_, qps)| qps.remove_item(cep));
+        }
+    }
+
+    pub(super) fn remove(&mut self, remote: &End, cep: &Cep) {
+        let emptied = self.0.get(remote.ca).is_some_and(|peer| {
+            peer.maps.with(|(ids, qps)| {
+                qps.remove_item(cep);
+                ids.remove_item(cep);
+                ids.is_empty()
+            })
+        });
+        if emptied {
+            self.0.remove(remote.ca);
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! The protocol, against a scripted peer. No timer runs out by itself here unless a test says so.
+
+extern crate std;
+
+mod details;
+mod listens;
+mod stage;
+mod transitions;

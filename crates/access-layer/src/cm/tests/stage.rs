@@ -1,0 +1,276 @@
+//! A connection manager on a made-up adapter, and a peer that says what it is told to.
+
+use super::std::sync::{Arc as StdArc, Mutex};
+use super::std::vec::Vec;
+use core::sync::atomic::{AtomicU32, Ordering::SeqCst};
+
+use complib_kmode::host::{self, Ledger};
+use complib_kmode::mem::{self, Arc};
+use complib_kmode::{Passive, unsize};
+use iba::mad::cm::{self, *};
+use iba::mad::sa::{PathRecord, Selected};
+use iba::mad::{Attribute, Mad};
+use ibal_abi::raw;
+use verbs::{AsyncEvent, Attributes, EventSink, Gid, Guid, Port, PortNumber, QpType};
+
+use crate::cm::manager::Wire;
+use crate::cm::turn::Cep;
+use crate::cm::{
+    Endpoint, LocalQp, Manager, Offer, Reply, Request, Sender, Service, TAG, Tap, Wake,
+};
+use crate::mad::Address;
+use crate::object::Quotas;
+
+pub const CA: Guid = Guid::new(0x100).unwrap();
+pub const SERVICE: u64 = 0x1234;
+pub const QP: u32 = 0x40;
+pub const PEER_CA: u64 = 0x200;
+pub const PEER_ID: u32 = 0xBEEF;
+pub const PEER_QP: u32 = 0x77;
+pub const PEER_PSN: u32 = 0x65_4321;
+/// Hours, as an exponent.
+const NEVER: u8 = 30;
+
+/// Port N has the GUID `CA` + N and the LID N. The peer's has `PEER_CA` + N and 10 + N.
+pub fn gid(guid: u64) -> Gid {
+    Gid::new(Gid::DEFAULT_PREFIX, Guid::new(guid).unwrap())
+}
+
+pub fn path(port: u16) -> PathRecord {
+    let mut path = PathRecord::default();
+    (path.sgid, path.dgid) = (gid(CA.get() + u64::from(port)), gid(PEER_CA + u64::from(port)));
+    (path.slid, path.dlid, path.pkey) = (port.into(), (10 + port).into(), 0xFFFF.into());
+    (path.mtu, path.rate, path.packet_life) = (Selected(4), Selected(3), Selected(21));
+    path
+}
+
+/// [`path`], as the peer sees it.
+pub fn peer_path(port: u16) -> ReqPath {
+    let (path, mut wire) = (path(port), ReqPath::default());
+    wire.ends = PathEnds {
+        local_lid: path.dlid,
+        remote_lid: path.slid,
+        local_gid: path.dgid,
+        remote_gid: path.sgid,
+    };
+    wire.set_subnet_local(1);
+    wire.set_ack_timeout(22);
+    wire
+}
+
+pub fn request(primary: &PathRecord) -> Request<'_> {
+    Request {
+        service_id: SERVICE,
+        primary,
+        alternate: None,
+        responder_resources: 4,
+        remote_response_timeout: NEVER,
+        local_response_timeout: NEVER,
+        max_retries: 1,
+        retry_count: 6,
+        offer: Offer { initiator_depth: 4, ..Offer::default() },
+    }
+}
+
+pub fn reply() -> Reply<'static> {
+    Reply { failover: failover::ACCEPTED, offer: Offer { initiator_depth: 4, ..Offer::default() } }
+}
+
+type Sent = StdArc<Mutex<Vec<(Sender, Mad)>>>;
+
+struct Adapter(Arc<Attributes>, Sent);
+
+impl Wire for Adapter {
+    fn attributes(&self) -> Arc<Attributes> {
+        self.0.clone()
+    }
+
+    fn send(&self, to: &Sender, mad: &Mad) {
+        // This fails under a spin lock.
+        host::passive();
+        self.1.lock().unwrap().push((*to, *mad));
+    }
+
+    fn flush(&self, _: Passive) {}
+}
+
+fn attributes() -> Arc<Attributes> {
+    let port = |number: u8| {
+        let guid = CA.get() + u64::from(number);
+        let attr = raw::PortAttr {
+            port_guid: guid.into(),
+            port_num: number,
+            lid: u16::from(number).into(),
+            mtu: 4,
+            link_state: 4,
+            ..Default::default()
+        };
+        Port {
+            attr: (&attr).try_into().unwrap(),
+            gids: mem::Vec::try_from_slice(TAG, &[gid(guid)]).unwrap(),
+            pkeys: mem::Vec::try_from_slice(TAG, &[0x8001, 0xFFFF]).unwrap(),
+        }
+    };
+    let ca = raw::CaAttr {
+        ca_guid: CA.get().into(),
+        max_qp_resp_res: 8,
+        max_qp_init_depth: 8,
+        local_ack_delay: 10,
+        ..Default::default()
+    };
+    let attributes = Attributes {
+        ca: (&ca).try_into().unwrap(),
+        page_sizes: mem::Vec::new(TAG),
+        ports: mem::Vec::try_from_iter(TAG, (1..3).map(port)).unwrap(),
+        vendor_data: mem::Vec::new(TAG),
+    };
+    Arc::try_new(TAG, attributes).unwrap()
+}
+
+#[derive(Default)]
+pub struct Owner(pub AtomicU32);
+
+impl Wake for Owner {
+    fn wake(&self) {
+        host::passive();
+        self.0.fetch_add(1, SeqCst);
+    }
+}
+
+impl EventSink for Owner {
+    fn event(&self, _: AsyncEvent) {}
+}
+
+pub struct Stage {
+    pub manager: Arc<Manager>,
+    pub owner: Arc<Owner>,
+    pub ledger: Ledger,
+    quotas: Arc<Quotas>,
+    sent: Sent,
+}
+
+impl Stage {
+    /// Runs a test, removes the adapter, and checks that nothing is left.
+    pub fn play<R>(test: impl FnOnce(&Self) -> R) -> R {
+        let (ledger, sent) = (Ledger::open(), Sent::default());
+        let (manager, quotas) = (Manager::try_new().unwrap(), Quotas::try_new(0).unwrap());
+        let adapter = Arc::try_new(TAG, Adapter(attributes(), sent.clone())).unwrap();
+        manager.add_adapter(CA, unsize!(adapter => dyn Wire)).unwrap();
+        let owner = Arc::try_new(TAG, Owner::default()).unwrap();
+        let stage = Self { manager, owner, ledger, quotas, sent };
+        let result = test(&stage);
+        stage.manager.remove_adapter(host::passive(), CA);
+        drop(stage);
+        assert_eq!(ledger.live_blocks(), 0);
+        result
+    }
+
+    pub fn adopt(&self, endpoint: Endpoint) -> Endpoint {
+        let owner = self.owner.clone();
+        endpoint.set_owner(unsize!(owner => dyn Wake));
+        endpoint
+    }
+
+    pub fn endpoint(&self) -> Endpoint {
+        self.adopt(Endpoint::try_new(&self.manager, &self.quotas).unwrap())
+    }
+
+    pub fn listener(&self) -> Endpoint {
+        let listener = self.endpoint();
+        listener.listen(&Service { id: SERVICE, port: None, compare: None }).unwrap();
+        listener
+    }
+
+    pub fn qp(&self, number: u32) -> LocalQp {
+        let sink = self.owner.clone();
+        let tap = Tap::try_new(unsize!(sink => dyn EventSink)).unwrap();
+        LocalQp { adapter: CA, number, qp_type: QpType::ReliableConnected, has_srq: false, tap }
+    }
+
+    /// An endpoint that has received `req`.
+    pub fn requested(&self, req: &Mad) -> Endpoint {
+        let listener = self.listener();
+        self.deliver(req);
+        self.adopt(listener.poll().unwrap().request.unwrap())
+    }
+
+    pub fn deliver_on(&self, port: u8, mad: &Mad) {
+        let address = Address::general(10 + u16::from(port));
+        let sender = Sender { port: PortNumber::new(port).unwrap(), address };
+        Manager::receive(&self.manager, CA, sender, mad);
+    }
+
+    pub fn deliver(&self, mad: &Mad) {
+        self.deliver_on(1, mad);
+    }
+
+    /// Takes what has been sent.
+    pub fn sent(&self) -> Vec<(Sender, Mad)> {
+        core::mem::take(&mut self.sent.lock().unwrap())
+    }
+
+    /// Takes the one message that has been sent.
+    #[track_caller]
+    pub fn only<M: Attribute>(&self) -> M {
+        let sent = self.sent();
+        assert_eq!(
+            Vec::from_iter(sent.iter().map(|(_, mad)| mad.header.attribute_id.get())),
+            [M::ID]
+        );
+        *iba::mad::overlay(&sent[0].1.data)
+    }
+}
+
+/// The peer's message to an endpoint, with the transaction ID of its last question.
+pub fn message<M: Attribute>(to: &Arc<Cep>, complete: impl FnOnce(&mut M)) -> Mad {
+    let known = Cep::step(to, |turn| {
+        turn.link().map(|link| (link.local.id, link.question.header.transaction_id.get()))
+    });
+    let ((id, transaction), mut mad) = (known.unwrap_or((1, 1)), Mad::default());
+    complete(cm::compose(
+        &mut mad,
+        transaction,
+        CommIds { local: PEER_ID.into(), remote: id.into() },
+    ));
+    mad
+}
+
+/// The peer's REQ, as `change` leaves it.
+pub fn req(change: impl FnOnce(&mut Req)) -> Mad {
+    let mut mad = Mad::default();
+    let req =
+        cm::compose::<Req>(&mut mad, 0x51, CommIds { local: PEER_ID.into(), remote: 0.into() });
+    (req.service_id, req.ca_guid, req.pkey) = (SERVICE.into(), PEER_CA.into(), 0xFFFF.into());
+    req.primary = peer_path(1);
+    req.set_qp(PEER_QP);
+    req.set_starting_psn(PEER_PSN);
+    req.set_mtu(4);
+    req.set_local_response_timeout(NEVER);
+    req.set_max_retries(1);
+    change(req);
+    mad
+}
+
+/// The peer's REP, as `change` leaves it.
+pub fn rep(to: &Arc<Cep>, change: impl FnOnce(&mut Rep)) -> Mad {
+    message(to, |rep: &mut Rep| {
+        rep.ca_guid.set(PEER_CA);
+        rep.set_qp(PEER_QP);
+        rep.set_starting_psn(PEER_PSN);
+        change(rep);
+    })
+}
+
+/// The peer's LAP for port 2, as `change` leaves it.
+pub fn lap(to: &Arc<Cep>, change: impl FnOnce(&mut Lap)) -> Mad {
+    message(to, |lap: &mut Lap| {
+        lap.set_remote_qp(QP);
+        lap.set_path(&peer_path(2));
+        change(lap);
+    })
+}
+
+/// Lets the endpoint's timer run out, and says whether it was running.
+pub fn expire(cep: &Arc<Cep>) -> bool {
+    Cep::step(cep, |turn| turn.remaining().map(|_| turn.expire()).is_some())
+}

@@ -1,0 +1,171 @@
+//! A session's connection endpoints: their numbers, and the requests that wait for their events.
+
+use complib_kmode::list::{ListArc, ListItem, QList};
+use complib_kmode::map::{MapItem, QMap};
+use complib_kmode::mem::{Arc, Box, Weak};
+use complib_kmode::sync::{Mutex, Once, SpinLock};
+use complib_kmode::{Passive, list_adapter, map_adapter, unsize};
+use ibal_abi::ntstatus;
+use verbs::{OrNoMemory, Result, Status};
+
+use super::{PendedRequest, TAG};
+use crate::cm::{Endpoint, Wake};
+use crate::object::{Kind, Ref};
+
+/// The original's library indexes an array with an endpoint's number, so numbers are small. It also uses one once
+/// more after the destroy, so they are given out in rotation.
+const LAST_CID: u32 = 2 * Endpoint::QUOTA;
+
+pub(super) struct Endpoints {
+    names: Mutex<Names>,
+    ready: Arc<SpinLock<Ready>>,
+}
+
+struct Names {
+    entries: QMap<ByCid>,
+    newest: u32,
+}
+
+/// The endpoints that have had an event while no request waited for them in particular.
+struct Ready {
+    entries: QList<InReady>,
+    waiter: Option<Box<dyn PendedRequest>>,
+    closed: bool,
+}
+
+/// One endpoint.
+pub(super) struct Entry {
+    by_cid: MapItem,
+    in_ready: ListItem,
+    cid: u32,
+    endpoint: Once<Ref<Endpoint>>,
+    waiter: SpinLock<Option<Box<dyn PendedRequest>>>,
+    this: Weak<Self>,
+    ready: Weak<SpinLock<Ready>>,
+}
+
+map_adapter!(ByCid = Entry { by_cid });
+list_adapter!(InReady = Entry { in_ready });
+
+impl Endpoints {
+    pub(super) fn try_new() -> Result<Self> {
+        let names = Names { entries: QMap::try_new(TAG).or_no_memory()?, newest: 0 };
+        let ready =
+            Ready { entries: QList::try_new(TAG).or_no_memory()?, waiter: None, closed: false };
+        let ready = Arc::try_new(TAG, SpinLock::new(ready)).or_no_memory()?;
+        Ok(Self { names: Mutex::new(names), ready })
+    }
+
+    /// Gives a number to the endpoint that `make` makes.
+    pub(super) fn add(
+        &self,
+        passive: Passive,
+        make: impl FnOnce(Arc<dyn Wake>) -> Result<Ref<Endpoint>>,
+    ) -> Result<u32> {
+        let mut names = self.names.lock(passive);
+        // The quota leaves half of the numbers free.
+        let mut rotation = (names.newest + 1..=LAST_CID).chain(1..=names.newest);
+        let cid = rotation.find(|cid| names.entries.get((*cid).into()).is_none());
+        let cid = cid.ok_or(Status::InsufficientResources)?;
+        let entry = Arc::try_new_cyclic(TAG, |this| Entry {
+            by_cid: MapItem::new(),
+            in_ready: ListItem::new(),
+            cid,
+            endpoint: Once::new(),
+            waiter: SpinLock::new(None),
+            this: this.clone(),
+            ready: Arc::downgrade(&self.ready),
+        });
+        let entry = entry.or_no_memory()?;
+        let owner = entry.clone();
+        drop(entry.endpoint.set(make(unsize!(owner => dyn Wake))?));
+        if let Ok(entry) = ListArc::claim(entry) {
+            drop(names.entries.insert(cid.into(), entry));
+        }
+        names.newest = cid;
+        Ok(cid)
+    }
+
+    pub(super) fn find(&self, passive: Passive, cid: u32) -> Result<Arc<Entry>> {
+        let names = self.names.lock(passive);
+        names.entries.get(cid.into()).map(|entry| entry.to_arc()).ok_or(Endpoint::INVALID)
+    }
+
+    /// Destroys an endpoint, if the number names one, and cancels the request that waits for it.
+    pub(super) fn destroy(&self, passive: Passive, cid: u32) {
+        let entry = self.names.lock(passive).entries.remove(cid.into());
+        if let Some(entry) = entry {
+            self.end(passive, &entry);
+        }
+    }
+
+    fn end(&self, passive: Passive, entry: &Entry) {
+        if let Ok(endpoint) = entry.endpoint() {
+            endpoint.discard(passive);
+        }
+        drop(entry.waiter.with(Option::take));
+        drop(self.ready.with(|ready| ready.entries.remove_item(entry)));
+    }
+
+    /// Has `request` name the next endpoint to get an event, and cancels the request that was waiting for that.
+    pub(super) fn wait_for_any(&self, request: Box<dyn PendedRequest>) {
+        let unwanted = self.ready.with(|ready| match ready.closed {
+            true => Some(request),
+            false => ready.waiter.replace(request),
+        });
+        drop(unwanted);
+        announce(&self.ready);
+    }
+
+    /// Cancels all waiting requests, once the session's instance is destroyed.
+    pub(super) fn close(&self, passive: Passive) {
+        drop(self.ready.with(|ready| {
+            ready.closed = true;
+            ready.waiter.take()
+        }));
+        let mut names = self.names.lock(passive);
+        while let Some(entry) = names.entries.remove_head() {
+            self.end(passive, &entry);
+        }
+    }
+}
+
+fn announce(ready: &SpinLock<Ready>) {
+    let pair = ready.with(|ready| {
+        let mut waiter = ready.waiter.take_if(|_| !ready.entries.is_empty())?;
+        let entry = waiter.claim().then(|| ready.entries.remove_head()).flatten();
+        Some((waiter, entry))
+    });
+    if let Some((mut waiter, Some(entry))) = pair {
+        waiter.complete(ntstatus::SUCCESS, &entry.cid.to_ne_bytes());
+    }
+}
+
+impl Entry {
+    pub(super) fn endpoint(&self) -> Result<&Ref<Endpoint>> {
+        self.endpoint.get().ok_or(Endpoint::INVALID)
+    }
+
+    /// Completes `request` once the endpoint has an event, and cancels the request that was waiting for that.
+    pub(super) fn wait(&self, request: Box<dyn PendedRequest>) {
+        drop(self.waiter.with(|waiter| waiter.replace(request)));
+        match self.endpoint().and_then(|endpoint| Ok(endpoint.hold()?.has_events())) {
+            Ok(true) => self.wake(),
+            Ok(false) => {}
+            Err(_) => drop(self.waiter.with(Option::take)),
+        }
+    }
+}
+
+impl Wake for Entry {
+    fn wake(&self) {
+        if let Some(mut waiter) = self.waiter.with(Option::take)
+            && waiter.claim()
+        {
+            waiter.complete(ntstatus::SUCCESS, &[]);
+        } else if let Some((this, ready)) = self.this.upgrade().zip(self.ready.upgrade()) {
+            ready.with(|ready| ready.entries.claim_tail(&this));
+            announce(&ready);
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! Connection endpoints.
+
+use ibal_abi::request::*;
+use ibal_abi::{ntstatus, raw};
+use verbs::{CompletionStatus, Guid, QpModify, Result, Status};
+
+use crate::cm::{Compare, Endpoint, Event, LocalQp, Offer, Reply, Request, Service};
+use crate::ioctl::call::Call;
+use crate::ioctl::shape::{self, done};
+use crate::ioctl::{Buffers, Outcome};
+use crate::resource::Qp;
+
+/// Makes a call on the endpoint with this number.
+fn on<R>(call: &Call<'_>, cid: u32, work: impl FnOnce(&Endpoint) -> Result<R>) -> Result<R> {
+    work(&*call.session.endpoints.find(call.passive, cid)?.endpoint()?.hold()?)
+}
+
+/// The start of a request's array.
+fn first(array: &[u8], length: u8) -> Result<&[u8]> {
+    array.get(..length.into()).ok_or(Status::InvalidSetting)
+}
+
+/// What a pointer stands for. It is never followed.
+fn pointed(pointer: u64, array: &[u8], length: u8) -> Result<&[u8]> {
+    first(array, if pointer == 0 { 0 } else { length })
+}
+
+fn local_qp(call: &Call<'_>, handle: u64) -> Result<LocalQp> {
+    LocalQp::of(call.passive, &call.lookup(handle)?)
+}
+
+fn give(output: &mut QpModOut, change: &QpModify) -> Result<()> {
+    output.qp_mod = change.into();
+    Ok(())
+}
+
+pub(crate) fn create(call: &Call<'_>, _: &(), output: &mut CreateCepOut) -> Result<()> {
+    let session = call.session;
+    output.cid = INVALID_CID;
+    output.cid =
+        session.endpoints.add(call.passive, |owner| session.instance.create_endpoint(owner))?;
+    Ok(())
+}
+
+pub(crate) fn destroy(call: &mut Call<'_>, input: &Cid, _: Buffers<'_>) -> shape::Reply {
+    call.session.endpoints.destroy(call.passive, input.cid);
+    done(0)
+}
+
+pub(crate) fn listen(call: &Call<'_>, input: &CepListenIn, _: &mut StatusOut) -> Result<()> {
+    let raw::CepListen { svc_id, port_guid, p_cmp_buf, cmp_len, cmp_offset, .. } = input.cep_listen;
+    let data = pointed(p_cmp_buf, &input.compare, cmp_len)?;
+    let compare = (p_cmp_buf != 0).then_some(Compare { offset: cmp_offset, data });
+    let service = Service { id: svc_id.get(), port: Guid::new(port_guid.get()), compare };
+    on(call, input.cid, |endpoint| endpoint.listen(&service))
+}
+
+pub(crate) fn prepare_req(
+    call: &Call<'_>,
+    input: &CepPreReqIn,
+    output: &mut QpModOut,
+) -> Result<()> {
+    let (req, [primary, alternate]) = (&input.cm_req, &input.paths);
+    let qp = local_qp(call, req.h_qp)?;
+    if qp.qp_type().to_raw() != req.qp_type {
+        return Err(Status::InvalidQpHandle);
+    }
+    let request = Request {
+        service_id: req.svc_id.get(),
+        primary,
+        alternate: (req.p_alt_path != 0).then_some(alternate),
+        responder_resources: req.resp_res,
+        remote_response_timeout: req.remote_resp_timeout,
+        local_response_timeout: req.local_resp_timeout,
+        max_retries: req.max_cm_retries,
+        retry_count: req.retry_cnt,
+        offer: Offer {
+            initiator_depth: req.init_depth,
+            flow_control: req.flow_ctrl != 0,
+            rnr_nak_timeout: req.rnr_nak_timeout,
+            rnr_retry_count: req.rnr_retry_cnt,
+            private_data: pointed(req.p_req_pdata, &input.pdata, req.req_length)?,
+        },
+    };
+    give(
+        output,
+        &QpModify::Init(on(call, input.cid, |endpoint| endpoint.prepare_req(&qp, &request))?),
+    )
+}
+
+pub(crate) fn send_req(call: &Call<'_>, input: &Cid, _: &mut StatusOut) -> Result<()> {
+    on(call, input.cid, Endpoint::send_req)
+}
+
+pub(crate) fn prepare_rep(
+    call: &Call<'_>,
+    input: &CepPreRepIn,
+    output: &mut QpModOut,
+) -> Result<()> {
+    let rep = &input.cm_rep;
+    let qp = local_qp(call, rep.h_qp)?;
+    let reply = Reply {
+        failover: rep.failover_accepted,
+        offer: Offer {
+            initiator_depth: rep.init_depth,
+            flow_control: rep.flow_ctrl != 0,
+            rnr_nak_timeout: rep.rnr_nak_timeout,
+            rnr_retry_count: rep.rnr_retry_cnt,
+            private_data: pointed(rep.p_rep_pdata, &input.pdata, rep.rep_length)?,
+        },
+    };
+    give(
+        output,
+        &QpModify::Init(on(call, input.cid, |endpoint| endpoint.prepare_rep(&qp, &reply))?),
+    )
+}
+
+pub(crate) fn send_rep(call: &Call<'_>, input: &Cid, _: &mut StatusOut) -> Result<()> {
+    on(call, input.cid, Endpoint::send_rep)
+}
+
+pub(crate) fn rtr(call: &Call<'_>, input: &Cid, output: &mut QpModOut) -> Result<()> {
+    give(output, &QpModify::Rtr(on(call, input.cid, Endpoint::rtr)?))
+}
+
+pub(crate) fn rts(call: &Call<'_>, input: &Cid, output: &mut QpModOut) -> Result<()> {
+    give(output, &QpModify::Rts(on(call, input.cid, Endpoint::rts)?))
+}
+
+pub(crate) fn rtu(call: &Call<'_>, input: &CepDataIn, _: &mut StatusOut) -> Result<()> {
+    on(call, input.cid, |endpoint| endpoint.send_rtu(first(&input.pdata, input.pdata_len)?))
+}
+
+pub(crate) fn rej(call: &Call<'_>, input: &CepRejIn, _: &mut StatusOut) -> Result<()> {
+    let (info, data) = (first(&input.ari, input.ari_len)?, first(&input.pdata, input.pdata_len)?);
+    on(call, input.cid, |endpoint| endpoint.send_rej(input.rej_status, info, data))
+}
+
+pub(crate) fn mra(call: &Call<'_>, input: &CepMraIn, _: &mut StatusOut) -> Result<()> {
+    let data = first(&input.pdata, input.cm_mra.mra_length)?;
+    on(call, input.cid, |endpoint| endpoint.send_mra(input.cm_mra.svc_timeout, data))
+}
+
+pub(crate) fn lap(call: &Call<'_>, input: &CepLapIn, _: &mut StatusOut) -> Result<()> {
+    let lap = &input.cm_lap;
+    call.lookup::<Qp>(lap.h_qp)?;
+    let data = pointed(lap.p_lap_pdata, &input.pdata, lap.lap_length)?;
+    on(call, input.cid, |endpoint| {
+        endpoint.send_lap(&input.alt_path, lap.remote_resp_timeout, data)
+    })
+}
+
+pub(crate) fn prepare_apr(
+    call: &Call<'_>,
+    input: &CepPreAprIn,
+    output: &mut QpModOut,
+) -> Result<()> {
+    let apr = &input.cm_apr;
+    call.lookup::<Qp>(apr.h_qp)?;
+    let info = pointed(apr.p_info, &input.apr_info, apr.info_length)?;
+    let data = pointed(apr.p_apr_pdata, &input.pdata, apr.apr_length)?;
+    let change = on(call, input.cid, |endpoint| endpoint.prepare_apr(apr.apr_status, info, data))?;
+    give(output, &QpModify::Rts(change))
+}
+
+pub(crate) fn send_apr(call: &Call<'_>, input: &Cid, _: &mut StatusOut) -> Result<()> {
+    on(call, input.cid, Endpoint::send_apr)
+}
+
+pub(crate) fn dreq(call: &Call<'_>, input: &CepDreqIn, _: &mut StatusOut) -> Result<()> {
+    on(call, input.cid, |endpoint| endpoint.send_dreq(first(&input.pdata, input.pdata_len)?))
+}
+
+pub(crate) fn drep(call: &Call<'_>, input: &CepDataIn, _: &mut StatusOut) -> Result<()> {
+    on(call, input.cid, |endpoint| endpoint.send_drep(first(&input.pdata, input.pdata_len)?))
+}
+
+pub(crate) fn time_wait(
+    call: &Call<'_>,
+    input: &Cid,
+    output: &mut CepGetTimewaitOut,
+) -> Result<()> {
+    output.timewait_us =
+        on(call, input.cid, |endpoint| Ok(endpoint.time_wait()))?.as_micros() as u64;
+    Ok(())
+}
+
+pub(crate) fn wait(call: &mut Call<'_>, input: &Cid, _: Buffers<'_>) -> shape::Reply {
+    let entry = call.session.endpoints.find(call.passive, input.cid);
+    entry.or(Err(ntstatus::INVALID_PARAMETER))?.wait(call.caller.pend(call.passive)?);
+    Ok(Outcome::Pended)
+}
+
+pub(crate) fn wait_for_any(call: &mut Call<'_>, _: &(), _: Buffers<'_>) -> shape::Reply {
+    call.session.endpoints.wait_for_any(call.caller.pend(call.passive)?);
+    Ok(Outcome::Pended)
+}
+
+pub(crate) fn poll(call: &Call<'_>, input: &Cid, output: &mut CepPollOut) -> Result<()> {
+    let session = call.session;
+    output.new_cid = INVALID_CID;
+    loop {
+        let mut event = on(call, input.cid, |endpoint| endpoint.poll().ok_or(Status::NotDone))?;
+        if let Some(request) = event.request.take() {
+            let adopt = |owner| session.instance.adopt_endpoint(request, owner);
+            // That REQ has been rejected. An error here would leave those behind it unnoticed.
+            let Ok(cid) = session.endpoints.add(call.passive, adopt) else { continue };
+            output.new_cid = cid;
+        }
+        describe(&event, output);
+        return Ok(());
+    }
+}
+
+fn describe(event: &Event, output: &mut CepPollOut) {
+    output.mad_buf = event.mad;
+    if let Some(from) = event.sender.map(|sender| sender.address) {
+        output.element =
+            raw::MadElement { remote_qkey: 0.into(), ..raw::MadElement::addressed(&from) };
+        let back = from.grh.as_ref().map(raw::Grh::from).unwrap_or_default();
+        output.grh = raw::Grh { src_gid: back.dest_gid, dest_gid: back.src_gid, ..back };
+    }
+    output.element.size = size_of_val(&event.mad) as u32;
+    if event.timed_out {
+        output.element.status = CompletionStatus::TimeoutRetryErr.to_raw();
+    }
+}
+
+pub(crate) fn private_data(
+    call: &mut Call<'_>,
+    input: &Cid,
+    mut buffers: Buffers<'_>,
+) -> shape::Reply {
+    let mut output = CepGetPdataOut::default();
+    let read = on(call, input.cid, |endpoint| {
+        output.pdata_len = endpoint.private_data(&mut output.pdata) as u32;
+        (output.resp_res, output.init_depth) = endpoint.read_limits();
+        Ok(())
+    });
+    read.or(Err(ntstatus::CONNECTION_INVALID))?;
+    buffers.reply(&output, 0)
+}
