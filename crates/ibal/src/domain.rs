@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use iba::Guid;
 use iba::verbs::{AvAttr, PdType};
 use ibal_abi::request::{self, AllocPd, CreateAv, DeallocPd, DestroyAv, ModifyAv, QueryAv};
 
@@ -13,6 +14,7 @@ use crate::{Adapter, Result};
 #[derive(Clone)]
 pub struct ProtectionDomain {
     pub(crate) object: Arc<Object>,
+    pub(crate) adapter: Guid,
 }
 
 impl Adapter {
@@ -24,7 +26,10 @@ impl Adapter {
             ..Default::default()
         };
         let handle = self.object.file().verb::<AllocPd>(&input)?.h_pd;
-        Ok(ProtectionDomain { object: self.object.child::<DeallocPd>(handle, Vec::new()) })
+        Ok(ProtectionDomain {
+            object: self.object.child::<DeallocPd>(handle, Vec::new()),
+            adapter: self.guid(),
+        })
     }
 }
 

@@ -50,6 +50,14 @@ pub enum Error {
     MadStatus(u16),
     /// A management request got no response, for this reason.
     Mad(iba::verbs::CompletionStatus),
+    /// A connection could not be made, or has ended.
+    Connection(crate::cm::End),
+    /// The peer has not taken an alternate path.
+    PathRefused(crate::cm::PathStatus),
+    /// No active port of the queue pair's adapter has a path to this port.
+    NoPath(iba::Guid),
+    /// Another listener takes some of the requests for this service ID.
+    ServiceInUse(u64),
     /// An argument is unusable, for this reason.
     InvalidArgument(&'static str),
     /// A buffer of this many bytes could not be allocated.
@@ -108,6 +116,10 @@ impl fmt::Display for Error {
             Self::BadAnswer(request) => write!(f, "the driver's answer to {request} is malformed"),
             Self::MadStatus(status) => write!(f, "the management agent answered with status {status:#06x}"),
             Self::Mad(status) => write!(f, "the management request ended with {status}"),
+            Self::Connection(end) => end.fmt(f),
+            Self::PathRefused(status) => write!(f, "the peer refused the alternate path with {status:?}"),
+            Self::NoPath(port) => write!(f, "no active port of the adapter has a path to port {port}"),
+            Self::ServiceInUse(id) => write!(f, "another listener takes requests for service {id:#x}"),
             Self::InvalidArgument(reason) => f.write_str(reason),
             Self::OutOfMemory(bytes) => write!(f, "no memory for a buffer of {bytes} bytes"),
             Self::Thread(cause) => write!(f, "cannot start the callback thread: {cause}"),

@@ -27,6 +27,7 @@ mod adapter;
 mod administrator;
 mod buffer;
 mod callbacks;
+pub mod cm;
 mod connect;
 mod cq;
 pub mod diagnostics;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use iba::Gid;
 use iba::verbs::{AsyncEvent, QpAttr, QpCreate, QpModify, QpType};
+use iba::{Gid, Guid};
 use ibal_abi::raw;
 use ibal_abi::request::{
     self, AttachMcast, CreateQp, DestroyQp, DetachMcast, ModifyQp, PostRecv, QueryQp,
@@ -103,6 +103,7 @@ impl<'a> QpBuilder<'a> {
         let uses = queues.map(|queue| queue.clone() as Dependency).collect();
         Ok(QueuePair {
             object: pd.child::<DestroyQp>(output.h_qp, uses),
+            adapter: self.pd.adapter,
             number: output.attr.num.get(),
             events,
         })
@@ -112,6 +113,7 @@ impl<'a> QpBuilder<'a> {
 /// A send queue and a receive queue: one end of a connection, or a datagram socket.
 pub struct QueuePair {
     pub(crate) object: Arc<Object>,
+    pub(crate) adapter: Guid,
     number: u32,
     events: Events,
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use iba::verbs::Status;
-use ibal_abi::request::{self, BindFileIn, GetCompCbInfo, GetMiscCbInfo};
+use ibal_abi::request::{self, BindFileIn, CepWaitAny, GetCompCbInfo, GetMiscCbInfo};
 use ibal_abi::{HasStatus, Request, ntstatus};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -103,6 +103,7 @@ pub struct Session {
     /// Delivers asynchronous events.
     pub misc: Callbacks<GetMiscCbInfo>,
     completions: Mutex<Option<Arc<Callbacks<GetCompCbInfo>>>>,
+    connections: Mutex<Option<Arc<Callbacks<CepWaitAny>>>>,
     /// The file that carries PnP requests.
     pub pnp: File,
     /// The first file, which carries the verbs. It is declared after the others so that it closes last.
@@ -128,6 +129,7 @@ impl Session {
                 callbacks::misc_context,
             )?,
             completions: Mutex::default(),
+            connections: Mutex::default(),
             pnp: main.bind::<request::BindPnp>(&process)?,
             main,
             process,
@@ -137,15 +139,24 @@ impl Session {
 
     /// Delivers completion callbacks, from a thread that starts when it is first needed.
     pub fn completions(&self) -> Result<Arc<Callbacks<GetCompCbInfo>>> {
-        let mut slot = lock(&self.completions);
+        self.on_demand::<request::BindCq, _>(&self.completions, |record| Some(record.cq_context))
+    }
+
+    /// Delivers the events of connection endpoints, likewise.
+    pub fn connections(&self) -> Result<Arc<Callbacks<CepWaitAny>>> {
+        self.on_demand::<request::BindCm, _>(&self.connections, |record| Some(record.cid.into()))
+    }
+
+    fn on_demand<Role: Request<Input = BindFileIn>, R: Request<Input = ()> + 'static>(
+        &self,
+        slot: &Mutex<Option<Arc<Callbacks<R>>>>,
+        context_of: fn(&R::Output) -> Option<u64>,
+    ) -> Result<Arc<Callbacks<R>>> {
+        let mut slot = lock(slot);
         if let Some(callbacks) = &*slot {
             return Ok(callbacks.clone());
         }
-        let file = self.main.bind::<request::BindCq>(&self.process)?;
-        Ok(slot
-            .insert(Arc::new(Callbacks::start(file, |record: &request::GetCompCbInfoOut| {
-                Some(record.cq_context)
-            })?))
-            .clone())
+        let file = self.main.bind::<Role>(&self.process)?;
+        Ok(slot.insert(Arc::new(Callbacks::start(file, context_of)?)).clone())
     }
 }

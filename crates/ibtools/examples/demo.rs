@@ -43,8 +43,8 @@ fn show(instance: &Instance) -> Result<()> {
 
     cascade(instance)?;
 
-    heading("Latency");
-    ibctl(instance, "pingpong")?;
+    heading("Latency, over a connection that the connection manager makes and ends");
+    ibctl(instance, "pingpong --cm")?;
     heading("Bandwidth");
     ibctl(instance, "bw")?;
     heading("The same data through a switch that misbehaves");

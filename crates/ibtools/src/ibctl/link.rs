@@ -1,11 +1,12 @@
 //! What `pingpong` and `bw` share: two connected queue pairs, and messages that can be checked.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use ibal::{
     Access, CompletionQueue, CompletionStatus, Connection, Instance, LinkState, MemoryRegion,
-    QpType, QueuePair, RemoteAddress, Segment, WorkCompletion,
+    QpType, QueuePair, RemoteAddress, Segment, WorkCompletion, cm,
 };
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -39,6 +40,9 @@ pub struct Options {
     /// The port that answers [default: the last]
     #[arg(long, value_name = "PORT")]
     to: Option<PortName>,
+    /// Ask the subnet administrator for a path, and connect through the connection manager
+    #[arg(long)]
+    cm: bool,
 }
 
 impl Options {
@@ -67,8 +71,12 @@ impl Options {
             Some(name) => name.find(instance),
             None => Ok(default.ok_or(ibal::Error::NotLoaded)?.clone()),
         };
-        let near = Side::new(instance, choose(self.from, ports.first())?, size, slots)?;
-        let far = Side::new(instance, choose(self.to, ports.last())?, size, slots)?;
+        let mut near = Side::new(instance, choose(self.from, ports.first())?, size, slots)?;
+        let mut far = Side::new(instance, choose(self.to, ports.last())?, size, slots)?;
+        if self.cm {
+            connect_through_manager(instance, &mut near, &mut far)?;
+            return Ok([near, far]);
+        }
         for (this, peer) in [(&near, &far), (&far, &near)] {
             let connection = Connection::new(
                 this.qp.endpoint(&this.port.info),
@@ -81,10 +89,41 @@ impl Options {
     }
 }
 
+fn connect_through_manager(instance: &Instance, near: &mut Side, far: &mut Side) -> Result<()> {
+    /// From the range that is free for local use. The QP number keeps two runs apart.
+    const SERVICES: u64 = 0x0200_6962_0000_0000;
+    let (from, to) = (&near.port, &far.port);
+    let administrator =
+        instance.open_adapter(from.adapter)?.subnet_administrator(from.info.attr.number)?;
+    let path = administrator.path_to_port(to.info.attr.guid)?;
+    let path = path.with_context(|| {
+        format!("there is no path from port {} to port {}", from.place, to.place)
+    })?;
+    let id = SERVICES | u64::from(far.qp.number());
+    let listener =
+        cm::Listener::bind(instance, cm::Service { port: Some(to.info.attr.guid), ..id.into() })?;
+    // A quarter of a second, so that a run under injected loss is not spent waiting.
+    let options = cm::Options { response_timeout: 16, ..Default::default() };
+    let (client, server) = std::thread::scope(|scope| {
+        let client =
+            scope.spawn(|| cm::Connection::connect_with(near.qp.clone(), &path, id, &options));
+        let mut server = None;
+        while server.is_none() && !client.is_finished() {
+            let request = listener.next(super::FOLLOW_STEP).transpose();
+            server = request.map(|request| request?.accept(far.qp.clone(), &options));
+        }
+        (client.join().expect("connecting does not panic"), server.transpose())
+    });
+    (far.connection, near.connection) = (server?, Some(client?));
+    Ok(())
+}
+
 /// One end of the connection.
 pub struct Side {
     pub port: FoundPort,
-    pub qp: QueuePair,
+    pub qp: Arc<QueuePair>,
+    /// If the connection manager has made the connection.
+    pub connection: Option<cm::Connection>,
     cq: CompletionQueue,
     size: usize,
     /// Every message is a piece of this, on both sides.
@@ -111,7 +150,17 @@ impl Side {
         let source = pd.register(pattern.len(), Access::RDMA_READ)?;
         source.write(0, &pattern);
         let inbox = pd.register(size * slots, Access::LOCAL_WRITE | Access::RDMA_WRITE)?;
-        Ok(Self { port, qp, cq, size, pattern, source, inbox, scratch: vec![0; size] })
+        Ok(Self {
+            port,
+            qp: qp.into(),
+            connection: None,
+            cq,
+            size,
+            pattern,
+            source,
+            inbox,
+            scratch: vec![0; size],
+        })
     }
 
     /// The bytes of a message.

@@ -32,8 +32,9 @@ pub fn run(context: &mut Context<'_>, Options { link }: &Options) -> Result<()> 
     let (mut rows, mut title) = (Vec::new(), String::new());
     for size in link.sizes(64) {
         let [mut near, far] = link.connect(context.instance, size, 1)?;
+        let how = near.connection.as_ref().map_or("", |_| ", joined by the connection manager");
         title = format!(
-            "RC send latency between ports {} and {}: half of each round trip",
+            "RC send latency between ports {} and {}{how}: half of each round trip",
             near.port.place, far.port.place
         );
         let progress = link.progress(size)?;
@@ -43,6 +44,7 @@ pub fn run(context: &mut Context<'_>, Options { link }: &Options) -> Result<()> 
             size,
             times.map(|time| time.map(|time| time / 2.0)).collect::<Result<_>>()?,
         ));
+        near.connection.iter().try_for_each(ibal::cm::Connection::disconnect)?;
     }
     if !context.json {
         writeln!(context.out, "{title}, every payload verified")?;
