@@ -290,3 +290,52 @@ fn partitions_come_and_go() {
         "lacks one",
     );
 }
+
+#[test]
+fn path_finds_a_port_however_it_is_named_and_nodes_lists_it() {
+    let nodes = json_lines("ibctl nodes --json").remove(0);
+    let kinds: Vec<_> = nodes.as_array().unwrap().iter().map(|node| &node["type"]).collect();
+    assert_eq!(kinds, ["switch", "adapter", "adapter"]);
+    let (guid, lid) = (nodes[2]["port_guid"].as_str().unwrap(), &nodes[2]["lid"]);
+    let digits = guid.replace(':', "").to_uppercase();
+    let names = [
+        "2",
+        "0/2",
+        guid,
+        &format!("0x{digits}"),
+        &format!("FE80::{guid}"),
+        &format!("--lid {lid}"),
+    ];
+    let paths = json_lines(&format!(
+        "ibctl {}",
+        names.map(|name| format!("path {name} --json")).join(" then ")
+    ));
+    assert!(paths.len() == names.len() && paths.iter().all(|path| *path == paths[0]));
+    assert_eq!((&paths[0][0]["dlid"], &paths[0][0]["slid"]), (lid, &nodes[1]["lid"]));
+    assert_eq!(json_lines("ibctl path --from 2 --json")[0].as_array().unwrap().len(), 3);
+}
+
+#[test]
+fn mcast_lists_a_group_while_it_is_joined() {
+    let lines = json_lines(
+        "ibctl mcast --json then mcast join ff12::1234 --create --qkey 7 --json then mcast --json",
+    );
+    let [before, joined, during] = [0, 1, 2].map(|index| lines[index].as_array().unwrap());
+    assert_eq!(joined[0]["qkey"], 7);
+    assert!(!before.contains(&joined[0]) && during.contains(&joined[0]));
+}
+
+#[test]
+fn a_question_to_the_administrator_that_cannot_be_answered_names_the_cause() {
+    for (line, code, message) in [
+        ("path 0000:0000:0000:0000", 1, "knows no path"),
+        ("path --lid 999", 1, "knows no path from port 0/1 to LID 0x03e7"),
+        ("path fe80::zz", 2, "for a LID, use --lid"),
+        ("mcast join ff12::99", 1, "--create makes it"),
+        ("mcast join fe80::1", 2, "begins with ff"),
+        ("nodes --set SoftSubnetManager=0", 1, "a subnet manager running?"),
+        ("port down 2 then nodes --from 2", 1, "port 0/2 is in PORT_DOWN"),
+    ] {
+        assert_fails(&mut command(&format!("ibctl {line}")), code, message);
+    }
+}

@@ -56,12 +56,16 @@ impl Incoming {
 impl Agent {
     pub(super) fn receive(this: &Arc<Self>, incoming: Incoming) {
         let class = incoming.mad().header.class;
-        let may_use_rmpp = match this.mode {
-            Mode::Default => class == Class::SUBNET_ADMINISTRATION || class.is_high_vendor(),
+        let may_use_rmpp = || match this.mode {
+            Mode::Default if class == Class::SUBNET_ADMINISTRATION || class.is_high_vendor() => {
+                true
+            }
+            // In any other class those bytes are data, unless they answer a send that has asked for RMPP.
+            Mode::Default => this.advance_send(&incoming, Transaction::uses_rmpp, |_| Next::Stay),
             Mode::Rmpp => !class.is_subnet(),
             Mode::Raw => false,
         };
-        if may_use_rmpp && incoming.rmpp().is_active() {
+        if incoming.rmpp().is_active() && may_use_rmpp() {
             Self::receive_rmpp(this, incoming);
         } else {
             Self::accept(this, incoming);

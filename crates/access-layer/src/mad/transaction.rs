@@ -94,6 +94,10 @@ impl Transaction {
         self.expects_response
     }
 
+    pub(super) fn uses_rmpp(&self) -> bool {
+        self.window.is_some()
+    }
+
     pub(super) fn is_transferring(&self) -> bool {
         self.asked.is_some() && self.window.as_ref().is_some_and(|window| !window.is_complete())
     }

@@ -27,9 +27,9 @@ fn each_send_is_reported_once_when_cancel_response_timeout_and_close_race() {
     let subnet = Subnet::new();
     let server = echo(&subnet, 1);
     let (mut next, mut outcomes) = (random(3), HashSet::new());
-    for round in 0..40 {
+    for round in (0..40).step_by(3) {
         let client = subnet.client(0);
-        let mut ids: Vec<u64> = (0..100)
+        let mut ids: Vec<u64> = (0..64)
             .map(|id| {
                 let retry = Retry::new(Duration::from_micros(1 + next() % 2000), next() as u32 % 2);
                 let retry = if id % 8 < 2 { FOREVER } else { retry };

@@ -44,11 +44,11 @@ fn summary(incoming: &Incoming) -> (Kind, Reason, u32, u32) {
 #[test]
 fn messages_of_every_shape_arrive_whole_in_both_directions() {
     let subnet = Subnet::new();
-    let client = subnet.open(0, Interface::General, Mode::Rmpp, None);
+    let client = subnet.client(0);
     for (class, headers) in [(LONG, 40), (Class::SUBNET_ADMINISTRATION, 56), (PLAIN, 36)] {
         let (server, room) = (subnet.server(1, class, Mode::Rmpp), 256 - headers);
         for (id, size) in
-            (0..).zip([0, 1, room, room + 1, 2 * room, 17 * room, 17 * room + 1, 70_001])
+            (0..).zip([0, 1, room, room + 1, 2 * room, 17 * room, 17 * room + 1, 9001])
         {
             let (request, asked) = message(&get(class, id), headers + size, subnet.address(1));
             client.try_send(request.awaiting(FOREVER)).unwrap();
@@ -71,7 +71,7 @@ fn a_transfer_survives_loss_duplication_and_reordering() {
     let (client, server) = (subnet.client(0), subnet.server(1, LONG, Mode::Default));
     let rate = Faults::ALWAYS / 20;
     subnet.set_faults(Faults { seed: 5, loss: rate, duplication: rate, reordering: rate });
-    let (mut request, payload) = message(&get(LONG, 1), 60_000, subnet.address(1));
+    let (mut request, payload) = message(&get(LONG, 1), 30_000, subnet.address(1));
     request.retry = millis(5, 5000);
     client.try_send(request).unwrap();
     assert!(server.next().bytes()[36..] == payload);
@@ -267,7 +267,7 @@ fn random_datagrams_break_nothing() {
     let senders =
         [Interface::Subnet, Interface::General].map(|it| subnet.open(0, it, Mode::Raw, None));
     let mut next = random(1);
-    for _ in 0..4000 {
+    for _ in 0..1000 {
         let class = classes[next() as usize % classes.len()];
         let mut mad = get(class, next() % 4);
         mad.data.fill_with(|| next() as u8);

@@ -7,6 +7,7 @@ mod inside;
 mod link;
 mod partition;
 mod pingpong;
+mod subnet;
 mod trace;
 mod watch;
 
@@ -21,8 +22,8 @@ use ibal::Instance;
 use crate::{DriverOptions, vstat};
 
 const CHAINING: &str = "\
-Commands joined by `then` run in order on the same driver. A `watch`, `capture` or
-`trace --follow` among them lasts until the last one ends:
+Commands joined by `then` run in order on the same driver. A `watch`, `capture`,
+`mcast join` or `trace --follow` among them lasts until the last one ends:
 
   ibctl faults --loss 5 then capture lossy.pcap then pingpong then vstat -c";
 
@@ -65,6 +66,12 @@ enum Command {
     Capture(capture::Options),
     /// Add or remove the child device of a partition
     Partition(partition::Options),
+    /// Ask the subnet administrator for the path to a port
+    Path(subnet::PathOptions),
+    /// List the nodes of the subnet
+    Nodes(subnet::Asker),
+    /// List multicast groups, or join one
+    Mcast(subnet::McastOptions),
 }
 
 /// What a command works with.
@@ -196,6 +203,9 @@ impl Command {
             Self::Vstat(options) => {
                 vstat::run(context.instance, options, context.json, context.out)?
             }
+            Self::Mcast(options) => return subnet::mcast(context, options),
+            Self::Path(options) => subnet::path(context, options)?,
+            Self::Nodes(asker) => subnet::nodes(context, asker)?,
             Self::Objects => inside::objects(context)?,
             Self::Leaks => inside::leaks(context)?,
             Self::Budget => inside::budget(context)?,

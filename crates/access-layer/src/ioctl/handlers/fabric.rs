@@ -17,7 +17,10 @@ fn control(device: &Device, action: impl FnOnce(&dyn FabricControl) -> Result<()
 pub(crate) fn set_link(call: &Call<'_>, input: &SetLinkIn, _: &mut StatusOut) -> Result<()> {
     let (device, port) =
         call.file.layer.port(call.passive, guid(input.port_guid)?).ok_or(Status::InvalidGuid)?;
-    control(&device, |fabric| fabric.set_link(call.passive, port, input.up != 0))
+    control(&device, |fabric| fabric.set_link(call.passive, port, input.up != 0))?;
+    // No event tells of a port that has reached INIT.
+    device.poll();
+    Ok(())
 }
 
 pub(crate) fn set_faults(call: &Call<'_>, input: &SetFaultsIn, _: &mut StatusOut) -> Result<()> {
