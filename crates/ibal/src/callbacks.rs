@@ -49,15 +49,21 @@ impl<R: Request<Input = ()> + 'static> Callbacks<R> {
         context_of: fn(&R::Output) -> Option<u64>,
     ) -> Result<()> {
         // Sending under the lock means that `drop` either stops a request or finds it to cancel.
-        let ask = || match lock(table) {
-            table if table.stopped => Ok(None),
-            _table => file.start::<R>(&()).map(Some),
+        let ask = || loop {
+            let sent = match lock(table) {
+                table if table.stopped => Ok(None),
+                _table => file.start::<R>(&()).map(Some),
+            };
+            if !sent.as_ref().is_err_and(wait_out_shortage) {
+                return sent;
+            }
         };
         let mut next = ask()?;
         while let Some(mut pending) = next {
             let record = match pending.wait(Duration::MAX) {
                 // After an overrun the driver has dropped some records, and goes on with newer ones.
                 Err(Error::Request { ntstatus: ntstatus::DATA_OVERRUN, .. }) => None,
+                Err(error) if wait_out_shortage(&error) => None,
                 other => other?,
             };
             // Destroying a record's object waits for the next request, and a handler may destroy it.
@@ -86,6 +92,15 @@ impl<R: Request<Input = ()> + 'static> Callbacks<R> {
         lock(&self.table).handlers.insert(context, Arc::new(handler));
         Route { table: self.table.clone(), context }
     }
+}
+
+/// Pauses if the driver had no memory for a request, and says whether that was the cause. The records are still
+/// there, and a reader that gave up would leave every object of the instance without them.
+fn wait_out_shortage(error: &Error) -> bool {
+    use ntstatus::{INSUFFICIENT_RESOURCES, NO_MEMORY};
+    matches!(error, Error::Request { ntstatus: INSUFFICIENT_RESOURCES | NO_MEMORY, .. })
+        .then(|| thread::sleep(Duration::from_millis(10)))
+        .is_some()
 }
 
 impl<R: Request> Drop for Callbacks<R> {

@@ -201,12 +201,11 @@ fn a_failed_allocation_refuses_or_delays_a_request_and_never_loses_it() {
         let patience = (Duration::from_millis(20), 1000);
         let request = OutgoingMad::new(&smp, MadAddress::subnet(b.port.attr.lid))
             .awaiting(patience.0, patience.1);
-        smi.send(request)?;
-        // The ioctl that waits for the report can be the one to fail, so this does not wait for it.
+        smi.call(request)?;
         let administrator =
             a.adapter.subnet_administrator(a.port.attr.number)?.patience(patience.0, patience.1);
         assert_eq!(administrator.nodes()?.len(), 3);
-        smi.next(GLANCE).map(drop)
+        Ok(())
     };
     let mut failures = 0;
     for nth in 1.. {
@@ -219,6 +218,10 @@ fn a_failed_allocation_refuses_or_delays_a_request_and_never_loses_it() {
             Some(Status::Timeout),
             "call {nth}"
         );
+        assert!(
+            !matches!(result, Err(Error::Mad(CompletionStatus::TimeoutRetryErr))),
+            "call {nth}"
+        );
         if failed_call.is_none() {
             result.unwrap();
             break;
@@ -227,4 +230,27 @@ fn a_failed_allocation_refuses_or_delays_a_request_and_never_loses_it() {
     }
     assert!(failures > 20, "only {failures} calls could be failed");
     assert_eq!(bed.count(ObjectType::MadService), 0);
+}
+
+#[test]
+fn a_peer_cannot_fill_the_kernel_with_requests_that_are_not_fetched() {
+    const LIMIT: usize = 16_384;
+    let bed = Bed::boot();
+    let (a, b) = bed.nodes();
+    let (client, server, mad) = (client(&a, Interface::General), server(&b, PLAIN), get(PLAIN, 1));
+    let flood = |count| {
+        (0..count).for_each(|_| _ = client.send(OutgoingMad::new(&mad, address(&b))).unwrap())
+    };
+    flood(LIMIT);
+    eventually("a request is turned away", || {
+        flood(500);
+        bed.debugger_output().contains("a MAD for service")
+    });
+    assert_eq!(bed.count(ObjectType::Mad), LIMIT);
+
+    // The service's own requests are still answered.
+    let counters = get(Class::PERFORMANCE, 2);
+    server
+        .call(OutgoingMad::new(&counters, address(&a)).awaiting(Duration::from_millis(50), 600))
+        .unwrap();
 }
