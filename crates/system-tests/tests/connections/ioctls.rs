@@ -195,3 +195,40 @@ fn a_packet_that_overtakes_the_rtu_establishes_the_connection() {
         passive.verb::<CepDreq>(&dreq).is_ok()
     });
 }
+
+#[test]
+fn a_failure_at_each_step_of_creating_listening_and_preparing_leaves_nothing_behind() {
+    let bed = two_adapters();
+    let Pair { active: side, paths, .. } = Pair::new(&bed);
+    let cep_listen = raw::CepListen { svc_id: 1.into(), ..Default::default() };
+    let attempt = || -> Option<()> {
+        let client = &side.client;
+        let cid = client.call::<CreateCep>(&()).ok().filter(|output| output.status().is_ok())?.cid;
+        let prepared = client.call::<CepPreReq>(&CepPreReqIn { cid, ..side.req(paths) });
+        let listening =
+            client.call::<CepListen>(&CepListenIn { cid, cep_listen, ..Default::default() });
+        system_tests::eventually("it is destroyed", || {
+            client.call::<DestroyCep>(&Cid { cid }).is_ok()
+        });
+        prepared.ok()?.status().and(listening.ok()?.status()).ok()
+    };
+    let of_endpoints = || -> u64 {
+        let sites = bed.instance().allocation_sites().unwrap();
+        let is_theirs = |tag: [u8; 4]| tag == *b"IbCm" || tag == *b"IbCe";
+        sites.iter().filter(|site| is_theirs(site.tag)).map(|site| site.blocks).sum()
+    };
+    let (before, mut refusals) = (of_endpoints(), 0);
+    for nth in 1.. {
+        bed.fail_call(nth);
+        refusals += u32::from(attempt().is_none());
+        let reached = bed.failed_call().is_some();
+        bed.fail_call(0);
+        // The queue pair keeps the memory of its last endpoint, but not what that has owned.
+        assert!(of_endpoints() <= before + 1, "after failing call {nth}");
+        assert_eq!(bed.count(ibal::diagnostics::ObjectType::Endpoint), 2);
+        if !reached {
+            break;
+        }
+    }
+    assert!(refusals >= 10, "only {refusals} failures were felt");
+}

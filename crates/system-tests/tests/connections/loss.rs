@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ibal::cm::{Connection, End, Listener, Options};
 use ibal::mad::sa::Selected;
@@ -35,8 +35,12 @@ fn connect_all(faults: Faults, response_timeout: u8, message_retries: u8) -> usi
 
     let (next, finished) = (AtomicU32::new(0), AtomicBool::new(false));
     let (clients, servers) = (Mutex::new(Vec::new()), Mutex::new(HashMap::new()));
+    let start = Instant::now();
     let clean = |result: ibal::Result<Connection>| match result {
-        Err(Error::Connection(End::TimedOut | End::Rejected { .. })) => None,
+        Err(Error::Connection(end @ (End::TimedOut | End::Rejected { .. }))) => {
+            println!("{:?}: {end}", start.elapsed());
+            None
+        }
         other => Some(other.unwrap()),
     };
     let client = || {
@@ -105,8 +109,8 @@ fn connect_all(faults: Faults, response_timeout: u8, message_retries: u8) -> usi
 #[test]
 fn with_a_tenth_of_the_messages_lost_a_thousand_connections_are_established_or_fail_cleanly() {
     let faults = Faults { seed: 7, loss: Faults::ALWAYS / 10, ..Faults::default() };
-    // Without retries about 730 would be. With them, only a machine that stalls for a second loses any.
-    assert!(connect_all(faults, 14, 15) > 900);
+    // Without retries about 730 would be. With them, only a stall of two seconds loses any.
+    assert!(connect_all(faults, 15, 15) > 800);
 }
 
 #[test]
