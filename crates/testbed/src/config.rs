@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::native::{Arguments, Cpu, NativeRoutine, Stop};
+use crate::nt::faults::{Chooser, FallibleCall};
 
 const REG_DWORD: u32 = 4;
 const REG_SZ: u32 = 1;
@@ -60,6 +61,8 @@ pub struct Config {
     pub(crate) hang_limit: Duration,
     pub(crate) measure_dpcs: bool,
     pub(crate) failing_call: u64,
+    pub(crate) failure_chooser: Option<Chooser>,
+    pub(crate) check_lock_order: bool,
 }
 
 impl Config {
@@ -78,6 +81,8 @@ impl Config {
             hang_limit: Duration::from_secs(30),
             measure_dpcs: false,
             failing_call: 0,
+            failure_chooser: None,
+            check_lock_order: false,
         }
     }
 
@@ -165,6 +170,21 @@ impl Config {
     /// Fails the driver's `nth` fallible kernel or KMDF call, counted from 1.
     pub fn fail_call(mut self, nth: u64) -> Self {
         self.failing_call = nth;
+        self
+    }
+
+    /// Shows each fallible call to `fails`, on the calling thread, and fails those that it picks.
+    pub fn fail_when(
+        mut self,
+        fails: impl Fn(FallibleCall) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.failure_chooser = Some(Arc::new(fails));
+        self
+    }
+
+    /// Checks [`Rule::LockOrder`](crate::Rule::LockOrder), which slows every nested acquisition.
+    pub fn check_lock_order(mut self) -> Self {
+        self.check_lock_order = true;
         self
     }
 }

@@ -42,6 +42,7 @@ mod wdf;
 pub use config::{Config, Driver};
 pub use machine::{BootError, Counters, Machine};
 pub use nt::etw::EtwEvent;
+pub use nt::faults::FallibleCall;
 pub use nt::security::Account;
 pub use pnp::{Child, DeviceId, Pnp};
 pub use process::{Completion, Handle, IoStatus, Mode, Pending, Process, UserMemory};

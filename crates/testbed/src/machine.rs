@@ -198,6 +198,11 @@ impl Machine {
         dpc::take_times(&self.kernel)
     }
 
+    /// Runs `work`, and gives the thread CPU time of each stay under spin locks meanwhile.
+    pub fn time_spin_locks(&self, work: impl FnOnce()) -> Vec<Duration> {
+        self.kernel.spin_times.during(work)
+    }
+
     /// Where the image is mapped. Empty for a native driver.
     pub fn image(&self) -> Range<u64> {
         self.kernel.images[BUS_DRIVER].as_ref().map_or(0..0, Image::range)

@@ -14,6 +14,8 @@ pub enum Rule {
     PrintAtDispatch,
     /// Misuse of a spin lock, a push lock or a critical region.
     Lock,
+    /// Locks that are acquired in orders that can deadlock.
+    LockOrder,
     /// Misuse of pool: an unknown pointer, a double free, an overrun or a write after the free.
     Pool,
     /// An event, timer or DPC that is uninitialised, has moved, or was freed while in use.
@@ -30,6 +32,8 @@ pub enum Rule {
     RequestNeverCompleted,
     /// Any other misuse of a request or of its buffer.
     Request,
+    /// Under valgrind: an undefined byte in the input or the output of an ioctl.
+    Undefined,
     /// A user pointer or handle used outside its caller's context, or without being probed.
     UserPointer,
     /// Bug check 0x76: a process exited while pages of it were locked.

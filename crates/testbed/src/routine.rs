@@ -220,7 +220,7 @@ impl Thread<'_> {
             let detail = format!("called at IRQL {}, above {}", self.irql(), routine.max_irql);
             self.report(Rule::Irql, detail);
         }
-        let fail = routine.fallible && self.kernel.faults.strikes(routine.name);
+        let fail = routine.fallible && self.must_fail(routine.name);
         match (routine.model)(self, frame, fail) {
             Err(Exit::Raised(status)) => nt::exception::raise(self, frame, status),
             result => result,

@@ -10,7 +10,7 @@ pub(crate) mod runtime;
 mod signals;
 mod stack;
 mod thread;
-mod valgrind;
+pub(crate) mod valgrind;
 
 pub(crate) use memory::{Access, Block, Mapping};
 pub(crate) use signals::install_fault_handler;

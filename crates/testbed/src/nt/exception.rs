@@ -40,13 +40,8 @@ fn find_handler(image: &Image, return_address: u64) -> Flow<Option<u64>> {
     let covers = |begin: u32, end: u32| {
         (u64::from(begin)..u64::from(end)).contains(&return_address.wrapping_sub(base))
     };
-    let mut functions =
-        image.unwind_table.clone().step_by(12).map(|at| Ptr::<[u32; 3]>::at(at).read());
-    let function =
-        functions.find(|entry| entry.as_ref().is_ok_and(|&[begin, end, _]| covers(begin, end)));
-    let Some([_, _, unwind_info]) = function.transpose()? else { return Ok(None) };
-
-    let unwind_info = Ptr::<[u8; 4]>::at(base + u64::from(unwind_info));
+    let Some(unwind_info) = image.unwind_info(return_address) else { return Ok(None) };
+    let unwind_info = Ptr::<[u8; 4]>::at(unwind_info);
     let [flags, _, code_count, _] = unwind_info.read()?;
     let handler = unwind_info.field::<[u32; 2]>(4 + 2 * u64::from(code_count).next_multiple_of(2));
     if flags & HAS_EXCEPTION_HANDLER == 0 {

@@ -1,5 +1,11 @@
 //! Spin locks, push locks and critical regions. A lock's state is in the driver's own word.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::held::Mode;
 use super::{APC, Backoff, DISPATCH, Irql, Patience, Thread};
 use crate::Rule;
 use crate::flow::{Flow, Ptr, bug_check};
@@ -22,39 +28,28 @@ const ONE_SHARER: u64 = 0x10;
 /// Any other bit shows that a push lock was never initialised, or has been freed.
 const PUSH_LOCK_BITS: u64 = 0xFFFF_FFF3;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Mode {
-    Spin,
-    Exclusive,
-    Shared,
+/// The CPU time of each stay under spin locks, while someone asks for it.
+#[derive(Default)]
+pub(crate) struct SpinTimes {
+    wanted: AtomicBool,
+    times: Mutex<Vec<Duration>>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct Held {
-    lock: u64,
-    mode: Mode,
+impl SpinTimes {
+    pub fn during(&self, work: impl FnOnce()) -> Vec<Duration> {
+        self.wanted.store(true, Relaxed);
+        work();
+        self.wanted.store(false, Relaxed);
+        std::mem::take(&mut self.times.lock())
+    }
 }
 
 impl Thread<'_> {
-    pub(super) fn holds_spin_lock(&self) -> bool {
-        self.held().borrow().iter().any(|held| held.mode == Mode::Spin)
-    }
-
     fn note_acquiring(&self, lock: Ptr<u64>, mode: Mode) -> Flow {
-        let mut held = self.held().borrow_mut();
-        if held.iter().any(|held| held.lock == lock.0) {
-            bug_check!(Lock, "the thread already holds the lock at {:#x}", lock.0)
+        self.held().add(self.kernel, lock.0, mode, self.frames(self.call_site.get().1))?;
+        if let Some(order) = &self.kernel.lock_order {
+            self.check_lock_order(order, lock.0);
         }
-        held.push(Held { lock: lock.0, mode });
-        Ok(())
-    }
-
-    fn note_released(&self, lock: Ptr<u64>, mode: Mode) -> Flow {
-        let mut held = self.held().borrow_mut();
-        let Some(index) = held.iter().rposition(|&held| held == Held { lock: lock.0, mode }) else {
-            bug_check!(Lock, "the thread does not hold the lock at {:#x} as {mode:?}", lock.0)
-        };
-        held.remove(index);
         Ok(())
     }
 }
@@ -66,18 +61,31 @@ fn corrupt<T>(lock: Ptr<u64>) -> Flow<T> {
 fn acquire_spin_lock(thread: &Thread<'_>, lock: Ptr<u64>) -> Flow<Irql> {
     let old = thread.raise(DISPATCH)?;
     thread.note_acquiring(lock, Mode::Spin)?;
-    let mut backoff = Backoff::default();
-    loop {
-        match lock.compare_exchange(0, LOCKED)? {
-            0 => return Ok(old),
-            LOCKED => backoff.pause(thread.kernel, "a spin lock")?,
-            _ => return corrupt(lock),
+    let try_acquire = || match lock.compare_exchange(0, LOCKED)? {
+        word @ (0 | LOCKED) => Ok(word == 0),
+        _ => corrupt(lock),
+    };
+    thread.held().awaiting(lock.0, || -> Flow {
+        let mut backoff = Backoff::default();
+        while !try_acquire()? {
+            backoff.pause(thread.kernel, "a spin lock")?;
         }
+        Ok(())
+    })?;
+    if thread.kernel.spin_times.wanted.load(Relaxed) && thread.spinning_since.get().is_none() {
+        thread.spinning_since.set(thread.id().cpu_time());
     }
+    Ok(old)
 }
 
 fn release_spin_lock(thread: &Thread<'_>, lock: Ptr<u64>, irql: Irql) -> Flow {
-    thread.note_released(lock, Mode::Spin)?;
+    thread.held().remove(lock.0, Mode::Spin)?;
+    if thread.spinning_since.get().is_some()
+        && !thread.held().has_spin_lock()
+        && let Some((start, end)) = thread.spinning_since.take().zip(thread.id().cpu_time())
+    {
+        thread.kernel.spin_times.times.lock().push(end - start);
+    }
     // An aligned store has release order on x64.
     if lock.read()? == LOCKED {
         lock.write(0)?
@@ -131,13 +139,14 @@ fn acquire_push_lock(thread: &Thread<'_>, lock: Ptr<u64>, mode: Mode) -> Flow {
         Ok(update(lock, take)? & obstacles == 0)
     };
     if !try_acquire()? {
-        thread.kernel.wait(lock.0, Patience::MustEnd("a push lock"), try_acquire)?;
+        let patience = Patience::MustEnd("a push lock");
+        thread.held().awaiting(lock.0, || thread.kernel.wait(lock.0, patience, try_acquire))?;
     }
     Ok(())
 }
 
 fn release_push_lock(thread: &Thread<'_>, lock: Ptr<u64>, mode: Mode) -> Flow {
-    thread.note_released(lock, mode)?;
+    thread.held().remove(lock.0, mode)?;
     let share = if mode == Mode::Shared { ONE_SHARER } else { LOCKED };
     let give =
         |word: u64| word.checked_sub(share).map(|left| if left == HAS_WAITERS { 0 } else { left });

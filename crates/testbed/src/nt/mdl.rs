@@ -123,15 +123,18 @@ fn probe_and_lock(thread: &Thread<'_>, pointer: Ptr<Mdl>, mode: u8, operation: u
         bug_check!(UserPointer, "a user address is probed as KernelMode")
     }
     let process = if mode == KERNEL_MODE { &kernel.processes.system } else { thread.caller()? };
-    if kernel.faults.strikes("MmProbeAndLockPages") {
+    if thread.must_fail("MmProbeAndLockPages") {
         return Err(Exit::Raised(Status::INSUFFICIENT_RESOURCES));
     }
 
     let write = operation != IO_READ_ACCESS;
     let region = process.region_with(address, length);
-    let in_image = kernel.image_at(address).is_some();
+    let is_kernels = || {
+        kernel.image_at(address).is_some()
+            || kernel.pool.overlaps(address..address.saturating_add(length as u64))
+    };
     let accessible = region.is_some() || guarded::probe(address, length, write);
-    if length == 0 || !accessible || (in_image && mode != KERNEL_MODE) {
+    if length == 0 || !accessible || (mode != KERNEL_MODE && is_kernels()) {
         return Err(Exit::Raised(Status::ACCESS_VIOLATION));
     }
     let lock = Lock { process: Some(process.id), pages: mdl.pages(), region, system_mapping: None };

@@ -5,9 +5,11 @@ pub(crate) mod dispatcher;
 pub(crate) mod dpc;
 pub(crate) mod etw;
 pub(crate) mod exception;
-mod faults;
+pub(crate) mod faults;
 mod format;
+mod held;
 mod lock;
+mod lock_order;
 pub(crate) mod mdl;
 pub(crate) mod namespace;
 pub(crate) mod object;
@@ -20,6 +22,7 @@ mod sleep;
 pub(crate) mod text;
 mod thread;
 pub(crate) mod timer;
+mod unwind;
 mod watchdog;
 
 use std::sync::Arc;
@@ -90,6 +93,8 @@ pub(crate) struct Kernel {
     pub physical: physical::PhysicalMemory,
     pub processes: process::Processes,
     pub faults: faults::Faults,
+    pub lock_order: Option<lock_order::LockOrder>,
+    pub spin_times: lock::SpinTimes,
     pub framework: wdf::Framework,
     pub pnp: pnp::Manager,
     /// Each with the driver that it belongs to.
@@ -117,6 +122,8 @@ impl Kernel {
             physical: Default::default(),
             processes: Default::default(),
             faults: Default::default(),
+            lock_order: config.check_lock_order.then(Default::default),
+            spin_times: Default::default(),
             framework: wdf::Framework::new(config.drivers.len()),
             pnp: Default::default(),
             natives: Default::default(),

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::{APC, Kernel, SHARDS, Sharded, Thread, shard};
 use crate::flow::{Exit, Flow, Ptr, bug_check, require};
-use crate::host::{Block, PAGE, guarded};
+use crate::host::{Block, PAGE, guarded, valgrind};
 use crate::routine::{Routine, routines};
 use crate::{Counters, Rule, Status, UNINITIALIZED};
 
@@ -58,13 +58,23 @@ impl Allocation {
         self.block.address() + self.offset as u64
     }
 
+    fn bytes(&self) -> Range<u64> {
+        self.address()..self.address() + self.size as u64
+    }
+
+    fn rear_guard(&self) -> Range<u64> {
+        self.bytes().end..self.bytes().end + GUARD_SIZE as u64
+    }
+
     fn is_intact(&self) -> bool {
         let end = self.offset + self.size;
+        valgrind::allow(self.rear_guard());
         self.block.holds_only(self.offset - 8..self.offset, GUARD)
             && self.block.holds_only(end..end + GUARD_SIZE, GUARD)
     }
 
     fn is_untouched_since_free(&self) -> bool {
+        valgrind::allow(self.bytes());
         self.block.holds_only(self.offset..self.offset + self.size, FREED)
     }
 
@@ -88,6 +98,8 @@ fn origin(kernel: &Kernel, purpose: Purpose, caller: u64) -> String {
 struct Shard {
     slots: Vec<Option<Allocation>>,
     free_slots: Vec<usize>,
+    /// The end of each of the driver's own blocks, by its start.
+    extents: BTreeMap<u64, u64>,
     quarantine: VecDeque<Allocation>,
     counters: Counters,
 }
@@ -116,7 +128,12 @@ impl Pool {
         block.fill(offset..offset + size, fill);
         block.fill(offset + size..offset + size + GUARD_SIZE, GUARD);
         let allocation = Allocation { block, offset, size, purpose, caller };
-        let (address, home) = (allocation.address(), shard());
+        let (Range { start: address, end }, home) = (allocation.bytes(), shard());
+        valgrind::forbid(allocation.rear_guard());
+        // Rust's allocator asks for zeroed pool, but promises its callers nothing.
+        if matches!(purpose, Purpose::Driver { .. }) {
+            valgrind::mark_undefined(address..end);
+        }
 
         let mut shard = self.0[home].lock();
         let slot = shard.free_slots.pop().unwrap_or(shard.slots.len());
@@ -125,6 +142,7 @@ impl Pool {
         }
         shard.slots[slot] = Some(allocation);
         if purpose != Purpose::System {
+            shard.extents.insert(address, end);
             shard.counters.allocations += 1;
             shard.counters.live_allocations += 1;
             shard.counters.live_bytes += size as u64;
@@ -163,10 +181,15 @@ impl Pool {
         let Allocation { offset, size, purpose, .. } = allocation;
         shard.free_slots.push(slot);
         if purpose != Purpose::System {
+            shard.extents.remove(&address);
             shard.counters.live_allocations -= 1;
             shard.counters.live_bytes -= size as u64;
         }
         allocation.block.fill(offset..offset + size.min(PAGE), FREED);
+        valgrind::forbid(allocation.bytes());
+        if let Some(order) = &kernel.lock_order {
+            order.forget(allocation.bytes());
+        }
         if size <= PAGE {
             shard.quarantine.push_back(allocation);
         }
@@ -189,9 +212,17 @@ impl Pool {
         })
     }
 
+    /// Whether any of `bytes` lies in a block that the driver has allocated.
+    pub(super) fn overlaps(&self, bytes: Range<u64>) -> bool {
+        self.0.iter().any(|shard| {
+            let shard = shard.lock();
+            shard.extents.range(..bytes.end).next_back().is_some_and(|(_, &end)| end > bytes.start)
+        })
+    }
+
     pub fn blocks(&self) -> Vec<Range<u64>> {
-        let range = |live: &Allocation| live.address()..live.address() + live.size as u64;
-        let of_shard = |shard: &Shard| shard.slots.iter().flatten().map(range).collect::<Vec<_>>();
+        let of_shard =
+            |shard: &Shard| Vec::from_iter(shard.slots.iter().flatten().map(Allocation::bytes));
         self.0.iter().flat_map(|shard| of_shard(&shard.lock())).collect()
     }
 

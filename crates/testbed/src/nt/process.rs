@@ -218,7 +218,7 @@ fn set_notify_routine(thread: &Thread<'_>, routine: u64, remove: bool) -> Flow<S
         (None, false) => {
             // The machine-wide table may be full.
             require(
-                !kernel.faults.strikes("PsSetCreateProcessNotifyRoutine"),
+                !thread.must_fail("PsSetCreateProcessNotifyRoutine"),
                 Status::INVALID_PARAMETER,
             )?;
             routines.push(routine);
@@ -269,7 +269,7 @@ fn terminate_thread(thread: &Thread<'_>) -> Flow {
     if thread.object.get().is_none() {
         bug_check!(Parameter, "the driver did not create this thread")
     }
-    if !thread.held().borrow().is_empty() || thread.critical_regions.get() > 0 {
+    if thread.held().count() > 0 || thread.critical_regions.get() > 0 {
         bug_check!(Lock, "the thread ends holding a lock, or in a critical region")
     }
     Err(Exit::Halted)

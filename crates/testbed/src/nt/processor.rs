@@ -121,7 +121,7 @@ impl Thread<'_> {
             if self.in_dpc.get() {
                 bug_check!(Irql, "a DPC lowers its IRQL to {irql}")
             }
-            if self.holds_spin_lock() {
+            if self.held().has_spin_lock() {
                 bug_check!(Lock, "IRQL is lowered to {irql} while a spin lock is held")
             }
             self.irql.set(DISPATCH);

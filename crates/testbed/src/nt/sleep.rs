@@ -105,7 +105,7 @@ impl Kernel {
     }
 
     fn hang<T>(&self, what: &str) -> Flow<T> {
-        bug_check!(Hang, "waited {:?} for {what}", self.config.hang_limit)
+        bug_check!(Hang, "waited {:?} for {what}{}", self.config.hang_limit, self.lock_holders())
     }
 }
 

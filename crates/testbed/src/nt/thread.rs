@@ -1,11 +1,13 @@
 //! A thread inside the machine: its IRQL, its locks, and its calls into the driver.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::fmt::Write;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
-use super::lock::Held;
+use super::held::HeldLocks;
 use super::process::Process;
 use super::{DISPATCH, Irql, Kernel, PASSIVE, Patience, SHARDS};
 use crate::flow::{Exit, Flow, bug_check};
@@ -20,7 +22,7 @@ struct Resources {
     stack: DriverStack,
     /// Windows runs DPCs on a stack of their own.
     dpc_stack: DriverStack,
-    held: RefCell<Vec<Held>>,
+    held: Arc<HeldLocks>,
     processor: Cell<usize>,
 }
 
@@ -51,6 +53,8 @@ pub(crate) struct Thread<'a> {
     pub(super) irql: Cell<Irql>,
     pub(super) critical_regions: Cell<u32>,
     pub(super) in_dpc: Cell<bool>,
+    /// The CPU time at which it took its outermost spin lock, if that is being timed.
+    pub(super) spinning_since: Cell<Option<Duration>>,
     /// The thread object, if the driver created this thread.
     pub(super) object: Cell<Option<u64>>,
     resources: &'a Resources,
@@ -66,11 +70,12 @@ impl Kernel {
         body: impl FnOnce(&Thread<'_>) -> Flow<R>,
     ) -> Result<R, Status> {
         let resources = RESOURCES.try_with(Cell::take).ok().flatten().unwrap_or_else(|| {
+            let host = HostThread::current();
             Box::new(Resources {
-                host: HostThread::current(),
+                held: HeldLocks::new(host.id),
+                host,
                 stack: DriverStack::new(),
                 dpc_stack: DriverStack::new(),
-                held: RefCell::default(),
                 processor: Cell::new(shard()),
             })
         });
@@ -84,12 +89,13 @@ impl Kernel {
             irql: Cell::new(PASSIVE),
             critical_regions: Cell::new(0),
             in_dpc: Cell::new(false),
+            spinning_since: Cell::new(None),
             object: Cell::new(None),
             resources: &resources,
         };
         let result = self.check_running().and_then(|()| body(&thread));
         let result = result.map_err(|exit| thread.conclude(exit));
-        resources.held.borrow_mut().clear();
+        resources.held.clear();
         _ = RESOURCES.try_with(|slot| slot.set(Some(resources)));
         result
     }
@@ -111,7 +117,7 @@ impl Thread<'_> {
         self.resources.host.id
     }
 
-    pub(super) fn held(&self) -> &RefCell<Vec<Held>> {
+    pub(super) fn held(&self) -> &HeldLocks {
         &self.resources.held
     }
 
@@ -172,7 +178,7 @@ impl Thread<'_> {
 
     /// Calls a callback of the driver, which must leave the thread as it found it.
     pub fn callback(&self, name: &str, target: u64, arguments: &[u64]) -> Flow<u64> {
-        let locks = || (self.held().borrow().len(), self.critical_regions.get());
+        let locks = || (self.held().count(), self.critical_regions.get());
         let before = (self.irql(), locks());
         let result = self.call(target, arguments)?;
         if locks() != before.1 {
@@ -233,20 +239,27 @@ impl Thread<'_> {
         Status::SYSTEM_SHUTDOWN
     }
 
-    /// The return addresses on the driver's stack. Stale ones may be among them.
+    /// The part of the driver's stack that is in use at `stack_pointer`.
+    pub(super) fn frames(&self, stack_pointer: u64) -> Range<u64> {
+        let stack = self.stack().range();
+        if stack_pointer == 0 { 0..0 } else { stack_pointer.max(stack.start)..stack.end }
+    }
+
     fn backtrace(&self, stack_pointer: u64) -> String {
-        let (stack, mut text) = (self.stack().range(), String::new());
-        if stack_pointer == 0 {
-            return text;
-        }
-        (stack_pointer.max(stack.start)..stack.end)
+        self.kernel.backtrace(self.frames(stack_pointer))
+    }
+}
+
+impl Kernel {
+    /// The return addresses in a part of a driver's stack. Stale ones may be among them.
+    pub(super) fn backtrace(&self, frames: Range<u64>) -> String {
+        let mut text = String::new();
+        frames
             .step_by(8)
             .filter_map(guarded::read::<u64>)
-            .filter(|&word| {
-                self.kernel.image_at(word).is_some_and(|image| image.follows_call(word))
-            })
+            .filter(|&word| self.image_at(word).is_some_and(|image| image.follows_call(word)))
             .take(BACKTRACE_DEPTH)
-            .for_each(|address| _ = write!(text, "\n    from {}", self.kernel.describe(address)));
+            .for_each(|address| _ = write!(text, "\n    from {}", self.describe(address)));
         text
     }
 }

@@ -8,7 +8,7 @@ use super::file::File;
 use super::object::{Body, Object, look_up, was_handle};
 use super::queue;
 use crate::flow::{Flow, Ptr, bug_check, require};
-use crate::host::{Block, guarded};
+use crate::host::{Block, guarded, valgrind};
 use crate::nt::object::{Kind, Use};
 use crate::nt::pool::{FREED, GUARD, GUARD_SIZE};
 use crate::nt::process::Process;
@@ -61,7 +61,17 @@ impl Buffer {
         }
         block.fill(ioctl.input_length..length, UNINITIALIZED);
         block.fill(length..length + GUARD_SIZE, GUARD);
+        let at = |offset: usize| block.address() + offset as u64;
+        valgrind::mark_undefined(at(ioctl.input_length)..at(length));
         Ok(Self { block, length })
+    }
+
+    /// Under valgrind, checks the bytes that cross between the process and the driver.
+    fn check_defined(&self, kernel: &Kernel, code: u32, direction: &str, length: usize) {
+        if let Some(offset) = valgrind::first_undefined(self.block.address(), length) {
+            let detail = format!("byte {offset} of the {direction} of ioctl {code:#x}");
+            kernel.record(Rule::Undefined, detail);
+        }
     }
 
     fn output(&self) -> u64 {
@@ -214,12 +224,14 @@ impl Ioctl {
     ) -> Result<Arc<Object>, Status> {
         let turn = file.serializer.as_ref().map(Mutex::lock);
         let (device, file_object) = (&file.device, file.object());
+        let buffer = Buffer::new(&self)?;
+        buffer.check_defined(kernel, self.code, "input", self.input_length);
         let request = Request {
             process: process.id,
             file: key(file),
             device: device.handle,
             file_object: file_object.map_or(0, |object| object.handle),
-            ioctl: Some((self, Buffer::new(&self)?)),
+            ioctl: Some((self, buffer)),
             state: new_state(Place::CallerContext),
         };
         let object =
@@ -299,7 +311,8 @@ pub(super) fn finish<'a>(
         state.place = Place::Completing;
         MutexGuard::unlocked(&mut state, || object.clean_up(thread))?;
     }
-    if let Some((_, buffer)) = &object.request()?.ioctl {
+    if let Some((ioctl, buffer)) = &object.request()?.ioctl {
+        buffer.check_defined(thread.kernel, ioctl.code, "output", outcome.returned);
         buffer.retire(outcome.returned)?;
     }
     state.place = Place::Completed(outcome);

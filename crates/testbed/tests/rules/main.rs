@@ -1,9 +1,11 @@
 //! Each rule of the testbed, broken on purpose by a small driver, next to the correct use.
 
 mod children;
+mod definedness;
 mod dispatch_level;
 mod kernel;
 mod life_cycle;
+mod locks;
 mod machine_code;
 mod memory;
 mod planted;

@@ -148,6 +148,23 @@ fn misuse_of_an_mdl_is_named() {
 }
 
 #[test]
+fn pool_is_refused_as_user_memory() {
+    let probe = |mode, offset: u64| {
+        serve(move |io| {
+            let block = io.cpu.call("ExAllocatePool2", &[NON_PAGED, 64, TAG])?;
+            let mdl = io.cpu.call("IoAllocateMdl", &[block + offset - 4, 8, 0, 0, 0])?;
+            io.cpu.call("MmProbeAndLockPages", &[mdl, mode, READ])?;
+            unlock(io.cpu, mdl)?;
+            io.cpu.call("ExFreePool", &[block]).and_then(|_| io.complete(0))
+        })
+    };
+    assert_clean(probe(0, 4));
+    for offset in [0, 4, 64] {
+        assert_broke(probe(USER_MODE, offset), Rule::Exception, "STATUS_ACCESS_VIOLATION");
+    }
+}
+
+#[test]
 fn a_bad_range_raises_an_exception() {
     static READ_ONLY: [u8; 8] = [1; 8];
     let probe = |address, operation| {
