@@ -19,7 +19,7 @@ use wdk_sys::_WDF_TRI_STATE::WdfFalse;
 use wdk_sys::{
     METHOD_BUFFERED, NTSTATUS, PVOID, PWDFDEVICE_INIT, STATUS_ACCESS_DENIED, STATUS_CANCELLED,
     STATUS_INVALID_DEVICE_REQUEST, WDF_IO_QUEUE_CONFIG, WDF_NO_OBJECT_ATTRIBUTES,
-    WDF_REQUEST_PARAMETERS, WDFDEVICE, WDFQUEUE, WDFQUEUE__, WDFREQUEST, WDFREQUEST__,
+    WDF_REQUEST_PARAMETERS, WDFDEVICE, WDFDEVICE__, WDFQUEUE, WDFQUEUE__, WDFREQUEST, WDFREQUEST__,
 };
 
 use crate::status::{Failure, Result, check};
@@ -175,7 +175,7 @@ impl Caller for Sender {
 
     fn pend(&mut self, _: Passive) -> Result<Box<dyn PendedRequest>, NTSTATUS> {
         // SAFETY: the request is ours until the queue accepts it, and the access layer pends it
-        // only once. The references in `pended` keep both handles valid after that.
+        // only once. The references in `pended` keep the handles valid after that.
         unsafe {
             self.pended_on = control::file_of_request(self.request).cloned();
             CANCELLED.put(self.request, AtomicBool::new(false));
@@ -184,6 +184,7 @@ impl Caller for Sender {
                 Pended {
                     request: Reference::new(self.request),
                     queue: Reference::new(wdf!(WdfDeviceGetDefaultQueue(self.device))),
+                    _device: Reference::new(self.device),
                     place: Place::Gone,
                 },
             )
@@ -242,6 +243,9 @@ enum Place {
 struct Pended {
     request: Reference<WDFREQUEST__>,
     queue: Reference<WDFQUEUE__>,
+    /// Dropped last. The framework frees a request to a list in its device, yet keeps a deleted
+    /// device only until its last file closes, which the request's completion allows.
+    _device: Reference<WDFDEVICE__>,
     place: Place,
 }
 

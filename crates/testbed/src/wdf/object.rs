@@ -320,7 +320,9 @@ impl Object {
     pub(super) fn let_go(&self, thread: &Thread<'_>) -> Flow {
         let mut life = self.life.lock();
         life.stage = Stage::Deleted;
-        self.destroy_if_unused(thread, life)
+        self.destroy_if_unused(thread, life)?;
+        // A reference keeps a `WDFDEVICE`, but not its `DEVICE_OBJECT`.
+        if let Body::Device(device) = &self.body { device.wdm.release(thread) } else { Ok(()) }
     }
 
     fn destroy_if_unused(
@@ -337,10 +339,8 @@ impl Object {
         thread.optional_callback("EvtDestroyCallback", self.attributes.destroy, &[self.handle])?;
         self.valid.store(false, Ordering::Release);
         kernel.framework.objects.shard(self.handle).lock().objects.remove(&self.handle);
-        match &self.body {
-            Body::Device(device) => device.wdm.release(thread)?,
-            Body::ChildList(list) => list.free_descriptions(kernel)?,
-            _ => {}
+        if let Body::ChildList(list) = &self.body {
+            list.free_descriptions(kernel)?;
         }
         if self.context == 0 { Ok(()) } else { kernel.pool.free_system(kernel, self.context) }
     }
@@ -371,6 +371,12 @@ fn dereference(thread: &Thread<'_>, handle: u64) -> Flow {
         bug_check!(WdfHandle, "the driver holds no reference to {handle:#x}")
     };
     life.references = left;
+    // KMDF frees a request to its device's lookaside list, and holds no reference for that.
+    if let Body::Request(request) = &object.body
+        && thread.kernel.framework.objects.get(request.device).is_none()
+    {
+        bug_check!(WdfHandle, "the request {handle:#x} has outlived its device")
+    }
     object.destroy_if_unused(thread, life)
 }
 

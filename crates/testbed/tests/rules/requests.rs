@@ -115,6 +115,30 @@ fn a_referenced_request_is_retrieved_or_found_cancelled() {
 }
 
 #[test]
+fn a_referenced_request_needs_a_reference_to_its_device() {
+    let outlive_the_file = |keep_device: bool| {
+        let (held, references) = mpsc::channel();
+        let machine = boot(server(move |io| {
+            for object in [io.request].into_iter().chain(keep_device.then_some(io.device)) {
+                io.cpu.call("WdfObjectReferenceActual", &[object])?;
+                held.send(object).unwrap();
+            }
+            io.complete(0)
+        }));
+        let (process, file) = connect(&machine);
+        process.ioctl(file, 0, &[], &mut []);
+        process.close(file);
+        machine.pnp(Pnp::Remove);
+        for object in references.try_iter() {
+            machine.system().run(|cpu| cpu.call("WdfObjectDereferenceActual", &[object]));
+        }
+        machine.shutdown()
+    };
+    assert_clean(outlive_the_file(true));
+    assert_broke(outlive_the_file(false), Rule::WdfHandle, "outlived its device");
+}
+
+#[test]
 fn a_pended_request_blocks_a_synchronous_file_until_the_shutdown() {
     let (arrived, arrivals) = mpsc::channel();
     let machine = boot(server(move |io| io.enqueue().map(|()| arrived.send(()).unwrap())));
