@@ -14,14 +14,16 @@ use wdk_sys::_MEMORY_CACHING_TYPE::MmCached;
 use wdk_sys::_MM_PAGE_PRIORITY::NormalPagePriority;
 use wdk_sys::_MODE::{KernelMode, UserMode};
 use wdk_sys::ntddk::{
-    IoAllocateMdl, IoFreeMdl, KeSetEvent, MmMapLockedPagesSpecifyCache, MmUnlockPages,
-    ObReferenceObjectByHandle, ObfDereferenceObject, PsGetCurrentProcessId,
-    SeCaptureSubjectContext, SeReleaseSubjectContext, SeTokenIsAdmin,
+    IoAllocateMdl, IoFreeMdl, IoGetCurrentProcess, KeSetEvent, KeStackAttachProcess,
+    KeUnstackDetachProcess, MmMapLockedPagesSpecifyCache, MmUnlockPages, ObReferenceObjectByHandle,
+    ObfDereferenceObject, ObfReferenceObject, PsGetCurrentProcessId, SeCaptureSubjectContext,
+    SeReleaseSubjectContext, SeTokenIsAdmin,
 };
 use wdk_sys::{
-    EVENT_MODIFY_STATE, FILE_OBJECT, KEVENT, KPROCESSOR_MODE, LOCK_OPERATION, MDL,
-    MdlMappingNoExecute, MdlMappingNoWrite, NTSTATUS, POBJECT_TYPE, SECURITY_SUBJECT_CONTEXT,
-    STATUS_INSUFFICIENT_RESOURCES, STATUS_SUCCESS, STATUS_WORKING_SET_QUOTA,
+    _KPROCESS, EVENT_MODIFY_STATE, FILE_OBJECT, KAPC_STATE, KEVENT, KPROCESSOR_MODE,
+    LOCK_OPERATION, MDL, MdlMappingNoExecute, MdlMappingNoWrite, NTSTATUS, POBJECT_TYPE,
+    SECURITY_SUBJECT_CONTEXT, STATUS_INSUFFICIENT_RESOURCES, STATUS_SUCCESS,
+    STATUS_WORKING_SET_QUOTA,
 };
 
 use crate::TAG;
@@ -184,8 +186,34 @@ impl<T> Object<T> {
 
 impl<T> Drop for Object<T> {
     fn drop(&mut self) {
-        // SAFETY: this ends the reference that `open` took, which is allowed at dispatch level.
+        // SAFETY: this ends our reference, which is allowed at dispatch level.
         unsafe { ObfDereferenceObject(self.as_ptr().cast()) };
+    }
+}
+
+/// The address space of a process.
+pub struct AddressSpace(Object<_KPROCESS>);
+
+impl AddressSpace {
+    /// The one that this thread runs in.
+    pub fn current() -> Self {
+        // SAFETY: a thread always has a process, which is live while the thread runs in it.
+        unsafe {
+            let process = IoGetCurrentProcess();
+            ObfReferenceObject(process.cast());
+            Self(Object(NonNull::new_unchecked(process)))
+        }
+    }
+
+    /// Runs `work` in this address space. It must not wait for I/O.
+    pub fn enter<R>(&self, _: Passive, work: impl FnOnce() -> R) -> R {
+        let mut previous = KAPC_STATE::default();
+        // SAFETY: this is passive level, the process is referenced, and `previous` stays in place.
+        unsafe { KeStackAttachProcess(self.0.as_ptr(), &raw mut previous) };
+        let result = work();
+        // SAFETY: this undoes the call above.
+        unsafe { KeUnstackDetachProcess(&raw mut previous) };
+        result
     }
 }
 

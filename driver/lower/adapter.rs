@@ -155,7 +155,8 @@ impl Adapter for LowerAdapter {
         // SAFETY: the adapter is open and has the port, and both buffers hold a MAD.
         unsafe { call!(self.link, local_mad(handle, port.get(), route, &input, &mut output)) }?;
         *response = zerocopy::transmute!(output);
-        // The driver succeeds for a MAD that it consumes too, and then writes no header.
-        Ok(output[0] != 0)
+        // mlx4 succeeds for a MAD that it does not answer too. It then writes no base version,
+        // though it still sets the direction bit of a directed route.
+        Ok(response[0] != 0)
     }
 }

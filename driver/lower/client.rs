@@ -14,12 +14,20 @@ use super::table::Handle;
 use super::vendor::{address_of, with_umv};
 use super::{Object, destroyed, memory, queues};
 use crate::TAG;
+use crate::process::AddressSpace;
 
 struct Client {
     /// The adapter itself, which all clients share.
     adapter: Object,
     /// The driver's context for this process. A provider has one from the start.
-    user_context: Mutex<Option<Handle>>,
+    user_context: Mutex<Option<UserContext>>,
+}
+
+struct UserContext {
+    handle: Handle,
+    /// Where the driver has mapped the card's registers. It unmaps them from whichever process
+    /// closes the context, and a removal or the close of a duplicated handle comes in another.
+    owner: AddressSpace,
 }
 
 pub(super) fn open(passive: Passive, adapter: Object, vendor: Vendor<'_>) -> Result<Box<dyn Ca>> {
@@ -42,15 +50,15 @@ impl Client {
     /// The user context, which is opened with `vendor` if there is none yet.
     fn user_context(&self, passive: Passive, vendor: Vendor<'_>) -> Result<Handle> {
         let mut context = self.user_context.lock(passive);
-        if let Some(handle) = *context {
-            return Ok(handle);
+        if let Some(context) = &*context {
+            return Ok(context.handle);
         }
         let (Object { link, handle, .. }, mut opened) = (&self.adapter, 0);
         // SAFETY: the adapter is open, and this is the client's thread.
         with_umv(Some(vendor.unwrap_or(&mut no_command())), |umv| unsafe {
             call!(link, um_open_ca(*handle, UserMode as _, umv, &raw mut opened))
         })?;
-        Ok(*context.insert(opened))
+        Ok(context.insert(UserContext { handle: opened, owner: AddressSpace::current() }).handle)
     }
 
     /// The parent of a new PD or CQ. Drivers take it for a user context if there is vendor data.
@@ -73,7 +81,7 @@ impl Resource for Client {
         let closed = self.adapter.link.with(|verbs| {
             let close = verbs.um_close_ca.ok_or(Status::Unsupported)?;
             // SAFETY: the context is open, its objects are gone, and it is closed once.
-            unsafe { close(self.adapter.handle, context) };
+            context.owner.enter(passive, || unsafe { close(self.adapter.handle, context.handle) });
             Ok(())
         });
         destroyed("user context", closed);

@@ -13,7 +13,7 @@ use super::client::Domain;
 use super::table::Handle;
 use super::{Object, destroyed, own};
 use crate::TAG;
-use crate::process::LockedPages;
+use crate::process::{AddressSpace, LockedPages};
 
 struct Registration {
     object: Object,
@@ -21,6 +21,8 @@ struct Registration {
     state: Mutex<Option<(Region, MrKeys)>>,
     /// The handle, for a bind at dispatch level. It is `None` while it could become invalid.
     bindable: SpinLock<Option<Handle>>,
+    /// The driver secures a process's range, and releases it in whichever process deregisters.
+    owner: Option<AddressSpace>,
 }
 
 /// Whether the address is a process's, and not the kernel's.
@@ -55,6 +57,7 @@ pub(super) fn register(
         object: pd.child(false),
         state: Mutex::new(None),
         bindable: SpinLock::new(None),
+        owner: is_user(&region).then(AddressSpace::current),
     };
     let mut mr = Box::try_new(TAG, empty).or_no_memory()?;
     let (handle, create, user) =
@@ -117,7 +120,8 @@ impl Mr for Registration {
         let mut state = self.state.lock(passive);
         let handle = self.bindable.with(Option::take).ok_or(Status::InvalidMrHandle)?;
         // SAFETY: it is registered, and no bind can use it any more.
-        unsafe { call!(self.object.link, deregister_mr(handle)) }
+        let deregister = || unsafe { call!(self.object.link, deregister_mr(handle)) };
+        (self.owner.as_ref().map_or_else(deregister, |owner| owner.enter(passive, deregister)))
             .inspect_err(|_| self.bindable.with(|bindable| *bindable = Some(handle)))?;
         *state = None;
         Ok(())

@@ -30,8 +30,8 @@ use complib_kmode::sync::Rundown;
 use complib_kmode::trace::{AL_DBG_CA, trace_error};
 use verbs::{Adapter, Guid, PortNumber, Status};
 use wdk_sys::{
-    GUID, INTERFACE, STATUS_DEVICE_CONFIGURATION_ERROR, STATUS_NOT_SUPPORTED,
-    STATUS_REVISION_MISMATCH, WDFDEVICE, WDFDEVICE__,
+    GUID, INTERFACE, STATUS_DEVICE_CONFIGURATION_ERROR, STATUS_INVALID_BUFFER_SIZE,
+    STATUS_NOT_SUPPORTED, STATUS_REVISION_MISMATCH, WDFDEVICE, WDFDEVICE__,
 };
 
 use self::adapter::LowerAdapter;
@@ -58,7 +58,8 @@ impl LowerDriver {
         // SAFETY: this is that interface's structure.
         let interface =
             match unsafe { self.query(passive, &table::GUID_RDMA_INTERFACE_VERBS, version) } {
-                Err(Failure(STATUS_NOT_SUPPORTED)) => {
+                // The second is KMDF's answer for a driver whose interface is newer.
+                Err(Failure(STATUS_NOT_SUPPORTED | STATUS_INVALID_BUFFER_SIZE)) => {
                     trace_error!(
                         AL_DBG_CA,
                         "no adapter: the driver below has no verbs interface of version {:#06x}",

@@ -93,7 +93,12 @@ pub fn modify(call: &Call<'_>) -> Outcome {
     Ok(call.hca.adapter.modify_port(passive(), call.check_port(call.word(1) as u8)?, &change)?)
 }
 
+/// Like mlx4, this leaves SMInfo to the subnet manager, succeeds whether or not it answers, and
+/// always sets the direction bit of a directed route.
 pub fn local_mad(call: &Call<'_>) -> Outcome {
+    const SUBNET: u8 = 0x01;
+    const SUBNET_DIRECTED: u8 = 0x81;
+    const SM_INFO: [u8; 2] = [0x00, 0x20];
     call.object(0)?.ca(call)?;
     let route = (call.word(2) != 0).then(|| call.input::<raw::AvAttr>(2)).transpose()?;
     let source = route.map(|route| DatagramSource {
@@ -103,14 +108,16 @@ pub fn local_mad(call: &Call<'_>) -> Outcome {
         ..Default::default()
     });
     let (port, mut response) = (call.check_port(call.word(1) as u8)?, [0; 256]);
-    if call.hca.adapter.local_mad(
-        passive(),
-        port,
-        source.as_ref(),
-        &call.input(3)?,
-        &mut response,
-    )? {
+    let request: [u8; 256] = call.input(3)?;
+    let is_sm_info = matches!(request[1], SUBNET | SUBNET_DIRECTED) && request[16..18] == SM_INFO;
+    if !is_sm_info
+        && call.hca.adapter.local_mad(passive(), port, source.as_ref(), &request, &mut response)?
+    {
         call.output(4, &response)?;
+    }
+    if request[1] == SUBNET_DIRECTED {
+        let status = call.word(4) + 4;
+        call.cpu.write(status, &(call.cpu.read::<u8>(status)? | 0x80))?;
     }
     Ok(())
 }

@@ -51,6 +51,8 @@ pub enum Misbehaviour {
     Lack(&'static str),
     /// There is no verbs interface, as on an Ethernet-only card.
     NoVerbs,
+    /// The verbs interface is a later one, which KMDF keeps from a driver that asks for this one.
+    NewerVerbs,
     /// There is no notify interface, as with `mthca.sys`.
     NoNotify,
     /// The table holds this version.

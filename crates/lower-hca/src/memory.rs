@@ -70,8 +70,12 @@ impl Pages {
         Ok(pages)
     }
 
+    pub fn is_user(self) -> bool {
+        self.mdl != 0
+    }
+
     pub fn unlock(self, cpu: Cpu<'_>) -> Result<(), Stop> {
-        if self.mdl != 0 {
+        if self.is_user() {
             cpu.call("MmUnlockPages", &[self.mdl])?;
             cpu.call("IoFreeMdl", &[self.mdl])?;
         }

@@ -84,6 +84,8 @@ pub struct Object {
     /// The handles of what must outlive this object, its parent first.
     pub uses: Mutex<Vec<u64>>,
     listener: Option<Arc<Listener>>,
+    /// The process whose address space the driver has changed for it, if there is one.
+    process: Option<u64>,
     /// The driver refused to destroy it, so the driver above cannot be blamed for it.
     abandoned: AtomicBool,
 }
@@ -147,7 +149,13 @@ impl Call<'_> {
         listener: Option<Arc<Listener>>,
     ) -> Outcome {
         let handle = FIRST_HANDLE + 16 * self.hca.objects.made.fetch_add(1, Relaxed);
+        let is_in_a_process = match &kind {
+            Kind::UserCa(_) => true,
+            Kind::Mr(registration) => registration.pages.lock().is_user(),
+            _ => false,
+        };
         let object = Object {
+            process: is_in_a_process.then(|| self.process()).transpose()?,
             handle,
             kind,
             uses: Mutex::new(uses),
@@ -158,7 +166,15 @@ impl Call<'_> {
         self.output(index, &handle)
     }
 
+    fn process(&self) -> Outcome<u64> {
+        Ok(self.cpu.call("IoGetCurrentProcess", &[])?)
+    }
+
     pub fn destroy(&self, object: &Object, kind: u8) -> Outcome {
+        // Real drivers call `MmUnmapLockedPages` and `MmUnsecureVirtualMemory` wherever they are.
+        if object.process.is_some() && object.process != Some(self.process()?) {
+            return Err(self.breach("outside the process that owns the object"));
+        }
         if object.kind.number() != kind {
             return Err(self.breach(&format!("with a {}", object.kind.name())));
         }

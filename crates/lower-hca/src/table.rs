@@ -145,6 +145,9 @@ impl EntryPoints {
 pub fn query(hca: &LowerHca, cpu: Cpu<'_>, query: &InterfaceQuery) -> Result<Status, Stop> {
     let misbehaviours = hca.misbehaviours();
     let (size, version) = match query.guid {
+        VERBS_GUID if misbehaviours.iter().any(|m| matches!(m, Misbehaviour::NewerVerbs)) => {
+            return Ok(Status::INVALID_BUFFER_SIZE);
+        }
         VERBS_GUID if !misbehaviours.iter().any(|m| matches!(m, Misbehaviour::NoVerbs)) => {
             (640u16, 0x0207)
         }

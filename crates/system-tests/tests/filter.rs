@@ -76,6 +76,13 @@ fn the_notify_interface_is_optional_and_so_is_infiniband() {
 }
 
 #[test]
+fn a_card_whose_driver_is_newer_starts_without_an_adapter() {
+    let stack = Stack::started(&[Misbehaviour::NewerVerbs]);
+    assert_eq!(stack.adapter_count(), 0);
+    stack.expect_message("no verbs interface of version 0x0207");
+}
+
+#[test]
 fn a_wrong_version_is_refused_with_a_message() {
     let stack = Stack::new(&[Misbehaviour::Version(0x0002_0006)]);
     assert_eq!(stack.play(Pnp::Add), testbed::Status::REVISION_MISMATCH);
@@ -243,6 +250,43 @@ fn vendor_data_passes_both_ways_up_to_its_limit() {
         (accepted, hca.take_vendor_inputs().iter().map(|input| input.bytes.len()).sum())
     };
     assert_eq!([allocate(LIMIT), allocate(LIMIT + 1)], [(true, LIMIT as usize), (false, 0)]);
+}
+
+#[test]
+fn what_lies_in_a_process_is_released_in_that_process() {
+    for departure in [None, Some(Pnp::Remove), Some(Pnp::Sleep)] {
+        let stack = Stack::started(&[]);
+        let (client, other) = (stack.bed.client(), stack.bed.process());
+        let (before, objects) = (stack.hca.object_count(), client.objects());
+        let umv_buf = vendor_data(&objects.memory, 7, 1);
+        client.verb::<OpenCa>(&OpenCaIn { umv_buf, guid: client.adapters[0], context: 0 }).unwrap();
+        match departure {
+            Some(event) => assert_eq!(stack.play(event), testbed::Status::SUCCESS),
+            None => {
+                let duplicate = client.process.duplicate(client.main, &other).unwrap();
+                client.process.close(client.main);
+                other.close(duplicate);
+            }
+        }
+        assert!(stack.hca.object_count() <= before, "{departure:?}");
+        assert_eq!(stack.bed.violations(), [], "{departure:?}");
+    }
+}
+
+#[test]
+fn a_directed_mad_that_the_driver_below_ignores_has_no_answer() {
+    const NODE_INFO: u8 = 0x11;
+    const SM_INFO: u8 = 0x20;
+    let stack = Stack::started(&[]);
+    let client = stack.bed.client();
+    let h_ca = client.objects().h_ca;
+    let get = |attribute| {
+        let mut input = LocalMadIn { h_ca, port_num: 1, ..Default::default() };
+        input.mad_in[..4].copy_from_slice(&[1, 0x81, 1, 1]);
+        input.mad_in[17] = attribute;
+        client.verb::<LocalMad>(&input).map(|output| output.mad_out[17])
+    };
+    assert_eq!([get(NODE_INFO), get(SM_INFO)], [Ok(NODE_INFO), Err(Status::Unsupported)]);
 }
 
 #[test]

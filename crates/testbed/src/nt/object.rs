@@ -39,6 +39,7 @@ pub(crate) enum Kind {
     File(wdf::File),
     /// A file of some other driver.
     ForeignFile,
+    Process,
     Thread,
     Token(Account),
 }
@@ -49,6 +50,7 @@ impl Kind {
             Self::Device(_) => ("a device object", 0),
             Self::Event => ("an event", TYPES[0]),
             Self::File(_) | Self::ForeignFile => ("a file", TYPES[1]),
+            Self::Process => ("a process", 0),
             Self::Thread => ("a thread", TYPES[2]),
             Self::Token(_) => ("a token", 0),
         }

@@ -17,6 +17,9 @@ use crate::{Account, Rule, Status, wdf};
 
 pub(super) const EXPORTS: &[Routine] = routines! {
     PsGetCurrentProcessId: HIGH => current_process_id,
+    IoGetCurrentProcess: HIGH => current_process,
+    KeStackAttachProcess: APC => attach,
+    KeUnstackDetachProcess: APC => detach,
     PsGetCurrentThreadId: HIGH => current_thread_id,
     PsSetCreateProcessNotifyRoutine: PASSIVE => set_notify_routine,
     PsCreateSystemThread: PASSIVE => create_thread [fallible],
@@ -56,6 +59,8 @@ pub(crate) struct Process {
     pub account: Account,
     pub handles: Handles,
     pub regions: Mutex<Vec<Arc<Region>>>,
+    /// Its `EPROCESS`, once a driver has asked for that.
+    object: Mutex<Option<Arc<Object>>>,
     /// Threads that are in a system call and not merely waiting.
     calls: Sharded<AtomicUsize>,
     exiting: AtomicBool,
@@ -79,6 +84,7 @@ impl Process {
             account,
             handles: Handles::default(),
             regions: Mutex::default(),
+            object: Mutex::default(),
             calls: Default::default(),
             exiting: AtomicBool::new(false),
             exit: Mutex::default(),
@@ -171,6 +177,7 @@ impl Processes {
             process.handles.close(thread, handle)?;
         }
         self.running.lock().remove(&process.id);
+        process.object.lock().take().map_or(Ok(()), |object| object.release(thread))?;
         match kernel.locked_pages.of_process(process.id) {
             0 => kernel.settle(),
             pages => {
@@ -198,6 +205,36 @@ impl Processes {
 
 fn current_process_id(thread: &Thread<'_>) -> Flow<u64> {
     Ok(thread.process.id)
+}
+
+fn current_process(thread: &Thread<'_>) -> Flow<u64> {
+    if thread.attached.get() != 0 {
+        return Ok(thread.attached.get());
+    }
+    let (kernel, mut object) = (thread.kernel, thread.process.object.lock());
+    Ok(match &*object {
+        Some(object) => object.body,
+        None => object.insert(kernel.objects.create(kernel, Kind::Process)?).body,
+    })
+}
+
+/// `KAPC_STATE`. Here it holds its own address, and the process that the thread was attached to.
+type ApcState = [u64; 6];
+
+fn attach(thread: &Thread<'_>, process: u64, state: Ptr<ApcState>) -> Flow {
+    if !matches!(thread.kernel.objects.lent(process)?.kind, Kind::Process) {
+        bug_check!(KernelObject, "{process:#x} is not a process")
+    }
+    state.write([state.0, thread.attached.replace(process), 0, 0, 0, 0])
+}
+
+fn detach(thread: &Thread<'_>, state: Ptr<ApcState>) -> Flow {
+    let [address, previous, ..] = state.read()?;
+    if address != state.0 || thread.attached.get() == 0 {
+        bug_check!(KernelObject, "the state is not that of an attach, or has moved")
+    }
+    thread.attached.set(previous);
+    Ok(())
 }
 
 fn current_thread_id(thread: &Thread<'_>) -> Flow<u64> {

@@ -57,6 +57,8 @@ pub(crate) struct Thread<'a> {
     pub(super) spinning_since: Cell<Option<Duration>>,
     /// The thread object, if the driver created this thread.
     pub(super) object: Cell<Option<u64>>,
+    /// The process object that the thread is attached to, or zero.
+    pub(super) attached: Cell<u64>,
     resources: &'a Resources,
 }
 
@@ -91,6 +93,7 @@ impl Kernel {
             in_dpc: Cell::new(false),
             spinning_since: Cell::new(None),
             object: Cell::new(None),
+            attached: Cell::new(0),
             resources: &resources,
         };
         let result = self.check_running().and_then(|()| body(&thread));
@@ -142,7 +145,7 @@ impl Thread<'_> {
 
     /// The process whose pointers and handles the driver may use now.
     pub(super) fn caller(&self) -> Flow<&Process> {
-        if self.in_dpc.get() || self.process.is_system() {
+        if self.in_dpc.get() || self.process.is_system() || self.attached.get() != 0 {
             bug_check!(UserPointer, "a user pointer or handle is used outside its caller's context")
         }
         Ok(self.process)
@@ -180,7 +183,11 @@ impl Thread<'_> {
     pub fn callback(&self, name: &str, target: u64, arguments: &[u64]) -> Flow<u64> {
         let locks = || (self.held().count(), self.critical_regions.get());
         let before = (self.irql(), locks());
+        let attached = self.attached.get();
         let result = self.call(target, arguments)?;
+        if self.attached.get() != attached {
+            bug_check!(KernelObject, "{name} returned attached to another process")
+        }
         if locks() != before.1 {
             bug_check!(Lock, "{name} returned with a lock or a critical region unbalanced")
         }

@@ -269,3 +269,28 @@ fn exactly_the_chosen_fallible_call_fails() {
         (Some([true, false, true]), Some("ExAllocatePool2"))
     );
 }
+
+#[test]
+fn attaching_needs_a_reference_and_a_detach() {
+    let play = |steps: &'static [&'static str]| {
+        serve(move |io| {
+            let (process, state) = (io.cpu.call("IoGetCurrentProcess", &[])?, zeroed(6));
+            for &step in steps {
+                let first = if step == "KeUnstackDetachProcess" { state } else { process };
+                io.cpu.call(step, &[first, state])?;
+            }
+            io.complete(0)
+        })
+    };
+    const STEPS: [&str; 4] = [
+        "ObfReferenceObject",
+        "KeStackAttachProcess",
+        "KeUnstackDetachProcess",
+        "ObfDereferenceObject",
+    ];
+    assert_clean(play(&STEPS));
+    assert_broke(play(&STEPS[1..]), Rule::KernelObject, "holds no reference");
+    assert_broke(play(&STEPS[2..]), Rule::KernelObject, "not that of an attach");
+    assert_broke(play(&STEPS[..2]), Rule::KernelObject, "returned attached");
+    assert_broke(play(&STEPS[..3]), Rule::Leak, "a process");
+}
