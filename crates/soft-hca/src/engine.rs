@@ -40,6 +40,7 @@ struct Padded(SpinLock<Engine>);
 pub struct Engines(Vec<Padded>);
 
 impl Engines {
+    #[inline(never)]
     pub fn new(config: &Config) -> Result<Self, AllocError> {
         let count = thread::processor_count().clamp(1, MAX_ENGINES);
         let mut engines = Vec::try_with_capacity(TAG, count)?;

@@ -1,7 +1,7 @@
 //! The adapters and their switch, as one whole.
 
 use complib_kmode::Passive;
-use complib_kmode::mem::{Arc, Vec, unsize};
+use complib_kmode::mem::{Arc, Box, Vec, unsize};
 use verbs::{Adapter, Guid, OrNoMemory, PortNumber, Result, Status};
 
 use crate::TAG;
@@ -81,7 +81,7 @@ pub struct Subnet {
     pub groups: Groups,
     pub injector: Injector,
     pub recorder: Recorder,
-    pub management: Management,
+    pub management: Box<Management>,
     /// By adapter.
     pub sinks: Vec<AdapterSink>,
 }
@@ -131,6 +131,8 @@ impl Fabric {
 }
 
 impl Subnet {
+    /// This and the constructors of its larger parts each keep a frame of their own, for the kernel's small stack.
+    #[inline(never)]
     fn new(config: Config) -> Result<Arc<Self>> {
         let subnet = Self {
             config,

@@ -14,6 +14,8 @@ pub const PACKET_LIFE: u8 = 12;
 /// The highest, so that another manager on the subnet stands by.
 const PRIORITY: u8 = 15;
 const MASTER: u8 = 3;
+/// OpenSM's default, and so no secret. It ignores a manager with another key, and becomes a second master.
+pub const SM_KEY: u64 = 1;
 
 /// The LID that a port is given: 1 for the switch, and from 2 on for the adapters' ports in order.
 fn lid_of(link: LinkId) -> u16 {
@@ -80,6 +82,7 @@ impl Agents<'_> {
 
     pub(super) fn manager_info(&self) -> SmInfo {
         let mut info = SmInfo::default();
+        info.sm_key.set(SM_KEY);
         info.guid.set(self.subnet.switch.link(LinkId::SWITCH).guid.get());
         // A standby manager takes over unless this changes between its polls.
         info.activity_count

@@ -9,7 +9,7 @@ mod port;
 mod routing;
 mod switch_agent;
 
-use complib_kmode::mem::{AllocError, Arc, Ring, Vec};
+use complib_kmode::mem::{AllocError, Arc, Box, Ring, Vec};
 use complib_kmode::sync::{Mutex, Once, SpinLock};
 use complib_kmode::{Passive, Progress, Timeout, Timer, Work, WorkItem, Worker};
 use iba::mad::smp::SwitchInfo;
@@ -88,7 +88,8 @@ pub struct Agents<'a> {
 }
 
 impl Management {
-    pub fn new(config: &Config) -> Result<Self, AllocError> {
+    #[inline(never)]
+    pub fn new(config: &Config) -> Result<Box<Self>, AllocError> {
         let state = State {
             cables: Vec::try_from_iter(
                 TAG,
@@ -100,13 +101,16 @@ impl Management {
             trap_due: false,
             traps: 0,
         };
-        Ok(Self {
-            state: Mutex::new(state),
-            inbox: SpinLock::new(Ring::try_with_capacity(TAG, INBOX_DEPTH)?),
-            work: WorkItem::new(),
-            timer: Timer::new(),
-            worker: Once::new(),
-        })
+        Box::try_new(
+            TAG,
+            Self {
+                state: Mutex::new(state),
+                inbox: SpinLock::new(Ring::try_with_capacity(TAG, INBOX_DEPTH)?),
+                work: WorkItem::new(),
+                timer: Timer::new(),
+                worker: Once::new(),
+            },
+        )
     }
 
     /// Starts the switch's thread, which [`Self::stop`] must end.

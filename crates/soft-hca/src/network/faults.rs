@@ -57,6 +57,7 @@ fn chance(state: &mut u64, rate: u32) -> bool {
 }
 
 impl Injector {
+    #[inline(never)]
     pub fn new() -> Result<Self, AllocError> {
         let mut held = Vec::try_with_capacity(TAG, MAX_HELD)?;
         for _ in 0..MAX_HELD {

@@ -116,6 +116,7 @@ pub struct Switch {
 }
 
 impl Switch {
+    #[inline(never)]
     pub fn new(config: &Config) -> Result<Self, AllocError> {
         let link = |number| Link {
             guid: config.port_guid(LinkId(number)),

@@ -126,10 +126,16 @@ fn a_path_is_found_by_gids_or_by_lids_and_an_unknown_gid_has_none() {
         (client.table(PathRecord::SGID, &path).len(), client.table(0, &path).len()),
         (5, 25)
     );
-    assert_eq!(
-        client.one(Method::GET, BY_GIDS, &between(near.gid(), BROADCAST)).unwrap().dlid,
-        0xc000
-    );
+    let to_group = || {
+        client
+            .one(Method::GET, BY_GIDS, &between(near.gid(), BROADCAST))
+            .map(|path| path.dlid.get())
+    };
+    assert_eq!(to_group(), Err(NO_RECORDS));
+    client
+        .one(Method::SET, Member::TO_JOIN, &member(u128::from_be_bytes(BROADCAST.0), &near, 1))
+        .unwrap();
+    assert_eq!(to_group(), Ok(0xc000));
     far.set_link(false);
     assert_eq!(client.one(Method::GET, BY_GIDS, &path), Err(NO_RECORDS));
 }
@@ -348,7 +354,7 @@ fn groups_are_joined_created_and_left_with_the_statuses_of_opensm() {
     ] {
         assert_eq!(create(invalid), Err(INVALID_REQUEST), "{invalid:?}");
     }
-    assert_eq!(create(member(ipoib, &far, 1)).map(|group| group.mtu), Ok(broadcast.mtu));
+    create(member(ipoib, &far, 1)).unwrap();
 
     let group = create(member(plain, &near, 1)).unwrap();
     assert_eq!(
@@ -358,6 +364,11 @@ fn groups_are_joined_created_and_left_with_the_statuses_of_opensm() {
     assert_eq!(
         (client.table(0, &group).len(), client.table(Member::PORT_GID, &member(0, &far, 0)).len()),
         (4, 2)
+    );
+    let mut trusted = SaMad::request(Method::GET_TABLE, Member::MGID, &group);
+    trusted.sa.sm_key.set(1);
+    assert!(
+        client.collect::<Member>(&trusted).iter().map(|it| it.port_gid).eq([near.gid(), far.gid()])
     );
     assert_eq!((leave(group), leave(group)), (Ok(()), Err(INVALID_REQUEST)));
     far.set_link(false);

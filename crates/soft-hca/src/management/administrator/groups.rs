@@ -71,6 +71,11 @@ impl Group {
         self.members.retain(|(gid, _)| gid.guid() != Some(port));
     }
 
+    /// The group's record, if `port` is a member.
+    pub fn as_seen_by(&self, port: Guid) -> Option<&McMemberRecord> {
+        self.members.iter().any(|(gid, _)| gid.guid() == Some(port)).then_some(&self.record)
+    }
+
     fn suits(&self, request: &Request<'_>) -> bool {
         let mut wanted = *request.record;
         wanted.pkey |= Link::FULL_MEMBER;
@@ -108,12 +113,13 @@ impl Group {
 
 impl Administrator {
     /// The group that a path query names by MGID, or else by MLID.
-    pub(super) fn group(&self, gid: Option<Gid>, lid: Option<u16>) -> Option<McMemberRecord> {
-        let mut records = self.groups.iter().map(|group| group.record);
-        records.find(|group| gid.map_or(lid == Some(group.mlid.get()), |gid| gid == group.mgid))
+    pub(super) fn group(&self, gid: Option<Gid>, lid: Option<u16>) -> Option<&Group> {
+        self.groups.iter().find(|Group { record, .. }| {
+            gid.map_or(lid == Some(record.mlid.get()), |gid| gid == record.mgid)
+        })
     }
 
-    /// Members are listed only for a request that is `trusted`, or that names one.
+    /// Only a request that is `trusted` sees the members. Another gets one record for each group.
     pub(super) fn find_members(
         &mut self,
         request: &Request<'_>,
@@ -126,15 +132,14 @@ impl Administrator {
             .iter()
             .filter(|group| group.suits(request) && group.record.matches(request.record, identity))
         {
-            if !request.has(McMemberRecord::PORT_GID) && !trusted {
-                records.push(&group.record)?;
-                continue;
-            }
             let of_member = request.mask & (McMemberRecord::PORT_GID | McMemberRecord::JOIN_STATE);
             let members = group.members.iter().map(|&member| group.record_of(member));
-            members
-                .filter(|member| member.matches(request.record, of_member))
-                .try_for_each(|member| records.push(&member))?;
+            let mut members = members.filter(|member| member.matches(request.record, of_member));
+            if trusted {
+                members.try_for_each(|member| records.push(&member))?;
+            } else if of_member == 0 || members.next().is_some() {
+                records.push(&group.record)?;
+            }
         }
         Ok(())
     }
@@ -189,22 +194,14 @@ impl Administrator {
             return Err(status::INVALID_REQUEST);
         }
         let broadcast = Group::broadcast();
-        if IPOIB_SIGNATURES.contains(&signature)
-            && record.pkey.get() | Link::FULL_MEMBER == broadcast.record.pkey.get()
-        {
-            // The groups of an IP subnet are all like its broadcast group.
-            if !broadcast.suits(request) {
-                return Err(status::INVALID_REQUEST);
+        // The groups of an IP subnet must agree with its broadcast group.
+        let is_ipoib = IPOIB_SIGNATURES.contains(&signature)
+            && record.pkey.get() | Link::FULL_MEMBER == broadcast.record.pkey.get();
+        match bounds(request).map(|(property, wanted)| property.choose(wanted)) {
+            [Some(mtu), Some(rate), Some(life)] if !is_ipoib || broadcast.suits(request) => {
+                (record.mtu, record.rate, record.packet_life) = (mtu, rate, life);
             }
-            (record.mtu, record.rate, record.packet_life) =
-                (broadcast.record.mtu, broadcast.record.rate, broadcast.record.packet_life);
-        } else {
-            let [Some(mtu), Some(rate), Some(life)] =
-                bounds(request).map(|(property, wanted)| property.choose(wanted))
-            else {
-                return Err(status::INVALID_REQUEST);
-            };
-            (record.mtu, record.rate, record.packet_life) = (mtu, rate, life);
+            _ => return Err(status::INVALID_REQUEST),
         }
         (record.port_gid, record.mlid) = (Gid::default(), mlid.into());
         record.pkey |= Link::FULL_MEMBER;

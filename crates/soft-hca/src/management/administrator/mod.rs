@@ -15,6 +15,7 @@ use iba::mad::{Attribute, BASE_VERSION, ClassPortInfo, Method, overlay, status};
 use verbs::{Gid, Guid};
 
 use super::agent::{Refusal, wants_answer};
+use super::manager::SM_KEY;
 use super::performance::class_port_info;
 use super::{Agents, Sender};
 use crate::TAG;
@@ -147,9 +148,11 @@ impl Agents<'_> {
                     self.find_paths(&query(mad), header.method == Method::GET, records)
                 }
                 ServiceRecord::ID => self.administrator()?.services.find(&query(mad), records),
-                McMemberRecord::ID => {
-                    self.administrator()?.find_members(&query(mad), mad.sa.sm_key != 0, records)
-                }
+                McMemberRecord::ID => self.administrator()?.find_members(
+                    &query(mad),
+                    mad.sa.sm_key == SM_KEY,
+                    records,
+                ),
                 _ => Err(status::UNSUPPORTED_ATTRIBUTE),
             },
             (Method::SET, ServiceRecord::ID) => {

@@ -13,6 +13,8 @@ use crate::network::{Link, LinkId};
 
 /// The rate code of 40 Gb/s.
 const RATE: u8 = 7;
+/// The rate code of 30 Gb/s, which only a link of twelve lanes has.
+const TWELVE_LANES: u8 = 4;
 
 /// The three properties that a query may bound.
 #[derive(Clone, Copy)]
@@ -52,8 +54,9 @@ impl Property {
             Self::Rate => RATE,
             Self::Life => PACKET_LIFE,
         };
-        let offered = (0..=highest)
-            .filter(|&code| self.rank(code).is_some() && self.rank(code) <= self.rank(highest));
+        let offered = (0..=highest).filter(|&code| {
+            self.rank(code).is_some() && !matches!((self, code), (Self::Rate, TWELVE_LANES))
+        });
         let code = offered
             .filter(|&code| self.satisfies(code, wanted))
             .max_by_key(|&code| self.rank(code))?;
@@ -98,6 +101,10 @@ fn common_part(query: &Query<'_, PathRecord>) -> Option<PathRecord> {
         PathRecord::PACKET_LIFE_SELECTOR | PathRecord::PACKET_LIFE,
         wanted.packet_life,
     ))?;
+    // OpenSM lowers the MTU to one that is asked for exactly, but not the rate.
+    if wanted.rate.selector() == Selector::Exactly && path.rate.value() != RATE {
+        return None;
+    }
     path.set_reversible(1);
     if query.has(PathRecord::SERVICE_ID) {
         path.service_id = wanted.service_id;
@@ -111,7 +118,7 @@ fn common_part(query: &Query<'_, PathRecord>) -> Option<PathRecord> {
 impl Agents<'_> {
     /// With `one`, it stops at the first path.
     pub(super) fn find_paths(
-        &mut self,
+        &self,
         query: &Query<'_, PathRecord>,
         one: bool,
         records: &mut Records,
@@ -128,12 +135,16 @@ impl Agents<'_> {
         let source = end(PathRecord::SGID, wanted.sgid, PathRecord::SLID, wanted.slid.get());
         let destination = end(PathRecord::DGID, wanted.dgid, PathRecord::DLID, wanted.dlid.get());
         let Some(mut path) = common_part(query) else { return Ok(()) };
-        let group = self.administrator()?.group(destination.gid, destination.lid);
+        let group = self
+            .state
+            .administrator
+            .as_ref()
+            .and_then(|it| it.group(destination.gid, destination.lid));
         let port = |link: LinkId| self.subnet.switch.link(link);
         for from in self.end_ports().map(port) {
             let Some((sgid, slid)) = source.of(from) else { continue };
             (path.sgid, path.slid) = (sgid, slid.into());
-            if let Some(group) = group {
+            if let Some(group) = group.and_then(|group| group.as_seen_by(from.guid)) {
                 (path.dgid, path.dlid, path.pkey, path.traffic_class) =
                     (group.mgid, group.mlid, group.pkey, group.traffic_class);
                 (path.mtu, path.rate, path.packet_life) =
