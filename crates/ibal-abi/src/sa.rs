@@ -56,7 +56,10 @@ impl Query {
                 table::<NodeRecord>(NodeRecord::NODE_GUID, |it| it.info.node_guid.set(guid))
             }
             Self::PortByLid(lid) => {
-                table::<PortInfoRecord>(PortInfoRecord::BASE_LID, |it| it.info.lid.set(lid))
+                table::<PortInfoRecord>(PortInfoRecord::BASE_LID, |it| {
+                    // OpenSM finds the port by the record's own LID, whatever the mask says.
+                    (it.lid, it.info.lid) = (lid.into(), lid.into());
+                })
             }
             Self::PathByGuids(from, to) => path(link_local(from), link_local(to)),
             Self::PathByGids(from, to) => path(from, to),
