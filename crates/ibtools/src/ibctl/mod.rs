@@ -1,6 +1,8 @@
 //! `ibctl`: watches, inspects, disturbs and measures the stack.
 
 mod bandwidth;
+#[cfg(target_os = "linux")]
+mod bridge;
 mod capture;
 mod fabric;
 mod inside;
@@ -72,6 +74,9 @@ enum Command {
     Nodes(subnet::Asker),
     /// List multicast groups, or join one
     Mcast(subnet::McastOptions),
+    /// Let OpenSM and the Linux diagnostic programs use the ports, as if they were ibsim's
+    #[cfg(target_os = "linux")]
+    Bridge(bridge::Options),
 }
 
 /// What a command works with.
@@ -196,6 +201,10 @@ impl Command {
             }
             Self::Capture(options) => {
                 return Ok(Some((capture::start(context, options)?, options.limit)));
+            }
+            #[cfg(target_os = "linux")]
+            Self::Bridge(options) => {
+                return Ok(Some((bridge::start(context, options)?, options.limit)));
             }
             Self::Trace(options) => {
                 return Ok(trace::run(context, options)?.map(|follower| (follower, options.limit)));
