@@ -7,6 +7,7 @@
 mod bed;
 mod client;
 mod node;
+pub mod wireshark;
 
 use std::time::{Duration, Instant};
 

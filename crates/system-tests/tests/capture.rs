@@ -1,13 +1,10 @@
 //! `ibctl capture`, judged by Wireshark's decoder.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use ibal::{AvAttr, Connection, Endpoint, GlobalRoute, Mtu, QpType, RemoteAddress, Work};
-use ibtools::ibctl::Script;
-use system_tests::{Bed, Node, QKEY, connect_with};
+use system_tests::{Bed, Node, QKEY, connect_with, wireshark};
 
 const FIRST_PSN: u32 = 0x12_3450;
 const IMMEDIATE: u32 = 0x0A0B_0C0D;
@@ -85,29 +82,10 @@ fn send_everything(a: &Node, b: &Node) {
     }
 }
 
-/// Output that sends the traffic when it is first written to, which is while the capture runs.
-struct Trigger<F>(Option<F>, Vec<u8>);
-
-impl<F: FnOnce()> Write for Trigger<F> {
-    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        self.0.take().into_iter().for_each(|traffic| traffic());
-        self.1.write(bytes)
-    }
-
-    fn flush(&mut self) -> std::io::Result<()> {
-        Ok(())
-    }
-}
-
 fn capture(bed: &Bed, a: &Node, b: &Node, name: &str) -> PathBuf {
     let path =
         Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{name}-{}.pcap", std::process::id()));
-    let mut out = Trigger(Some(|| send_everything(a, b)), Vec::new());
-    Script::parse(["capture", path.to_str().unwrap(), "then", "faults"])
-        .unwrap()
-        .run(&bed.instance(), &mut out)
-        .unwrap();
-    assert!(String::from_utf8(out.1).unwrap().ends_with("; 0 came too fast to capture\n"));
+    wireshark::capture(&bed.instance(), &path, || send_everything(a, b));
     path
 }
 
@@ -132,13 +110,8 @@ fn the_file_holds_every_opcode_in_whole_records() {
 
 /// The numeric fields that tshark finds in each packet that passes a filter.
 fn decode(path: &Path, filter: &str, fields: &[&'static str]) -> Vec<BTreeMap<&'static str, u64>> {
-    let mut tshark = Command::new("tshark");
-    tshark.args(["-n", "-T", "fields", "-E", "occurrence=f", "-Y", filter, "-r"]).arg(path);
-    let output = tshark
-        .args(fields.iter().flat_map(|field| ["-e".into(), format!("infiniband.{field}")]))
-        .output()
-        .unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let lines =
+        wireshark::tshark(path, filter, fields.iter().map(|field| format!("infiniband.{field}")));
     let number = |field: &str, text: &str| match text
         .strip_prefix("0x")
         .or((field == "immdt").then_some(text))
@@ -150,7 +123,7 @@ fn decode(path: &Path, filter: &str, fields: &[&'static str]) -> Vec<BTreeMap<&'
         let present = fields.iter().zip(line.split('\t')).filter(|(_, text)| !text.is_empty());
         present.map(|(&field, text)| (field, number(field, text))).collect()
     };
-    String::from_utf8(output.stdout).unwrap().lines().map(packet).collect()
+    lines.lines().map(packet).collect()
 }
 
 #[test]
