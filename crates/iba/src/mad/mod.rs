@@ -96,8 +96,6 @@ pub mod status {
     pub const SUCCESS: u16 = 0;
     /// A bit: the request was discarded and may be sent again.
     pub const BUSY: u16 = 0x0001;
-    /// A bit: the answer is a ClassPortInfo that names another agent.
-    pub const REDIRECT: u16 = 0x0002;
     pub const BAD_VERSION: u16 = 0x0004;
     pub const UNSUPPORTED_METHOD: u16 = 0x0008;
     /// The method is not supported for this attribute.

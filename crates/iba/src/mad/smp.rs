@@ -11,8 +11,6 @@ pub const RETURNING: u16 = 0x8000;
 pub const MAX_HOPS: u8 = 63;
 /// The LID that every port answers to on QP0.
 pub const PERMISSIVE_LID: u16 = 0xffff;
-/// The attribute ID of VendorDiag, which has no fixed layout.
-pub const VENDOR_DIAG: u16 = 0x0030;
 /// The trap with which a switch reports that a link came or went.
 pub const LINK_STATE_TRAP: u16 = 128;
 
@@ -152,16 +150,6 @@ layouts! {
         pub pkeys: [Be16; 32],
     }
 
-    /// The virtual lane of each service level, four bits each.
-    pub struct SlToVlTable: 8 {
-        pub lanes: [u8; 8],
-    }
-
-    /// A block of pairs of virtual lane and weight.
-    pub struct VlArbitrationTable: 64 {
-        pub entries: [[u8; 2]; 32],
-    }
-
     /// The exit port for each of 64 LIDs. The modifier is the block number.
     pub struct LinearForwardingTable: 64 {
         pub ports: [u8; 64],
@@ -180,11 +168,6 @@ layouts! {
         pub activity_count: Be32,
         priority_state: u8,
     }
-
-    /// The state of a node's LED, in the top bit.
-    pub struct LedInfo: 4 {
-        pub mask: Be32,
-    }
 }
 
 attributes! {
@@ -195,12 +178,9 @@ attributes! {
     GuidInfo = 0x0014,
     PortInfo = 0x0015,
     PkeyTable = 0x0016,
-    SlToVlTable = 0x0017,
-    VlArbitrationTable = 0x0018,
     LinearForwardingTable = 0x0019,
     MulticastForwardingTable = 0x001b,
     SmInfo = 0x0020,
-    LedInfo = 0x0031,
 }
 
 impl Smp {

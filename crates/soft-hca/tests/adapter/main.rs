@@ -3,6 +3,7 @@
 mod administrator;
 mod agents;
 mod capture;
+mod connection;
 mod datagrams;
 mod errors;
 mod faults;
