@@ -10,14 +10,17 @@ use complib_kmode::mem::{Arc, Vec};
 use complib_kmode::sync::Mutex;
 use complib_kmode::trace::{AL_DBG_PNP, trace_error};
 use ibal_abi::request::PkeyArray;
-use verbs::{Adapter, Transport};
-use wdk_sys::{NTSTATUS, STATUS_INSUFFICIENT_RESOURCES, STATUS_NO_SUCH_DEVICE};
+use verbs::{Adapter, Guid, Transport};
+use wdk_sys::{
+    NTSTATUS, STATUS_INSUFFICIENT_RESOURCES, STATUS_NO_SUCH_DEVICE, WDFDEVICE, WDFDEVICE__,
+};
 
 use crate::TAG;
 use crate::children::ChildList;
 use crate::entry::Driver;
 use crate::lower::{Connection, LowerDriver};
 use crate::status::{Failure, Result};
+use crate::wdf::Handle;
 
 /// Where a bus gets its adapters.
 pub enum Source {
@@ -76,17 +79,19 @@ impl Bus {
     pub fn power_up(this: &Arc<Self>, passive: Passive, driver: &Driver) -> Result {
         this.add_adapters(passive, driver)
             .and_then(|()| this.report_children(passive, driver))
-            .and_then(|()| Ok(driver.buses.0.lock(passive).try_push(this.clone())?))
+            .and_then(|()| Ok(driver.buses.powered.lock(passive).try_push(this.clone())?))
             .inspect_err(|_| Self::power_down(this, passive, driver))
     }
 
     /// Removes the adapters, the last first. This waits for no process.
     pub fn power_down(this: &Arc<Self>, passive: Passive, driver: &Driver) {
-        driver.buses.0.lock(passive).retain(|bus| !Arc::ptr_eq(bus, this));
+        driver.buses.powered.lock(passive).retain(|bus| !Arc::ptr_eq(bus, this));
         let mut powered = this.powered.lock(passive);
         while let Some(device) = powered.devices.pop() {
             driver.layer.remove_adapter(passive, &device);
         }
+        let own = this.child_list.parent();
+        driver.buses.owners.lock(passive).retain(|(_, bus)| bus.0 != own);
         if let Some(fabric) = powered.fabric.take() {
             fabric.stop(passive);
         }
@@ -100,6 +105,11 @@ impl Bus {
         let mut add = |adapter: Arc<dyn Adapter>| -> Result {
             // Room first, so that an adapter which has been added is never forgotten.
             devices.try_reserve(1)?;
+            driver
+                .buses
+                .owners
+                .lock(passive)
+                .try_push((adapter.guid(), Handle(self.child_list.parent())))?;
             let guid = adapter.guid().get();
             let device = driver.layer.add_adapter(passive, adapter).inspect_err(|status| {
                 trace_error!(AL_DBG_PNP, "adapter {:016x} is refused: {}", guid, status.name());
@@ -149,12 +159,44 @@ impl Bus {
     }
 }
 
-/// The buses that are in D0. A bus leaves only under the lock, so a request may use its device.
-pub struct Buses(Mutex<Vec<Arc<Bus>>>);
+/// A bus leaves each list only under its lock, so the holder of that may use the bus's device.
+pub struct Buses {
+    /// Those that are in D0.
+    powered: Mutex<Vec<Arc<Bus>>>,
+    /// The bus of each adapter.
+    owners: Mutex<Vec<(Guid, Handle<WDFDEVICE__>)>>,
+}
 
 impl Buses {
     pub fn new() -> Self {
-        Self(Mutex::new(Vec::new(TAG)))
+        Self { powered: Mutex::new(Vec::new(TAG)), owners: Mutex::new(Vec::new(TAG)) }
+    }
+
+    /// The first answer that `test` gives for an adapter and the device of its bus.
+    pub fn find<R>(
+        &self,
+        passive: Passive,
+        test: impl Fn(WDFDEVICE, &Device) -> Option<R>,
+    ) -> Option<R> {
+        self.powered.lock(passive).iter().find_map(|bus| {
+            let device = bus.child_list.parent();
+            bus.powered.lock(passive).devices.iter().find_map(|adapter| test(device, adapter))
+        })
+    }
+
+    /// Runs `work` on the device of an adapter's bus. This also works in the PnP callbacks that
+    /// report the adapter's arrival and removal, when the bus is not in D0.
+    pub fn with_owner<R>(
+        &self,
+        passive: Passive,
+        adapter: Guid,
+        work: impl FnOnce(WDFDEVICE) -> R,
+    ) -> Option<R> {
+        self.owners
+            .lock(passive)
+            .iter()
+            .find(|(guid, _)| *guid == adapter)
+            .map(|(_, bus)| work(bus.0))
     }
 
     fn serve(
@@ -163,7 +205,7 @@ impl Buses {
         request: &PkeyArray,
         change: fn(&ChildTable, &PkeyArray) -> Result<ChildTable, NTSTATUS>,
     ) -> Result<(), NTSTATUS> {
-        let buses = self.0.lock(passive);
+        let buses = self.powered.lock(passive);
         let bus = buses.iter().find(|bus| bus.children.lock(passive).serves(request));
         let bus = bus.ok_or(STATUS_NO_SUCH_DEVICE)?;
         bus.change_children(passive, |table| change(table, request).map_err(Failure))

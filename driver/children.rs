@@ -18,6 +18,7 @@ use wdk_sys::{
     WDFCHILDLIST, WDFCHILDLIST__, WDFDEVICE,
 };
 
+use crate::clients::{self, CHILD};
 use crate::entry::Driver;
 use crate::status::{Result, check, status_of};
 use crate::wdf::Handle;
@@ -91,6 +92,12 @@ impl ChildList {
             .inspect_err(|_| added().for_each(|child| self.remove(child)))?;
         old.iter().filter(|child| !new.contains(child)).for_each(|child| self.remove(child));
         Ok(())
+    }
+
+    /// The device that the children belong to.
+    pub fn parent(&self) -> WDFDEVICE {
+        // SAFETY: the list is live.
+        unsafe { wdf!(WdfChildListGetDevice(self.0.0)) }
     }
 
     fn add(&self, child: &Child) -> Result {
@@ -195,15 +202,15 @@ unsafe fn create_device(mut init: PWDFDEVICE_INIT, child: &Child) -> Result {
     power.DeviceState[0] = PowerDeviceMaximum;
     power.DeviceState[PowerSystemWorking as usize] = PowerDeviceD0;
 
-    let mut device = null_mut();
+    let (mut attributes, mut device) = (CHILD.attributes(None), null_mut());
     // SAFETY: `init` is valid until `WdfDeviceCreate` takes it, and this is passive level.
     unsafe {
         wdf!(WdfDeviceInitSetDeviceType(init, FILE_DEVICE_CONTROLLER));
-        check(wdf!(WdfDeviceCreate(&raw mut init, WDF_NO_OBJECT_ATTRIBUTES, &raw mut device)))?;
+        check(wdf!(WdfDeviceCreate(&raw mut init, &raw mut attributes, &raw mut device)))?;
         wdf!(WdfDeviceSetPnpCapabilities(device, &raw mut pnp));
         wdf!(WdfDeviceSetPowerCapabilities(device, &raw mut power));
+        clients::offer_on_child(device, child)
     }
-    Ok(())
 }
 
 /// A property of a live device, at passive level. It is zeros if it is missing or does not fit:

@@ -1,6 +1,8 @@
 //! `\\.\ibal`, the one device through which programs reach all adapters, and its files.
 
 use core::ptr::null_mut;
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::SeqCst;
 
 use access_layer::ioctl::File;
 use complib_kmode::Passive;
@@ -30,9 +32,13 @@ fn link_name() -> UNICODE_STRING {
     wide::constant!(r"\DosDevices\Global\ibal")
 }
 
-/// The control device exists while any bus does. It must not outlast them, as it would keep the
-/// driver loaded.
-pub struct ControlDevice(Mutex<State>);
+/// The control device exists while any bus does. It keeps the driver loaded, so it outlasts them
+/// only while a kernel client is attached.
+pub struct ControlDevice {
+    state: Mutex<State>,
+    /// References to the AL interface, and instances opened through it.
+    clients: AtomicUsize,
+}
 
 struct State {
     buses: Vec<Handle<WDFDEVICE__>>,
@@ -41,12 +47,13 @@ struct State {
 
 impl ControlDevice {
     pub fn new() -> Self {
-        Self(Mutex::new(State { buses: Vec::new(TAG), device: None }))
+        let state = Mutex::new(State { buses: Vec::new(TAG), device: None });
+        Self { state, clients: AtomicUsize::new(0) }
     }
 
     /// Counts `bus` in, and creates the device if there is none.
     pub fn attach(&self, passive: Passive, bus: WDFDEVICE) -> Result {
-        let mut state = self.0.lock(passive);
+        let mut state = self.state.lock(passive);
         state.buses.try_push(Handle(bus))?;
         if state.device.is_none() {
             state.device = Some(Handle(create(passive)?));
@@ -57,10 +64,28 @@ impl ControlDevice {
     /// Counts `bus` out, and deletes the device after the last. Files that are open stay usable:
     /// the framework keeps a deleted device until they are closed.
     pub fn detach(&self, passive: Passive, bus: WDFDEVICE) {
-        let mut state = self.0.lock(passive);
+        let mut state = self.state.lock(passive);
         state.buses.retain(|attached| attached.0 != bus);
-        let was_last = state.buses.is_empty();
-        if let Some(device) = state.device.take_if(|_| was_last) {
+        self.delete_if_unused(passive, &mut state);
+    }
+
+    /// Counts a kernel client in, at any IRQL.
+    pub fn add_client(&self) {
+        self.clients.fetch_add(1, SeqCst);
+    }
+
+    /// Counts a kernel client out. Above passive level the device stays until another bus or client leaves.
+    pub fn remove_client(&self, passive: Option<Passive>) {
+        let mut locked = passive.map(|passive| (passive, self.state.lock(passive)));
+        let _ = self.clients.try_update(SeqCst, SeqCst, |count| count.checked_sub(1));
+        if let Some((passive, state)) = &mut locked {
+            self.delete_if_unused(*passive, state);
+        }
+    }
+
+    fn delete_if_unused(&self, _: Passive, state: &mut State) {
+        let is_unused = state.buses.is_empty() && self.clients.load(SeqCst) == 0;
+        if let Some(device) = state.device.take_if(|_| is_unused) {
             // SAFETY: this is passive level, and the device is live and is deleted once.
             unsafe {
                 let _ = IoDeleteSymbolicLink(&mut link_name());

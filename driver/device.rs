@@ -19,6 +19,7 @@ use wdk_sys::{
 use crate::TAG;
 use crate::bus::{Bus, Source};
 use crate::children::{self, ChildList};
+use crate::clients;
 use crate::entry::Driver;
 use crate::lower::LowerDriver;
 use crate::status::{Failure, Result, check, status_of};
@@ -60,8 +61,8 @@ unsafe fn create(mut init: PWDFDEVICE_INIT) -> Result {
         let source =
             if is_root { Source::software()? } else { Source::Lower(LowerDriver::under(device)) };
         BUS.put(device, Arc::try_new(TAG, Bus::new(source, ChildList::of(device)))?);
+        clients::offer_on_bus(device)
     }
-    Ok(())
 }
 
 unsafe fn is_root_device(init: PWDFDEVICE_INIT) -> Result<bool> {

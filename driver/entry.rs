@@ -107,6 +107,8 @@ fn stop(passive: Passive) {
     // SAFETY: a driver object that exists has this context, and no callback is running.
     if let Some(driver) = (!handle().is_null()).then(|| unsafe { DRIVER.take(handle()) }).flatten()
     {
+        // SAFETY: a client that could still call would have kept the driver loaded.
+        unsafe { al_interface::stop(passive) };
         driver.layer.stop(passive);
     }
     complib_kmode::stop(passive);

@@ -6,6 +6,7 @@
 //! | `entry`, `registry`, `parameters` | Load, unload and the `Parameters` key |
 //! | `device`, `bus`, `children` | The PnP and power managers |
 //! | `control`, `request`, `process` | Programs, through `\\.\ibal` |
+//! | `clients`, `physical` | Other drivers, through `GUID_IB_AL_INTERFACE` |
 //! | `lower` | An adapter's own driver, when this one is its upper filter |
 
 #![cfg(windows)]
@@ -22,6 +23,8 @@ mod bus;
 #[allow(unsafe_code)]
 mod children;
 #[allow(unsafe_code)]
+mod clients;
+#[allow(unsafe_code)]
 mod control;
 #[allow(unsafe_code)]
 mod device;
@@ -30,6 +33,8 @@ mod entry;
 #[allow(unsafe_code)]
 mod lower;
 mod parameters;
+#[allow(unsafe_code)]
+mod physical;
 #[allow(unsafe_code)]
 mod process;
 #[allow(unsafe_code)]

@@ -81,11 +81,13 @@ unsafe extern "system" {
     -> NTSTATUS;
 }
 
-/// Pages of a process, locked and mapped in system space.
+/// Pages that are locked and mapped in system space.
 pub struct LockedPages {
     mdl: NonNull<MDL>,
     start: *mut u8,
     length: usize,
+    /// Whether they are a process's, and not a kernel client's.
+    pub is_user: bool,
 }
 
 // SAFETY: the mapping is valid in every process, and any thread may unlock the pages.
@@ -95,7 +97,27 @@ unsafe impl Sync for LockedPages {}
 
 /// Locks and maps a range of the current process.
 pub fn lock(
+    passive: Passive,
+    address: u64,
+    length: u32,
+    writable: bool,
+) -> Result<Arc<dyn Memory>, Status> {
+    lock_as(passive, UserMode as KPROCESSOR_MODE, address, length, writable)
+}
+
+/// Locks and maps a range that a kernel client owns.
+pub fn lock_kernel(
+    passive: Passive,
+    address: u64,
+    length: u32,
+    writable: bool,
+) -> Result<Arc<dyn Memory>, Status> {
+    lock_as(passive, KernelMode as KPROCESSOR_MODE, address, length, writable)
+}
+
+fn lock_as(
     _: Passive,
+    mode: KPROCESSOR_MODE,
     address: u64,
     length: u32,
     writable: bool,
@@ -105,12 +127,12 @@ pub fn lock(
         false => (IoReadAccess, MdlMappingNoExecute | MdlMappingNoWrite),
     };
     let address = ptr::without_provenance_mut(address as usize);
-    // SAFETY: this is passive level. An MDL only describes the range; the probe, made for user
-    // mode, is what checks it.
+    // SAFETY: this is passive level. An MDL only describes the range; the probe is what checks
+    // it. A kernel client answers for its own address.
     let pages = unsafe {
         let mdl = IoAllocateMdl(address, length, false.into(), false.into(), null_mut());
         let mdl = NonNull::new(mdl).ok_or(Status::InsufficientMemory)?;
-        let probed = try_probe_and_lock(mdl.as_ptr(), UserMode as KPROCESSOR_MODE, access);
+        let probed = try_probe_and_lock(mdl.as_ptr(), mode, access);
         if probed != STATUS_SUCCESS {
             IoFreeMdl(mdl.as_ptr());
             return Err(match probed {
@@ -128,7 +150,12 @@ pub fn lock(
             false.into(),
             NormalPagePriority as u32 | protection,
         );
-        LockedPages { mdl, start: start.cast(), length: length as usize }
+        LockedPages {
+            mdl,
+            start: start.cast(),
+            length: length as usize,
+            is_user: mode == UserMode as KPROCESSOR_MODE,
+        }
     };
     if pages.start.is_null() {
         return Err(Status::InsufficientMemory);

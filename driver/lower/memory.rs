@@ -1,12 +1,13 @@
 //! Memory regions and windows.
 
+use al_abi::PhysCreate;
 use complib_kmode::Passive;
 use complib_kmode::mem::{Box, unsize};
 use complib_kmode::sync::{Mutex, SpinLock};
 use ibal_abi::raw;
 use verbs::{
-    BindRequest, Mr, MrAttr, MrKeys, MrModify, Mw, OrNoMemory, Region, Resource, Result, Status,
-    Vendor,
+    BindRequest, Mr, MrAttr, MrKeys, MrModify, Mw, OrNoMemory, PhysicalLayout, Region, Resource,
+    Result, Status, Vendor,
 };
 
 use super::client::Domain;
@@ -27,14 +28,26 @@ struct Registration {
 
 /// Whether the address is a process's, and not the kernel's.
 fn is_user(region: &Region) -> bool {
-    own::<LockedPages>(&*region.memory).is_ok()
+    own::<LockedPages>(&*region.memory).is_ok_and(|pages| pages.is_user)
 }
 
 fn describe(region: &Region) -> raw::MrCreate {
     raw::MrCreate {
         vaddr: region.address,
-        length: region.memory.bytes().len() as u64,
+        length: region.length(),
         access_ctrl: region.access.bits(),
+        ..Default::default()
+    }
+}
+
+fn describe_physical(layout: &PhysicalLayout, access_ctrl: u32) -> PhysCreate {
+    PhysCreate {
+        length: layout.length,
+        num_ranges: layout.ranges.len() as u32,
+        range_array: layout.ranges.as_ptr().expose_provenance() as u64,
+        buf_offset: layout.offset,
+        hca_page_size: layout.page_size,
+        access_ctrl,
         ..Default::default()
     }
 }
@@ -62,12 +75,20 @@ pub(super) fn register(
     let mut mr = Box::try_new(TAG, empty).or_no_memory()?;
     let (handle, create, user) =
         (&raw mut mr.object.handle, describe(&region), is_user(&region).into());
-    let keys = match source {
+    let keys = match (source, region.memory.physical()) {
+        (None, Some(layout)) => {
+            let (create, address) =
+                (describe_physical(layout, create.access_ctrl), &raw mut region.address);
+            // SAFETY: the domain is live, and so are the ranges.
+            with_keys(|lkey, rkey| unsafe {
+                call!(pd.link, register_pmr(pd.handle, &create, address, lkey, rkey, handle))
+            })?
+        }
         // SAFETY: the domain is live, and a process's address is registered in its own thread.
-        None => with_keys(|lkey, rkey| unsafe {
+        (None, None) => with_keys(|lkey, rkey| unsafe {
             call!(pd.link, register_mr(pd.handle, &create, lkey, rkey, handle, user))
         })?,
-        Some(source) => {
+        (Some(source), _) => {
             let source = own::<Registration>(source)?;
             let state = source.state.lock(passive);
             state.as_ref().ok_or(Status::InvalidMrHandle)?;
@@ -92,7 +113,7 @@ impl Mr for Registration {
     fn query(&self, passive: Passive) -> Result<MrAttr> {
         let state = self.state.lock(passive);
         let (region, keys) = state.as_ref().ok_or(Status::InvalidMrHandle)?;
-        let length = region.memory.bytes().len() as u64;
+        let length = region.length();
         Ok(MrAttr { address: region.address, length, access: region.access, keys: *keys })
     }
 

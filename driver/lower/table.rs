@@ -3,6 +3,7 @@
 use core::ffi::{c_char, c_void};
 use core::mem::offset_of;
 
+use al_abi::PhysCreate;
 use ibal_abi::raw::{
     AvAttr, BindWr, CiOp, MrCreate, PortAttrMod, QpAttr, QpCreate, QpMod, RecvWr, SendWr, SrqAttr,
     UmvBuf, Wc,
@@ -103,7 +104,8 @@ pub struct Verbs {
     pub query_cq: verb!(Handle, *mut u32, Umv),
     pub destroy_cq: verb!(Handle),
     pub register_mr: verb!(Handle, *const MrCreate, *mut u32, *mut u32, *mut Handle, Bool32),
-    _register_pmr_and_query_mr: [Unused; 2],
+    pub register_pmr: verb!(Handle, *const PhysCreate, *mut u64, *mut u32, *mut u32, *mut Handle),
+    _query_mr: Unused,
     pub modify_mr: verb!(Handle, u32, *const MrCreate, *mut u32, *mut u32, Handle, Bool32),
     _modify_pmr: Unused,
     pub register_smr: verb!(Handle, Handle, u32, *mut u64, *mut u32, *mut u32, *mut Handle, Bool32),

@@ -23,6 +23,7 @@ iba::named_enum! {
         Multicast = 15 => "MCAST",
         Attach = 16 => "ATTACH",
         Mad = 17 => "MAD",
+        MadPool = 18 => "MAD_POOL",
         PoolKey = 19 => "POOL_KEY",
         MadService = 20 => "MAD_SVC",
         PnpEvent = 38 => "PNP_EVENT",

@@ -50,6 +50,9 @@ pub fn driver(sh: &Shell, flavour: Flavour) -> Result<PathBuf> {
     files::copy(&image, &driver)?;
     files::copy(&image.with_extension("pdb"), &driver.with_extension("pdb"))?;
     files::copy(&files::root().join("debugger/ibbus.js"), &package.join("ibbus.js"))?;
+    let sample = cross.build("ibecho", flavour.profile())?;
+    files::copy(&sample, &package.join("sample/ibecho.sys"))?;
+    files::copy(&sample.with_extension("pdb"), &package.join("sample/ibecho.pdb"))?;
     inf::stamp_all(sh, &package)?;
     Ok(driver)
 }

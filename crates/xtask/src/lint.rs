@@ -21,6 +21,7 @@ pub fn all(sh: &Shell) -> Result<()> {
     cross.compile_entry_stub("clippy-driver", &files::target("cross/linted-entry.obj"))?;
     cross.clippy("ibbus", Flavour::Checked.profile())?;
     cross.clippy("ibbus", Flavour::Release.profile())?;
+    cross.clippy("ibecho", Flavour::Checked.profile())?;
     cross.clippy("ibtools", Flavour::Checked.profile())
 }
 

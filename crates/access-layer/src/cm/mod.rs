@@ -18,6 +18,7 @@
 mod agents;
 mod endpoint;
 mod event;
+mod from_c;
 mod inbound;
 mod link;
 mod listen;

@@ -23,6 +23,7 @@ use complib_kmode::mem::Tag;
 pub use self::caller::{Caller, PendedRequest, ProcessId, UserEvent};
 pub use self::file::File;
 pub(crate) use self::session::Sessions;
+pub use self::table::served;
 
 const TAG: Tag = Tag::new(b"IbIo");
 

@@ -154,6 +154,11 @@ const _: () = {
     }
 };
 
+/// The code and name of each ioctl that is served.
+pub fn served() -> impl Iterator<Item = (u32, &'static str)> {
+    TABLE.iter().map(|row| (row.code, row.name))
+}
+
 /// Whether the original would have looked for a handler. It tells an unserved code from a foreign one.
 pub(super) fn in_original_range(code: u32) -> bool {
     /// The function numbers that begin and end each of its groups of requests.

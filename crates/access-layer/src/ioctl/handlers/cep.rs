@@ -4,7 +4,7 @@ use ibal_abi::request::*;
 use ibal_abi::{ntstatus, raw};
 use verbs::{CompletionStatus, Guid, QpModify, Result, Status};
 
-use crate::cm::{Compare, Endpoint, Event, LocalQp, Offer, Reply, Request, Service};
+use crate::cm::{Compare, Endpoint, Event, LocalQp, Reply, Request, Service};
 use crate::ioctl::call::Call;
 use crate::ioctl::shape::{self, done};
 use crate::ioctl::{Buffers, Outcome};
@@ -65,23 +65,12 @@ pub(crate) fn prepare_req(
     if qp.qp_type().to_raw() != req.qp_type {
         return Err(Status::InvalidQpHandle);
     }
-    let request = Request {
-        service_id: req.svc_id.get(),
+    let request = Request::from_c(
+        req,
         primary,
-        alternate: (req.p_alt_path != 0).then_some(alternate),
-        responder_resources: req.resp_res,
-        remote_response_timeout: req.remote_resp_timeout,
-        local_response_timeout: req.local_resp_timeout,
-        max_retries: req.max_cm_retries,
-        retry_count: req.retry_cnt,
-        offer: Offer {
-            initiator_depth: req.init_depth,
-            flow_control: req.flow_ctrl != 0,
-            rnr_nak_timeout: req.rnr_nak_timeout,
-            rnr_retry_count: req.rnr_retry_cnt,
-            private_data: pointed(req.p_req_pdata, &input.pdata, req.req_length)?,
-        },
-    };
+        (req.p_alt_path != 0).then_some(alternate),
+        pointed(req.p_req_pdata, &input.pdata, req.req_length)?,
+    );
     give(
         output,
         &QpModify::Init(on(call, input.cid, |endpoint| endpoint.prepare_req(&qp, &request))?),
@@ -99,16 +88,7 @@ pub(crate) fn prepare_rep(
 ) -> Result<()> {
     let rep = &input.cm_rep;
     let qp = local_qp(call, rep.h_qp)?;
-    let reply = Reply {
-        failover: rep.failover_accepted,
-        offer: Offer {
-            initiator_depth: rep.init_depth,
-            flow_control: rep.flow_ctrl != 0,
-            rnr_nak_timeout: rep.rnr_nak_timeout,
-            rnr_retry_count: rep.rnr_retry_cnt,
-            private_data: pointed(rep.p_rep_pdata, &input.pdata, rep.rep_length)?,
-        },
-    };
+    let reply = Reply::from_c(rep, pointed(rep.p_rep_pdata, &input.pdata, rep.rep_length)?);
     give(
         output,
         &QpModify::Init(on(call, input.cid, |endpoint| endpoint.prepare_rep(&qp, &reply))?),

@@ -1,0 +1,73 @@
+//! One `open_al`.
+
+use access_layer::object::{Instance, Ref};
+use complib_kmode::mem::Arc;
+use complib_kmode::{Passive, Work, Worker};
+use verbs::{OrNoMemory, Result};
+
+use crate::TAG;
+use crate::node::Node;
+use crate::slots::connection::Connections;
+
+/// One of a client's threads. They are the original's three, so a callback may wait for one of another lane.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Lane {
+    Pnp,
+    /// Asynchronous events, joins and the connection manager.
+    Events,
+    Destroy,
+}
+
+impl Lane {
+    pub(crate) const ALL: [Self; 3] = [Self::Pnp, Self::Events, Self::Destroy];
+}
+
+pub(crate) struct Client {
+    /// Not its own instance, whose node refers to this.
+    pub(crate) root: Ref<Instance>,
+    pub(crate) h_al: u64,
+    pub(crate) connections: Connections,
+    threads: [Worker; 3],
+}
+
+impl Client {
+    /// Opens an instance, and gives its node.
+    pub(crate) fn open(passive: Passive, root: &Ref<Instance>) -> Result<Arc<Node>> {
+        let instance = root.open_within()?;
+        let node = Self::start(passive, root, instance.handle().to_raw())
+            .and_then(Node::of_instance)
+            .inspect_err(|_| instance.discard(passive))?;
+        Node::bind(&node, &instance);
+        Ok(node)
+    }
+
+    fn start(passive: Passive, root: &Ref<Instance>, h_al: u64) -> Result<Arc<Self>> {
+        let thread = |name| Worker::start(passive, name, 1).or_no_memory();
+        let client = Self {
+            root: root.clone(),
+            h_al,
+            connections: Connections::try_new()?,
+            threads: [thread("client PnP")?, thread("client events")?, thread("client destroy")?],
+        };
+        Arc::try_new(TAG, client).or_no_memory()
+    }
+
+    /// Ends the threads, once the instance has been destroyed.
+    pub(crate) fn close(&self, passive: Passive) {
+        self.threads.iter().for_each(|thread| thread.stop(passive));
+        self.connections.clear();
+    }
+
+    pub(crate) fn instance(&self) -> Result<Ref<Instance>> {
+        self.root.lookup(self.h_al)
+    }
+
+    pub(crate) fn queue<W: Work>(&self, lane: Lane, work: &Arc<W>) {
+        self.threads[lane as usize].queue(work);
+    }
+
+    /// Whether the caller is the thread of `lane`, and so cannot wait for it.
+    pub(crate) fn is_on(&self, lane: Lane) -> bool {
+        self.threads[lane as usize].is_current()
+    }
+}

@@ -1,0 +1,31 @@
+//! The C edge of the access layer: `GUID_IB_AL_INTERFACE` for other drivers.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `foreign`, `table` | All that is unsafe: the client's pointers and functions, and the entry points |
+//! | `edge` | What all clients share, and what the driver provides |
+//! | `client` | One `open_al`, with the threads of its callbacks |
+//! | `node` | What the edge adds to an object, and how a destroy waits for callbacks |
+//! | `slots` | The calls, by group |
+//!
+//! A slot has no argument for its interface, so all clients' instances lie within one, and share its checked
+//! handles. A callback that may block runs on a thread of its own client, and holds no object meanwhile. So a
+//! slow client delays only itself, and an adapter can leave without it.
+
+#![no_std]
+#![warn(missing_docs)]
+
+mod client;
+mod edge;
+#[allow(unsafe_code)]
+mod foreign;
+mod node;
+mod slots;
+#[allow(unsafe_code)]
+mod table;
+
+pub use edge::Host;
+pub use slots::child::ipoib_data;
+pub use table::{interface, start, stop};
+
+const TAG: complib_kmode::mem::Tag = complib_kmode::mem::Tag::new(b"IbIf");

@@ -1,0 +1,176 @@
+//! What the edge adds to an object: its client, its context, and a count of the callbacks that concern it.
+//!
+//! The access layer ends an object without regard to those callbacks, so that a removal never waits for a
+//! client. The client's own destroy then waits for them here, after which it may free its contexts.
+
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::SeqCst;
+
+use access_layer::object::{Doomed, Handle, Kind, Ref};
+use al_abi::SYNC_DESTROY;
+use complib_kmode::mem::Arc;
+use complib_kmode::sync::{Event, Once, SpinLock};
+use complib_kmode::{Passive, Work, WorkItem};
+use verbs::{OrNoMemory, Result};
+
+use crate::TAG;
+use crate::client::{Client, Lane};
+use crate::edge::Edge;
+use crate::foreign::{Callback, passive, try_passive};
+use crate::slots::mad::MadCallbacks;
+
+pub(crate) struct Node {
+    pub(crate) client: Arc<Client>,
+    pub(crate) context: u64,
+    /// For a QP, the ID of its last connection.
+    pub(crate) connection: AtomicU32,
+    /// For a MAD service.
+    pub(crate) mad_callbacks: Once<MadCallbacks>,
+    parent: Option<Arc<Self>>,
+    handle: Once<Handle>,
+    /// By lane, the work that concerns this object or one below it.
+    busy: [AtomicU32; 3],
+    /// Set whenever a count reaches 0. Only the one destroy that succeeds waits for it.
+    calmer: Event,
+    ending: SpinLock<Option<Ending>>,
+    item: WorkItem,
+}
+
+/// An asynchronous destroy.
+struct Ending {
+    object: Doomed,
+    callback: Option<Callback>,
+    _of_parent: Option<Busy>,
+}
+
+/// Keeps the destroy of an object, and of those above it, from being reported as over.
+pub(crate) struct Busy(Arc<Node>, Lane);
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        for node in self.0.lineage() {
+            if node.busy[self.1 as usize].fetch_sub(1, SeqCst) == 1 {
+                node.calmer.set();
+            }
+        }
+    }
+}
+
+impl Node {
+    pub(crate) fn of_instance(client: Arc<Client>) -> Result<Arc<Self>> {
+        Self::try_new(client, None, 0)
+    }
+
+    /// The node for an object that is about to be made. [`bind`](Self::bind) follows.
+    pub(crate) fn under(parent: &Arc<Self>, context: u64) -> Result<Arc<Self>> {
+        Self::try_new(parent.client.clone(), Some(parent.clone()), context)
+    }
+
+    fn try_new(client: Arc<Client>, parent: Option<Arc<Self>>, context: u64) -> Result<Arc<Self>> {
+        let node = Self {
+            client,
+            context,
+            connection: AtomicU32::new(0),
+            mad_callbacks: Once::new(),
+            parent,
+            handle: Once::new(),
+            busy: [const { AtomicU32::new(0) }; 3],
+            calmer: Event::new(),
+            ending: SpinLock::new(None),
+            item: WorkItem::new(),
+        };
+        Arc::try_new(TAG, node).or_no_memory()
+    }
+
+    /// Makes this the node of `object`, and gives the handle.
+    pub(crate) fn bind<K: Kind>(this: &Arc<Self>, object: &Ref<K>) -> u64 {
+        object.set_annex(this.clone());
+        this.handle.set(object.handle()).ok();
+        this.handle()
+    }
+
+    pub(crate) fn handle(&self) -> u64 {
+        self.handle.get().map_or(0, |handle| handle.to_raw())
+    }
+
+    /// Whether the client has the object: it has been made, and no destroy has reached it.
+    pub(crate) fn is_live(&self) -> bool {
+        self.handle.get().is_some_and(|handle| self.client.root.owns(*handle))
+    }
+
+    fn lineage(&self) -> impl Iterator<Item = &Self> {
+        core::iter::successors(Some(self), |node| node.parent.as_deref())
+    }
+
+    /// Counts work that has to be done even if the object is destroyed first.
+    pub(crate) fn occupy(this: &Arc<Self>, lane: Lane) -> Busy {
+        for node in this.lineage() {
+            node.busy[lane as usize].fetch_add(1, SeqCst);
+        }
+        Busy(this.clone(), lane)
+    }
+
+    /// Admits a callback, unless the object's destroy has begun.
+    pub(crate) fn enter(this: &Arc<Self>, lane: Lane) -> Option<Busy> {
+        Some(Self::occupy(this, lane)).filter(|_| this.is_live())
+    }
+
+    /// Waits for the work of every lane but the caller's own.
+    fn settle(&self, passive: Passive) {
+        for lane in Lane::ALL.into_iter().filter(|lane| !self.client.is_on(*lane)) {
+            loop {
+                self.calmer.reset();
+                if self.busy[lane as usize].load(SeqCst) == 0 {
+                    break;
+                }
+                self.calmer.wait(passive);
+            }
+        }
+    }
+}
+
+/// Destroys an object as its `destroy_cb` argument asks: at once, or later with or without a callback.
+pub(crate) fn destroy<K: Kind>(edge: &Edge, handle: u64, callback: u64) -> Result<()> {
+    let (object, node) = edge.find::<K>(handle)?;
+    if callback == SYNC_DESTROY {
+        let passive = passive()?;
+        object.begin_destroy()?.finish(passive);
+        node.settle(passive);
+    } else {
+        // Counted first, so that the thread cannot end between the doom and the queueing.
+        let _of_parent = node.parent.as_ref().map(|parent| Node::occupy(parent, Lane::Destroy));
+        let ending = Ending {
+            object: object.begin_destroy()?,
+            callback: Callback::at(callback),
+            _of_parent,
+        };
+        node.ending.with(|slot| *slot = Some(ending));
+        node.client.queue(Lane::Destroy, &node);
+    }
+    Ok(())
+}
+
+/// Destroys an object that has no destroy callback: at once if the caller can wait, and otherwise soon.
+pub(crate) fn destroy_promptly<K: Kind>(edge: &Edge, handle: u64) -> Result<()> {
+    destroy::<K>(edge, handle, try_passive().map_or(0, |_| SYNC_DESTROY))
+}
+
+impl Work for Node {
+    fn work_item(&self) -> &WorkItem {
+        &self.item
+    }
+
+    fn run(this: &Arc<Self>, passive: Passive) {
+        let Some(ending) = this.ending.with(Option::take) else { return };
+        ending.object.finish(passive);
+        if this.busy[Lane::Destroy as usize].load(SeqCst) != 0 {
+            // A child's destroy is further back in the queue, and its callback comes first.
+            this.ending.with(|slot| *slot = Some(ending));
+            return this.client.queue(Lane::Destroy, this);
+        }
+        this.settle(passive);
+        if let Some(callback) = ending.callback {
+            callback.call(passive, [this.context, 0, 0]);
+        }
+    }
+}

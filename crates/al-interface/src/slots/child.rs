@@ -1,0 +1,26 @@
+//! The data of a port's child.
+
+use al_abi::{IpoibData, PortGuidPkey};
+use verbs::{Guid, PortNumber};
+
+use crate::table::not_supported;
+
+/// What the driver of a child learns: its adapter, its port, and its partition's P_Key and name.
+pub fn ipoib_data(
+    adapter: Guid,
+    (port, number): (Guid, PortNumber),
+    (pkey, name): (u16, &str),
+) -> IpoibData {
+    let mut port_guid =
+        PortGuidPkey { guid: port.get().into(), pkey: pkey.into(), ..Default::default() };
+    let [text @ .., _terminator] = &mut port_guid.name;
+    text.iter_mut().zip(name.bytes()).for_each(|(place, byte)| *place = byte);
+    IpoibData {
+        ca_guid: adapter.get().into(),
+        port_guid,
+        port_num: number.get(),
+        // These serve Ethernet over InfiniBand, and no child is of that kind.
+        ibal_ipoib_ifc: [not_supported as *const () as u64; _],
+        ..Default::default()
+    }
+}

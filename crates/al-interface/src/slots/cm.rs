@@ -1,0 +1,204 @@
+//! The client's side of the connection protocol. Each call also makes the QP's transitions that go with it.
+
+use access_layer::cm::{Endpoint, LocalQp, Reply, Request};
+use access_layer::object::Ref;
+use access_layer::resource::Qp;
+use al_abi::{CmDrep, CmDreq, CmHandle, CmRej, CmRtu, FLAGS_SYNC};
+use complib_kmode::Passive;
+use iba::mad::cm::{PathStatus, RejectReason};
+use iba::mad::sa::PathRecord;
+use ibal_abi::raw::{CmApr, CmLap, CmMra, CmRep, CmReq};
+use verbs::{QpModify, QpType, Result, Status};
+
+use super::connection::Connection;
+use super::{access, post};
+use crate::edge::Edge;
+use crate::foreign::{Callback, Ptr, bytes, passive};
+
+/// Datagram services are resolved by SIDR, which the original lacks too.
+pub(super) fn check_connected(qp_type: u32) -> Result<()> {
+    match QpType::from_raw(qp_type) {
+        Some(QpType::ReliableConnected | QpType::UnreliableConnected) => Ok(()),
+        Some(QpType::UnreliableDatagram) => Err(Status::Unsupported),
+        _ => Err(Status::InvalidSetting),
+    }
+}
+
+fn check_asynchronous(flags: u32) -> Result<()> {
+    if flags & FLAGS_SYNC == 0 { Ok(()) } else { Err(Status::Unsupported) }
+}
+
+fn local_qp(passive: Passive, qp: &Ref<Qp>, qp_type: u32) -> Result<LocalQp> {
+    check_connected(qp_type)?;
+    Some(LocalQp::of(passive, qp)?)
+        .filter(|qp| qp.qp_type().to_raw() == qp_type)
+        .ok_or(Status::InvalidQpHandle)
+}
+
+fn path(address: u64) -> Option<PathRecord> {
+    Ptr::at(address).get()
+}
+
+pub(crate) fn req(edge: &Edge, req: Ptr<CmReq>) -> Result<()> {
+    let (passive, req) = (passive()?, req.read()?);
+    check_asynchronous(req.flags)?;
+    // A callback for requests asks for a connection between equals, with no listener.
+    if req.pfn_cm_req_cb != 0 {
+        return Err(Status::Unsupported);
+    }
+    check_connected(req.qp_type)?;
+    let (qp, node) = edge.find::<Qp>(req.h_qp)?;
+    let (local, rep) =
+        (local_qp(passive, &qp, req.qp_type)?, Callback::required(req.pfn_cm_rep_cb)?);
+    let (primary, alternate) =
+        (path(req.p_primary_path).ok_or(Status::InvalidSetting)?, path(req.p_alt_path));
+    let request = Request::from_c(
+        &req,
+        &primary,
+        alternate.as_ref(),
+        bytes(&req.p_req_pdata, req.req_length),
+    );
+    let connection = Connection::open(&node.client, &primary, |instance, owner| {
+        instance.create_endpoint(owner)
+    })?;
+    connection.name(|callbacks| {
+        callbacks.rep = Some(rep);
+        callbacks.rej = Callback::at(req.pfn_cm_rej_cb);
+        callbacks.mra = Callback::at(req.pfn_cm_mra_cb);
+    });
+    let sent = connection.with(|endpoint| {
+        qp.modify(passive, &QpModify::Init(endpoint.prepare_req(&local, &request)?), None)?;
+        connection.set_qp((qp, node));
+        endpoint.send_req()
+    });
+    sent.inspect_err(|_| connection.dispose(passive))
+}
+
+/// What a client may change on the QP's way to RTS. Zero leaves each as it is.
+struct Extras {
+    access: u32,
+    sq_depth: u32,
+    rq_depth: u32,
+}
+
+#[inline(never)]
+fn make_ready(passive: Passive, endpoint: &Endpoint, qp: &Ref<Qp>, extras: &Extras) -> Result<()> {
+    let given = |value: u32| (value != 0).then_some(value);
+    let mut rtr = endpoint.rtr()?;
+    rtr.options.access = given(extras.access).map(access).transpose()?;
+    (rtr.options.sq_depth, rtr.options.rq_depth) = (given(extras.sq_depth), given(extras.rq_depth));
+    qp.modify(passive, &QpModify::Rtr(rtr), None)?;
+    qp.modify(passive, &QpModify::Rts(endpoint.rts()?), None)
+}
+
+/// Rejects a connection whose QP cannot be made ready, since the peer would otherwise wait in vain.
+fn give_up(connection: &Connection) {
+    connection.with(|endpoint| endpoint.send_rej(RejectReason::NO_QP, &[], &[])).ok();
+    connection.end();
+}
+
+pub(crate) fn rep(edge: &Edge, handle: CmHandle, rep: Ptr<CmRep>) -> Result<()> {
+    let (passive, rep, connection) =
+        (passive()?, rep.read()?, Connection::of_handle(edge, handle)?);
+    check_asynchronous(rep.flags)?;
+    let (qp, node) = edge.find::<Qp>(rep.h_qp)?;
+    if !connection.is_of(&node.client) {
+        return Err(Status::InvalidQpHandle);
+    }
+    let local = local_qp(passive, &qp, rep.qp_type)?;
+    let reply = Reply::from_c(&rep, bytes(&rep.p_rep_pdata, rep.rep_length));
+    let init = connection.with(|endpoint| endpoint.prepare_rep(&local, &reply))?;
+    connection.name(|callbacks| {
+        callbacks.rej = Callback::at(rep.pfn_cm_rej_cb);
+        callbacks.mra = Callback::at(rep.pfn_cm_mra_cb);
+        callbacks.rtu = Callback::at(rep.pfn_cm_rtu_cb);
+        callbacks.lap = Callback::at(rep.pfn_cm_lap_cb);
+        callbacks.dreq = Callback::at(rep.pfn_cm_dreq_cb);
+    });
+    let extras = Extras { access: rep.access_ctrl, sq_depth: rep.sq_depth, rq_depth: rep.rq_depth };
+    let sent = connection.with(|endpoint| {
+        qp.modify(passive, &QpModify::Init(init), None)?;
+        connection.set_qp((qp.clone(), node));
+        if rep.p_recv_wr != 0 {
+            post::recv(edge, rep.h_qp, Ptr::at(rep.p_recv_wr), Ptr::at(rep.pp_recv_failure))?;
+        }
+        make_ready(passive, endpoint, &qp, &extras)?;
+        endpoint.send_rep()
+    });
+    sent.inspect_err(|_| give_up(&connection))
+}
+
+pub(crate) fn rtu(edge: &Edge, handle: CmHandle, rtu: Ptr<CmRtu>) -> Result<()> {
+    use access_layer::cm::State::{RepMraSent, RepRcvd};
+    let (passive, rtu, connection) =
+        (passive()?, rtu.read()?, Connection::of_handle(edge, handle)?);
+    // A call out of turn must not end a connection that is in use.
+    if !matches!(connection.with(|endpoint| Ok(endpoint.state()))?, RepRcvd | RepMraSent) {
+        return Err(Status::InvalidState);
+    }
+    connection.name(|callbacks| {
+        callbacks.apr = Callback::at(rtu.pfn_cm_apr_cb);
+        callbacks.dreq = Callback::at(rtu.pfn_cm_dreq_cb);
+    });
+    let extras = Extras { access: rtu.access_ctrl, sq_depth: rtu.sq_depth, rq_depth: rtu.rq_depth };
+    let sent = connection.with(|endpoint| {
+        make_ready(passive, endpoint, &connection.qp()?.0, &extras)?;
+        endpoint.send_rtu(bytes(&rtu.p_rtu_pdata, rtu.rtu_length))
+    });
+    sent.inspect_err(|_| give_up(&connection))
+}
+
+pub(crate) fn rej(edge: &Edge, handle: CmHandle, rej: Ptr<CmRej>) -> Result<()> {
+    let (rej, connection) = (rej.read()?, Connection::of_handle(edge, handle)?);
+    let (info, data) = (bytes(&rej.p_ari, rej.ari_length), bytes(&rej.p_rej_pdata, rej.rej_length));
+    connection.with(|endpoint| endpoint.send_rej(rej.rej_status, info, data))?;
+    connection.end();
+    Ok(())
+}
+
+pub(crate) fn mra(edge: &Edge, handle: CmHandle, mra: Ptr<CmMra>) -> Result<()> {
+    let (mra, connection) = (mra.read()?, Connection::of_handle(edge, handle)?);
+    connection.with(|endpoint| {
+        endpoint.send_mra(mra.svc_timeout, bytes(&mra.p_mra_pdata, mra.mra_length))
+    })
+}
+
+pub(crate) fn lap(edge: &Edge, lap: Ptr<CmLap>) -> Result<()> {
+    let lap = lap.read()?;
+    check_asynchronous(lap.flags)?;
+    let connection = Connection::of_qp(&edge.find::<Qp>(lap.h_qp)?.1)?;
+    let path = path(lap.p_alt_path).ok_or(Status::InvalidSetting)?;
+    connection.name(|callbacks| callbacks.apr = Callback::at(lap.pfn_cm_apr_cb).or(callbacks.apr));
+    let data = bytes(&lap.p_lap_pdata, lap.lap_length);
+    connection.with(|endpoint| endpoint.send_lap(&path, lap.remote_resp_timeout, data))
+}
+
+pub(crate) fn apr(edge: &Edge, handle: CmHandle, apr: Ptr<CmApr>) -> Result<()> {
+    let (passive, apr, connection) =
+        (passive()?, apr.read()?, Connection::of_handle(edge, handle)?);
+    let (info, data) =
+        (bytes(&apr.p_info, apr.info_length), bytes(&apr.p_apr_pdata, apr.apr_length));
+    connection.with(|endpoint| {
+        let load = QpModify::Rts(endpoint.prepare_apr(apr.apr_status, info, data)?);
+        if apr.apr_status == PathStatus::LOADED {
+            connection.qp()?.0.modify(passive, &load, None)?;
+        }
+        endpoint.send_apr()
+    })
+}
+
+pub(crate) fn dreq(edge: &Edge, dreq: Ptr<CmDreq>) -> Result<()> {
+    let dreq = dreq.read()?;
+    check_asynchronous(dreq.flags)?;
+    let connection = Connection::of_qp(&edge.find::<Qp>(dreq.h_qp)?.1)?;
+    connection
+        .name(|callbacks| callbacks.drep = Callback::at(dreq.pfn_cm_drep_cb).or(callbacks.drep));
+    connection.with(|endpoint| endpoint.send_dreq(bytes(&dreq.p_dreq_pdata, dreq.dreq_length)))
+}
+
+pub(crate) fn drep(edge: &Edge, handle: CmHandle, drep: Ptr<CmDrep>) -> Result<()> {
+    let (drep, connection) = (drep.read()?, Connection::of_handle(edge, handle)?);
+    connection.with(|endpoint| endpoint.send_drep(bytes(&drep.p_drep_pdata, drep.drep_length)))?;
+    connection.end();
+    Ok(())
+}

@@ -1,0 +1,136 @@
+//! Listens, and the requests that they bring.
+
+use access_layer::cm::{Compare, Endpoint, Service, Wake};
+use access_layer::object::Instance;
+use al_abi::{CmListen, CmReqRec};
+use complib_kmode::mem::{Arc, Weak, unsize};
+use complib_kmode::{Passive, Work, WorkItem};
+use iba::mad::cm::{Message, Req, ReqPath, transport};
+use iba::mad::sa::{PathRecord, Selected, Selector};
+use ibal_abi::Be16;
+use verbs::{Guid, OrNoMemory, QpType, Result};
+
+use super::cm::check_connected;
+use super::connection::Connection;
+use crate::TAG;
+use crate::client::Lane;
+use crate::edge::Edge;
+use crate::foreign::{Callback, Ptr, bytes, lend};
+use crate::node::{Node, destroy_promptly};
+
+struct Listen {
+    this: Weak<Self>,
+    node: Arc<Node>,
+    callback: Callback,
+    item: WorkItem,
+}
+
+pub(crate) fn listen(
+    edge: &Edge,
+    h_al: u64,
+    request: Ptr<CmListen>,
+    context: u64,
+    h_listen: Ptr<u64>,
+) -> Result<()> {
+    let ((instance, parent), request) = (edge.find::<Instance>(h_al)?, request.read()?);
+    h_listen.required()?;
+    check_connected(request.qp_type)?;
+    let (node, callback) =
+        (Node::under(&parent, context)?, Callback::required(request.pfn_cm_req_cb)?);
+    let listen = Arc::try_new_cyclic(TAG, |this| Listen {
+        this: this.clone(),
+        node: node.clone(),
+        callback,
+        item: WorkItem::new(),
+    });
+    let endpoint = instance.create_endpoint(unsize!(listen.or_no_memory()? => dyn Wake))?;
+    let handle = Node::bind(&node, &endpoint);
+    let data = bytes(&request.p_compare_buffer, request.compare_length);
+    let service = Service {
+        id: request.svc_id.get(),
+        port: Guid::new(request.port_guid.get()),
+        compare: (!data.is_empty()).then_some(Compare { offset: request.compare_offset, data }),
+    };
+    h_listen.write(handle);
+    endpoint.hold().and_then(|endpoint| endpoint.listen(&service)).inspect_err(|_| {
+        h_listen.write(0);
+        destroy_promptly::<Endpoint>(edge, handle).ok();
+    })
+}
+
+impl Wake for Listen {
+    fn wake(&self) {
+        self.this.upgrade().inspect(|this| self.node.client.queue(Lane::Events, this));
+    }
+}
+
+impl Work for Listen {
+    fn work_item(&self) -> &WorkItem {
+        &self.item
+    }
+
+    /// Serves one request, so that the client's connections get their turns during a flood.
+    fn run(this: &Arc<Self>, passive: Passive) {
+        let Some(_busy) = Node::enter(&this.node, Lane::Events) else { return };
+        let endpoint = this.node.client.root.lookup::<Endpoint>(this.node.handle());
+        let Ok(Some(event)) = endpoint.and_then(|endpoint| Ok(endpoint.hold()?.poll())) else {
+            return;
+        };
+        this.wake();
+        if let (Some(Message::Req(req)), Some(endpoint)) = (Message::of(&event.mad), event.request)
+        {
+            this.offer(passive, req, endpoint);
+        }
+    }
+}
+
+impl Listen {
+    /// Shows the client a request. If there is no memory for that, dropping the endpoint rejects it.
+    fn offer(&self, passive: Passive, req: &Req, endpoint: Endpoint) {
+        let path = |wire| path_back(wire, req.pkey, req.mtu());
+        let primary_path = path(&req.primary);
+        let opened = Connection::open(&self.node.client, &primary_path, |instance, owner| {
+            instance.adopt_endpoint(endpoint, owner)
+        });
+        let Ok(connection) = opened else { return };
+        let qp_type = match req.transport() {
+            transport::UC => QpType::UnreliableConnected,
+            _ => QpType::ReliableConnected,
+        };
+        let has_alternate = req.alternate.ends.local_lid != 0;
+        let mut record = CmReqRec {
+            context: self.node.context,
+            h_cm_req: connection.handle(),
+            h_cm_listen: self.node.handle(),
+            p_req_pdata: lend(&req.private_data),
+            qp_type: qp_type.to_raw(),
+            resp_res: req.responder_resources(),
+            flow_ctrl: req.flow_control().into(),
+            rnr_retry_cnt: req.rnr_retry_count(),
+            primary_path,
+            alt_path: if has_alternate { path(&req.alternate) } else { PathRecord::default() },
+            pkey: req.pkey,
+            ..CmReqRec::default()
+        };
+        self.callback.report(passive, &mut record);
+    }
+}
+
+/// The record of the way back along a path that a peer has sent.
+pub(super) fn path_back(wire: &ReqPath, pkey: Be16, mtu: u8) -> PathRecord {
+    let exactly = |value| Selected::new(Selector::Exactly, value);
+    let mut path = PathRecord::default();
+    (path.dgid, path.sgid) = (wire.ends.local_gid, wire.ends.remote_gid);
+    (path.dlid, path.slid) = (wire.ends.local_lid, wire.ends.remote_lid);
+    (path.pkey, path.mtu, path.rate) = (pkey, exactly(mtu), exactly(wire.rate()));
+    // The timeout covers the way there and back, so its exponent is greater by one.
+    path.packet_life = exactly(wire.ack_timeout().saturating_sub(1));
+    path.set_path_count(1);
+    path.set_service_level(wire.service_level());
+    if wire.subnet_local() == 0 {
+        path.traffic_class = wire.traffic_class;
+        path.set_hop_limit(wire.hop_limit);
+        path.set_flow_label(wire.flow_label());
+    }
+    path
+}

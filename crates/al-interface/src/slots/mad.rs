@@ -1,0 +1,198 @@
+//! Aliases of the special QPs, and their MAD services.
+
+use access_layer::mad::{
+    Agent, Alias, Destination, Finished, Interface, Mode, Outgoing, Retry, Service,
+};
+use access_layer::resource::{Ca, Pd};
+use complib_kmode::mem::Arc;
+use complib_kmode::trace::AL_DBG_ERROR;
+use complib_kmode::trace_error;
+use iba::mad::{Mad, rmpp};
+use ibal_abi::raw::{MadElement, MadSvc, QpCreate, SEND_OPT_LOCAL};
+use verbs::{CompletionStatus, QpType, Result, Status};
+
+use super::element::{Element, Elements, Holder};
+use super::{guid, or_discard, pool, port};
+use crate::edge::Edge;
+use crate::foreign::{Callback, Ptr, passive};
+use crate::node::Node;
+
+pub(crate) fn local(
+    edge: &Edge,
+    h_ca: u64,
+    port_num: u8,
+    request: Ptr<Mad>,
+    out: Ptr<Mad>,
+) -> Result<()> {
+    let (ca, mut response) = (edge.lookup::<Ca>(h_ca)?, Mad::default());
+    out.required()?;
+    ca.local_mad(passive()?, port(port_num)?, &request.read()?, &mut response)?;
+    out.write(response);
+    Ok(())
+}
+
+#[expect(clippy::too_many_arguments, reason = "they are the slot's")]
+pub(crate) fn alias(
+    edge: &Edge,
+    h_pd: u64,
+    port_guid: u64,
+    create: Ptr<QpCreate>,
+    context: u64,
+    _event_cb: u64,
+    pool_key: Ptr<u64>,
+    h_qp: Ptr<u64>,
+) -> Result<()> {
+    let (passive, (pd, parent)) = (passive()?, edge.find::<Pd>(h_pd)?);
+    h_qp.required()?;
+    let interface = match QpType::from_raw(create.read()?.qp_type) {
+        Some(QpType::Qp0Alias) => Interface::Subnet,
+        Some(QpType::Qp1Alias) => Interface::General,
+        // The access layer has both from the adapter's arrival on.
+        Some(QpType::Qp0 | QpType::Qp1) => return Err(Status::ResourceBusy),
+        Some(QpType::RawIpv6 | QpType::RawEther) => return Err(Status::Unsupported),
+        _ => return Err(Status::InvalidSetting),
+    };
+    let port = edge.layer.mad_port(guid(u64::from_be(port_guid))?).ok_or(Status::InvalidGuid)?;
+    let node = Node::under(&parent, context)?;
+    let alias = pd.create_alias(port, interface)?;
+    if !pool_key.is_null() {
+        let key = alias.hold().and_then(|alias| pool::default_key(&alias, &node));
+        pool_key.write(or_discard(passive, &alias, key)?);
+    }
+    h_qp.write(Node::bind(&node, &alias));
+    Ok(())
+}
+
+pub(crate) fn register(
+    edge: &Edge,
+    h_qp: u64,
+    wanted: Ptr<MadSvc>,
+    h_service: Ptr<u64>,
+) -> Result<()> {
+    let ((alias, parent), wanted) = (edge.find::<Alias>(h_qp)?, wanted.read()?);
+    h_service.required()?;
+    let mode = Mode::from_raw(wanted.svc_type).ok_or(Status::InvalidSetting)?;
+    let callbacks = MadCallbacks {
+        sent: Callback::required(wanted.pfn_mad_send_cb)?,
+        received: Callback::required(wanted.pfn_mad_recv_cb)?,
+    };
+    let (node, context) = (Node::under(&parent, wanted.mad_svc_context)?, wanted.mad_svc_context);
+    node.mad_callbacks.set(callbacks).ok();
+    let (elements, own) = (edge.elements.clone(), node.clone());
+    let service =
+        alias.register_service(mode, wanted.claim(), context, move |service, incoming| {
+            // The first request can arrive before the registration has returned, and is answered by this handle.
+            let handle = Node::bind(&own, service);
+            match elements.receive(&own.client, &incoming, (0, 0)) {
+                Ok(element) => callbacks.received.call_at_dispatch([handle, context, element]),
+                Err(status) => {
+                    trace_error!(
+                        AL_DBG_ERROR,
+                        "a MAD for service {:#x} is lost: {}",
+                        handle,
+                        status.name()
+                    );
+                }
+            }
+        })?;
+    h_service.write(Node::bind(&node, &service));
+    Ok(())
+}
+
+/// The two callbacks of a service.
+#[derive(Clone, Copy)]
+pub(crate) struct MadCallbacks {
+    sent: Callback,
+    received: Callback,
+}
+
+pub(crate) fn send(
+    edge: &Edge,
+    h_service: u64,
+    list: Ptr<MadElement>,
+    failure: Ptr<u64>,
+) -> Result<()> {
+    let mut address = list.address();
+    loop {
+        address = send_one(edge, h_service, address).inspect_err(|_| failure.write(address))?;
+        if address == 0 {
+            return Ok(());
+        }
+    }
+}
+
+/// Sends an element, and gives the address of the next. One that fails stays the client's, with those behind it.
+fn send_one(edge: &Edge, h_service: u64, address: u64) -> Result<u64> {
+    let (service, node) = edge.find::<Service>(h_service)?;
+    let (service, element) = (service.hold()?, edge.elements.find(address)?);
+    let head = element.head();
+    let outgoing = outgoing(edge, &service, &element, &head)?;
+    let (elements, own) = (edge.elements.clone(), element.clone());
+    let prepared = Agent::prepare(&service.agent, outgoing, move |finished| {
+        report(&elements, &node, own, finished)
+    })?;
+    let hand_over =
+        |from, to| element.holder.with(|holder| (*holder == from).then(|| *holder = to));
+    hand_over(Holder::Client, Holder::Send(h_service, None)).ok_or(Status::ResourceBusy)?;
+    prepared
+        .start_with(|id| {
+            _ = hand_over(Holder::Send(h_service, None), Holder::Send(h_service, Some(id)))
+        })
+        .inspect_err(|_| element.holder.with(|holder| *holder = Holder::Client))?;
+    Ok(head.p_next)
+}
+
+fn outgoing(
+    edge: &Edge,
+    service: &Service,
+    element: &Element,
+    head: &MadElement,
+) -> Result<Outgoing> {
+    if head.rmpp_version > rmpp::VERSION {
+        return Err(Status::InvalidSetting);
+    }
+    let address = head.address((head.grh_valid != 0).then(|| element.grh()).as_ref());
+    let destination = match head.h_av {
+        _ if head.send_opt & SEND_OPT_LOCAL != 0 => Destination::Local,
+        0 => Destination::Port(address),
+        h_av => Destination::Port(service.address(&edge.lookup(h_av)?, address.target())?),
+    };
+    let message = element.message(head.size as usize)?;
+    let mut outgoing = Outgoing::zeroed(message.len(), destination)?;
+    message.read(outgoing.bytes_mut());
+    outgoing.expects_response = head.resp_expected != 0;
+    outgoing.retry = Retry::from_raw(head.timeout_ms, head.retry_cnt);
+    outgoing.rmpp = head.rmpp_version != 0;
+    Ok(outgoing)
+}
+
+/// Gives the client the response, if there is one, and then its own element back.
+fn report(elements: &Elements, service: &Node, element: Arc<Element>, finished: Finished) {
+    let Some(callbacks) = service.mad_callbacks.get() else { return };
+    let (head, address, mut status) = (element.head(), element.address(), finished.status);
+    let call = |callback: Callback, element| {
+        callback.call_at_dispatch([service.handle(), service.context, element]);
+    };
+    if let Some(response) = finished.response {
+        match elements.receive(&service.client, &response, (head.context1, head.context2)) {
+            Ok(response) => call(callbacks.received, response),
+            Err(_) => status = CompletionStatus::GeneralErr,
+        }
+    }
+    element.set_head(&MadElement { p_next: 0, status: status.to_raw(), ..element.head() });
+    element.holder.with(|holder| *holder = Holder::Client);
+    // Without this reference, putting the element back frees its place in the pool at once.
+    drop(element);
+    call(callbacks.sent, address);
+}
+
+pub(crate) fn cancel(edge: &Edge, h_service: u64, element: Ptr<MadElement>) -> Result<()> {
+    let service = edge.lookup::<Service>(h_service)?;
+    element.required()?;
+    match edge.elements.find(element.address()).map(|found| found.holder.with(|holder| *holder)) {
+        Ok(Holder::Send(h_sender, Some(id))) if h_sender == h_service => {
+            service.hold()?.agent.cancel(id)
+        }
+        _ => Err(Status::NotFound),
+    }
+}

@@ -1,0 +1,186 @@
+//! PnP registration. The access layer's thread only queues; the client's own makes the calls.
+
+use access_layer::object::{Held, Instance};
+use access_layer::pnp::{Contexts, Interest, Listener, Notice, Registration, Reprieve, Subject};
+use al_abi::{PNP_FLAG_REG_COMPLETE, PNP_FLAG_REG_SYNC, PnpReq};
+use complib_kmode::mem::{Arc, Box, Fifo, Vec, unsize};
+use complib_kmode::sync::{Event, SpinLock};
+use complib_kmode::trace::AL_DBG_ERROR;
+use complib_kmode::{Passive, Work, WorkItem, trace_error};
+use ibal_abi::attr_block::port_offset;
+use ibal_abi::raw::{PnpPortRec, PnpRec};
+use verbs::{OrNoMemory, PnpClass, PnpEvent, Result, Status};
+use zerocopy::IntoBytes;
+
+use super::ca::block;
+use crate::TAG;
+use crate::client::Lane;
+use crate::edge::Edge;
+use crate::foreign::{Callback, Ptr, passive};
+use crate::node::Node;
+
+/// How many events wait for a slow client. Removals have as much room again.
+const BACKLOG: usize = 4096;
+const CLASS_IOU: u32 = 4;
+const CLASS_IOC: u32 = 8;
+
+struct Mailbox {
+    node: Arc<Node>,
+    callback: Callback,
+    state: SpinLock<State>,
+    /// Set once what existed at the registration has been reported, or never will be.
+    caught_up: Event,
+    item: WorkItem,
+}
+
+struct State {
+    notices: Fifo<(Notice, Option<Reprieve>)>,
+    /// Taken by the thread while it delivers, and not there until the client has its handle.
+    contexts: Option<Contexts>,
+    /// Once the replay has been queued, how much of it is left.
+    replay: Option<usize>,
+}
+
+struct Relay(Arc<Mailbox>);
+
+fn is_removal(notice: &Notice) -> bool {
+    matches!(notice.event, PnpEvent::CaRemove | PnpEvent::PortRemove)
+}
+
+impl Relay {
+    fn wake(&self) {
+        self.0.node.client.queue(Lane::Pnp, &self.0);
+    }
+}
+
+impl Listener for Relay {
+    fn notify(&self, _: Passive, registration: &Held<'_, Registration>, notice: &Notice) {
+        let reprieve = is_removal(notice).then(|| registration.reprieve());
+        let limit = if reprieve.is_some() { 2 * BACKLOG } else { BACKLOG };
+        let entry = (notice.clone(), reprieve);
+        let queued = (self.0.state)
+            .with(|state| state.notices.len() < limit && state.notices.try_push(entry).is_ok());
+        if !queued {
+            self.0.lose(notice);
+        }
+        self.wake();
+    }
+
+    fn replayed(&self, _: Passive, _: &Held<'_, Registration>) {
+        self.0.state.with(|state| state.replay = Some(state.notices.len()));
+        self.wake();
+    }
+
+    fn closed(&self, _: Passive) {
+        drop(self.0.state.with(|state| state.notices.take()));
+        self.0.caught_up.set();
+    }
+}
+
+impl Mailbox {
+    fn lose(&self, notice: &Notice) {
+        trace_error!(
+            AL_DBG_ERROR,
+            "{} for {:#x} is lost: its client is too slow, or memory is short",
+            notice.event.name(),
+            self.node.handle()
+        );
+    }
+
+    fn next(&self) -> Option<(Notice, Option<Reprieve>)> {
+        self.state.with(|state| {
+            if state.replay == Some(0) {
+                self.caught_up.set();
+            }
+            state.replay = state.replay.map(|left| left.saturating_sub(1));
+            state.notices.pop()
+        })
+    }
+
+    fn deliver(&self, passive: Passive, contexts: &mut Contexts, notice: &Notice) -> Result<()> {
+        // A port's record begins as an adapter's does.
+        let mut record = PnpPortRec::default();
+        let described = notice.subject.as_ref().filter(|_| !is_removal(notice));
+        let _attributes = described.map(|subject| describe(subject, &mut record)).transpose()?;
+        let Some(context) = contexts.begin(notice)? else { return Ok(()) };
+        let subject = notice.subject.as_ref();
+        record.pnp_rec = PnpRec {
+            pnp_event: notice.event.to_raw(),
+            h_pnp: self.node.handle(),
+            pnp_context: self.node.context,
+            context,
+            guid: subject.map_or(0, |subject| subject.guid().get()).into(),
+            ca_guid: subject.map_or(0, |subject| subject.attributes.ca.guid.get()).into(),
+            ..PnpRec::default()
+        };
+        let accepted = self.callback.report(passive, &mut record) == 0;
+        contexts.finish(notice, accepted.then_some(record.pnp_rec.context));
+        Ok(())
+    }
+}
+
+/// Points `record` at a copy of the attributes, which it gives.
+fn describe(subject: &Subject, record: &mut PnpPortRec) -> Result<Vec<u64>> {
+    let block = block(&subject.attributes);
+    let mut copy = Vec::try_filled(TAG, block.size().div_ceil(8), 0_u64).or_no_memory()?;
+    let base = copy.as_mut_ptr().expose_provenance() as u64;
+    block.write(base, copy.as_mut_bytes())?;
+    record.p_ca_attr = base;
+    record.p_port_attr = subject.number.map_or(0, |port| base + port_offset(port.index()) as u64);
+    Ok(copy)
+}
+
+impl Work for Mailbox {
+    fn work_item(&self) -> &WorkItem {
+        &self.item
+    }
+
+    fn run(this: &Arc<Self>, passive: Passive) {
+        let Some(mut contexts) = this.state.with(|state| state.contexts.take()) else { return };
+        while let Some((notice, _reprieve)) = this.next() {
+            if let Some(_busy) = Node::enter(&this.node, Lane::Pnp)
+                && this.deliver(passive, &mut contexts, &notice).is_err()
+            {
+                this.lose(&notice);
+            }
+        }
+        this.state.with(|state| state.contexts = Some(contexts));
+    }
+}
+
+pub(crate) fn register(
+    edge: &Edge,
+    h_al: u64,
+    request: Ptr<PnpReq>,
+    h_pnp: Ptr<u64>,
+) -> Result<()> {
+    let (instance, parent) = edge.find::<Instance>(h_al)?;
+    let (passive, request) = (passive()?, request.read()?);
+    h_pnp.required()?;
+    let class = match request.pnp_class & !(PNP_FLAG_REG_SYNC | PNP_FLAG_REG_COMPLETE) {
+        CLASS_IOU | CLASS_IOC => return Err(Status::Unsupported),
+        class => PnpClass::from_raw(class).ok_or(Status::InvalidSetting)?,
+    };
+    let waits = request.pnp_class & PNP_FLAG_REG_SYNC != 0;
+    if waits && parent.client.is_on(Lane::Pnp) {
+        return Err(Status::InvalidState);
+    }
+    let mailbox = Mailbox {
+        node: Node::under(&parent, request.pnp_context)?,
+        callback: Callback::required(request.pfn_pnp_cb)?,
+        state: SpinLock::new(State { notices: Fifo::new(TAG), contexts: None, replay: None }),
+        caught_up: Event::new(),
+        item: WorkItem::new(),
+    };
+    let mailbox = Arc::try_new(TAG, mailbox).or_no_memory()?;
+    let relay = Box::try_new(TAG, Relay(mailbox.clone())).or_no_memory()?;
+    let interest = Interest { class, complete: request.pnp_class & PNP_FLAG_REG_COMPLETE != 0 };
+    let registration = instance.register_pnp(passive, interest, unsize!(relay => dyn Listener))?;
+    h_pnp.write(Node::bind(&mailbox.node, &registration));
+    mailbox.state.with(|state| state.contexts = Some(Contexts::default()));
+    parent.client.queue(Lane::Pnp, &mailbox);
+    if waits {
+        mailbox.caught_up.wait(passive);
+    }
+    Ok(())
+}

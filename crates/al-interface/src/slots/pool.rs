@@ -1,0 +1,128 @@
+//! MAD pools and their keys. Messages are copied on their way, so a pool only counts its elements.
+
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
+use access_layer::object::{Body, Held, Instance, Kind, ObjectType};
+use access_layer::resource::Pd;
+use complib_kmode::Passive;
+use complib_kmode::mem::Arc;
+use ibal_abi::raw::MadElement;
+use verbs::{OrNoMemory, Result, Status};
+
+use crate::TAG;
+use crate::edge::Edge;
+use crate::foreign::Ptr;
+use crate::node::{self, Node};
+
+/// How many more elements a pool may hand out. Its keys and its elements refer to this.
+struct Stock(AtomicU64);
+
+/// One element of a pool.
+pub(super) struct Loan(Arc<Stock>);
+
+impl Loan {
+    fn take(stock: &Arc<Stock>) -> Result<Self> {
+        let taken = stock.0.try_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+        taken.map(|_| Self(stock.clone())).or(Err(Status::InsufficientResources))
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.0.0.fetch_add(1, Relaxed);
+    }
+}
+
+struct Pool(Arc<Stock>);
+
+impl Body for Pool {
+    fn release(&self, _: Passive) {}
+}
+
+impl Kind for Pool {
+    const TYPE: ObjectType = ObjectType::MadPool;
+    const INVALID: Status = Status::InvalidHandle;
+    const QUOTA: u32 = 4096;
+}
+
+/// The key of a pool, or of the pool without a limit that comes with an alias.
+pub(crate) struct Key(Option<Arc<Stock>>);
+
+impl Body for Key {
+    fn release(&self, _: Passive) {}
+}
+
+impl Kind for Key {
+    const TYPE: ObjectType = ObjectType::PoolKey;
+    const INVALID: Status = Status::InvalidParameter;
+    const QUOTA: u32 = 4096;
+}
+
+/// The handle of a key without a limit, which ends with `owner`.
+pub(super) fn default_key<K: Kind>(owner: &Held<'_, K>, parent: &Arc<Node>) -> Result<u64> {
+    Ok(Node::bind(&Node::under(parent, 0)?, &owner.create(|_| Ok(Key(None)))?))
+}
+
+pub(crate) fn create(
+    edge: &Edge,
+    h_al: u64,
+    min: u64,
+    max: u64,
+    grow_size: u64,
+    h_pool: Ptr<u64>,
+) -> Result<()> {
+    let (instance, parent) = edge.find::<Instance>(h_al)?;
+    h_pool.required()?;
+    let limit = match (max, grow_size) {
+        (1.., _) if min > max => return Err(Status::InvalidSetting),
+        (_, 0) => min,
+        (0, _) => u64::MAX,
+        _ => max,
+    };
+    let stock = Arc::try_new(TAG, Stock(AtomicU64::new(limit))).or_no_memory()?;
+    let node = Node::under(&parent, 0)?;
+    h_pool.write(Node::bind(&node, &instance.hold()?.create(|_| Ok(Pool(stock)))?));
+    Ok(())
+}
+
+pub(crate) fn destroy(edge: &Edge, h_pool: u64) -> Result<()> {
+    if Arc::strong_count(&edge.lookup::<Pool>(h_pool)?.hold()?.0) > 1 {
+        return Err(Status::ResourceBusy);
+    }
+    node::destroy_promptly::<Pool>(edge, h_pool)
+}
+
+pub(crate) fn register(edge: &Edge, h_pool: u64, h_pd: u64, pool_key: Ptr<u64>) -> Result<()> {
+    let stock = edge.lookup::<Pool>(h_pool)?.hold()?.0.clone();
+    let (pd, parent) = edge.find::<Pd>(h_pd)?;
+    pool_key.required()?;
+    let node = Node::under(&parent, 0)?;
+    pool_key.write(Node::bind(&node, &pd.hold()?.create(|_| Ok(Key(Some(stock))))?));
+    Ok(())
+}
+
+pub(crate) fn get(
+    edge: &Edge,
+    _file: Ptr<u8>,
+    _line: u32,
+    pool_key: u64,
+    size: u64,
+    element: Ptr<u64>,
+) -> Result<()> {
+    let (key, node) = edge.find::<Key>(pool_key)?;
+    element.required()?;
+    // Held to the end, so that closing the instance finds the element.
+    let key = key.hold()?;
+    let loan = key.0.as_ref().map(Loan::take).transpose()?;
+    element.write(edge.elements.issue(&node.client, size as usize, loan)?.address());
+    Ok(())
+}
+
+pub(crate) fn put(edge: &Edge, _file: Ptr<u8>, _line: u32, list: Ptr<MadElement>) -> Result<()> {
+    let mut next = edge.elements.take_back(list.address())?;
+    while next != 0 {
+        next = edge.elements.take_back(next)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,117 @@
+//! Queue pairs.
+
+use access_layer::mad::Alias;
+use access_layer::object::{Handle, Ref};
+use access_layer::resource::{Pd, Qp, Queues};
+use al_abi::DgrmInfo;
+use complib_kmode::Passive;
+use ibal_abi::raw::{QpAttr, QpCreate, QpMod};
+use verbs::{Access, ApmState, QpModify, QpOptions, QpType, Result, Status, ToInit, ToRtr, ToRts};
+
+use super::connection::Connection;
+use super::events::{Events, QUEUE_BACKLOG};
+use super::or_discard;
+use crate::edge::Edge;
+use crate::foreign::{Ptr, passive};
+use crate::node::{self, Node};
+
+pub(crate) fn create(
+    edge: &Edge,
+    h_pd: u64,
+    create: Ptr<QpCreate>,
+    context: u64,
+    event_cb: u64,
+    h_qp: Ptr<u64>,
+) -> Result<()> {
+    let (pd, parent) = edge.find::<Pd>(h_pd)?;
+    let (passive, wanted) = (passive()?, create.read()?);
+    h_qp.required()?;
+    if wanted.qp_type == QpType::Mad.to_raw() {
+        return Err(Status::Unsupported);
+    }
+    let QpCreate { h_sq_cq, h_rq_cq, h_srq, .. } = wanted;
+    let srq = (h_srq != 0).then(|| edge.lookup(h_srq)).transpose()?;
+    let queues = Queues {
+        send_cq: &edge.lookup(h_sq_cq)?,
+        recv_cq: &edge.lookup(h_rq_cq)?,
+        srq: srq.as_ref(),
+    };
+    let node = Node::under(&parent, context)?;
+    let events = Events::sink(&node, (event_cb, QUEUE_BACKLOG), None);
+    let qp = pd.create_qp(passive, &(&wanted).try_into()?, queues, events, None)?;
+    let (attr, _) = or_discard(passive, &qp, qp.query(passive, None))?;
+    create.write(QpCreate { h_sq_cq, h_rq_cq, h_srq, ..(&attr.create).into() });
+    h_qp.write(Node::bind(&node, &qp));
+    Ok(())
+}
+
+pub(crate) fn query(edge: &Edge, h_qp: u64, out: Ptr<QpAttr>) -> Result<()> {
+    let (attr, info) = edge.lookup::<Qp>(h_qp)?.query(passive()?, None)?;
+    out.write(QpAttr {
+        h_pd: info.pd.to_raw(),
+        h_sq_cq: info.queues.send_cq.to_raw(),
+        h_rq_cq: info.queues.recv_cq.to_raw(),
+        h_srq: info.queues.srq.map_or(0, Handle::to_raw),
+        ..(&attr).into()
+    });
+    out.required()
+}
+
+pub(crate) fn modify(edge: &Edge, h_qp: u64, change: Ptr<QpMod>) -> Result<()> {
+    edge.lookup::<Qp>(h_qp)?.modify(passive()?, &(&change.read()?).try_into()?, None)
+}
+
+pub(crate) fn destroy(edge: &Edge, h_qp: u64, callback: u64) -> Result<()> {
+    let (_, node) = edge.find::<Qp>(h_qp)?;
+    node::destroy::<Qp>(edge, h_qp, callback)?;
+    if let Ok(connection) = Connection::of_qp(&node) {
+        connection.end();
+    }
+    Ok(())
+}
+
+pub(crate) fn migrate(edge: &Edge, h_qp: u64) -> Result<()> {
+    let options = QpOptions { apm_state: Some(ApmState::Migrated), ..QpOptions::default() };
+    edge.lookup::<Qp>(h_qp)?.modify(passive()?, &to_rts(options), None)
+}
+
+/// Takes a datagram QP from any state to RTS. The QP behind an alias is there already.
+pub(crate) fn start_datagrams(edge: &Edge, h_qp: u64, info: Ptr<DgrmInfo>) -> Result<()> {
+    if edge.lookup::<Alias>(h_qp)?.hold().is_ok() {
+        return Ok(());
+    }
+    let qp = edge.lookup::<Qp>(h_qp)?;
+    let (qp_type, adapter) = qp.hold().map(|qp| (qp.info.qp_type, qp.device.attributes()))?;
+    if qp_type != QpType::UnreliableDatagram {
+        return Err(Status::InvalidParameter);
+    }
+    let info = info.read()?;
+    let port = adapter.ports.iter().find(|port| port.attr.guid.get() == info.port_guid.get());
+    let init = ToInit {
+        port: port.ok_or(Status::InvalidGuid)?.attr.number,
+        qkey: info.qkey.get(),
+        pkey_index: info.pkey_index,
+        access: Access::LOCAL_WRITE,
+    };
+    walk_to_rts(passive()?, &qp, init)
+}
+
+fn walk_to_rts(passive: Passive, qp: &Ref<Qp>, init: ToInit) -> Result<()> {
+    let options = QpOptions::default();
+    let rtr =
+        ToRtr { rq_psn: 0, dest_qp: 0, primary_av: None, resp_res: 0, rnr_nak_timeout: 0, options };
+    [QpModify::Reset, QpModify::Init(init), QpModify::Rtr(rtr), to_rts(options)]
+        .iter()
+        .try_for_each(|change| qp.modify(passive, change, None))
+}
+
+fn to_rts(options: QpOptions) -> QpModify {
+    QpModify::Rts(ToRts {
+        sq_psn: 0,
+        retry_cnt: 0,
+        rnr_retry_cnt: 0,
+        local_ack_timeout: 0,
+        init_depth: 0,
+        options,
+    })
+}

@@ -1,0 +1,274 @@
+//! The entry points: from a C call to the safe function behind its slot.
+
+use core::ptr::null_mut;
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::{Acquire, Release};
+
+use access_layer::AccessLayer;
+use access_layer::cm::Endpoint;
+use access_layer::pnp::Registration;
+use access_layer::resource::{Av, Ca, Cq, Pd};
+use access_layer::sa::Enrolment;
+use al_abi::{CmHandle, Interface, InterfaceHeader, SYNC_DESTROY};
+use complib_kmode::Passive;
+use complib_kmode::mem::{Arc, Box};
+use complib_kmode::sync::Mutex;
+use iba::mad::sa::{McMemberRecord, ServiceRecord};
+use ibal_abi::ntstatus;
+use verbs::{OrNoMemory, Result, Status};
+
+use crate::edge::Edge;
+use crate::foreign::Ptr;
+use crate::node::{destroy, destroy_promptly};
+use crate::slots::*;
+use crate::{Host, TAG};
+
+/// Slots only read this, so that calls on different processors share nothing that is written.
+static EDGE: AtomicPtr<Edge> = AtomicPtr::new(null_mut());
+static STARTING: Mutex<()> = Mutex::new(());
+
+/// Makes the slots ready for use, unless they are. [`stop`] must follow.
+pub fn start(passive: Passive, layer: &Arc<AccessLayer>, host: &'static dyn Host) -> Result<()> {
+    let _one_at_a_time = STARTING.lock(passive);
+    if EDGE.load(Acquire).is_null() {
+        let room = Box::try_new_uninit(TAG).or_no_memory()?;
+        EDGE.store(Box::into_raw(Box::write(room, Edge::open(passive, layer, host)?)), Release);
+    }
+    Ok(())
+}
+
+/// Undoes [`start`], if that has been called.
+///
+/// # Safety
+///
+/// No slot is running, and none is called again.
+pub unsafe fn stop(passive: Passive) {
+    let edge = EDGE.swap(null_mut(), Acquire);
+    if !edge.is_null() {
+        // SAFETY: `start` made the pointer from a box, and nothing else uses it any more.
+        unsafe { Box::from_raw(edge) }.close(passive);
+    }
+}
+
+/// The table for a client of the adapter with this GUID. Its slots may be called between [`start`] and [`stop`].
+#[inline(never)]
+pub fn interface(wdm: InterfaceHeader, adapter: u64) -> Interface {
+    Interface {
+        wdm,
+        sync_destroy: SYNC_DESTROY,
+        open_ca: slot(ca::open),
+        query_ca: slot(ca::query),
+        modify_ca: slot(ca::modify),
+        get_dev: slot(ca::device_object),
+        close_ca: slot(destroy::<Ca>),
+        alloc_pd: slot(domain::alloc),
+        dealloc_pd: slot(destroy::<Pd>),
+        create_av: slot(domain::create_av),
+        query_av: slot(domain::query_av),
+        modify_av: slot(domain::modify_av),
+        destroy_av: slot(destroy_promptly::<Av>),
+        create_qp: slot(qp::create),
+        get_spl_qp: slot(mad::alias),
+        query_qp: slot(qp::query),
+        modify_qp: slot(qp::modify),
+        destroy_qp: slot(qp::destroy),
+        create_cq: slot(cq::create),
+        modify_cq: slot(cq::resize),
+        query_cq: slot(cq::query),
+        destroy_cq: slot(destroy::<Cq>),
+        reg_mem: slot(memory::register),
+        reg_phys: slot(memory::register_physical),
+        query_mr: slot(memory::query),
+        rereg_mem: slot(memory::modify),
+        create_shmid: unsupported,
+        reg_shmid: unsupported,
+        dereg_mr: slot(memory::deregister),
+        create_mw: slot(memory::create_window),
+        query_mw: slot(memory::query_window),
+        bind_mw: slot(memory::bind_window),
+        destroy_mw: slot(memory::destroy_window),
+        post_send: slot(post::send),
+        post_recv: slot(post::recv),
+        send_mad: slot(mad::send),
+        cancel_mad: slot(mad::cancel),
+        poll_cq: slot(cq::poll),
+        rearm_cq: slot(cq::arm),
+        join_mcast: slot(multicast::join),
+        join_mcast_no_qp: slot(multicast::join_without_qp),
+        leave_mcast: slot(destroy::<Enrolment<McMemberRecord>>),
+        local_mad: slot(mad::local),
+        cm_listen: slot(listen::listen),
+        cm_cancel: slot(destroy::<Endpoint>),
+        cm_req: slot(cm::req),
+        cm_rep: slot(cm::rep),
+        cm_rtu: slot(cm::rtu),
+        cm_rej: slot(cm::rej),
+        cm_mra: slot(cm::mra),
+        cm_lap: slot(cm::lap),
+        cm_apr: slot(cm::apr),
+        force_apm: slot(qp::migrate),
+        cm_dreq: slot(cm::dreq),
+        cm_drep: slot(cm::drep),
+        cm_handoff: unsupported,
+        create_ioc: unsupported,
+        destroy_ioc: unsupported,
+        reg_ioc: unsupported,
+        add_svc_entry: unsupported,
+        remove_svc_entry: unsupported,
+        get_ca_guids: slot(instance::ca_guids),
+        get_ca_by_gid: slot(instance::ca_by_gid),
+        get_port_by_gid: slot(instance::port_by_gid),
+        create_mad_pool: slot(pool::create),
+        destroy_mad_pool: slot(pool::destroy),
+        reg_mad_pool: slot(pool::register),
+        dereg_mad_pool: slot(destroy_promptly::<pool::Key>),
+        get_mad: slot(pool::get),
+        put_mad: slot(pool::put),
+        init_dgrm_svc: slot(qp::start_datagrams),
+        reg_mad_svc: slot(mad::register),
+        reg_svc: slot(sa::register),
+        dereg_svc: slot(destroy::<Enrolment<ServiceRecord>>),
+        query: slot(sa::query),
+        cancel_query: slot(sa::cancel),
+        reg_pnp: slot(pnp::register),
+        dereg_pnp: slot(destroy::<Registration>),
+        subscribe: unsupported,
+        unsubscribe: unsupported,
+        reject_ioc: unsupported,
+        ci_call: slot(ca::vendor_call),
+        open_al: slot(instance::open),
+        close_al: slot(instance::close),
+        get_err_str: slot(status::name),
+        get_wc_status_str: slot(status::completion_name),
+        create_mlnx_fmr: unsupported,
+        map_phys_mlnx_fmr: unsupported,
+        unmap_mlnx_fmr: unsupported,
+        destroy_mlnx_fmr: unsupported,
+        create_mlnx_fmr_pool: unsupported,
+        destroy_mlnx_fmr_pool: unsupported,
+        map_phys_mlnx_fmr_pool: unsupported,
+        unmap_mlnx_fmr_pool: unsupported,
+        flush_mlnx_fmr_pool: unsupported,
+        create_srq: slot(srq::create),
+        query_srq: slot(srq::query),
+        modify_srq: slot(srq::modify),
+        destroy_srq: slot(srq::destroy),
+        post_srq_recv: slot(post::srq_recv),
+        ca_guid: adapter.into(),
+        to_ntstatus: slot(status::to_ntstatus),
+        ibat_register: not_supported,
+        ibat_deregister: not_supported,
+        ibat_update_reg: not_supported,
+        ibat_update_route: not_supported,
+        ibat_clear_all_routes: not_supported,
+        ibat_query_path: not_supported,
+        ibat_cancel_query: not_supported,
+        ib_ref_al_obj: slot(instance::count),
+        ib_deref_al_obj: slot(instance::count),
+        mcast_mgr_join_mcast: unsupported,
+        mcast_mgr_leave_mcast: unsupported,
+        mcast_mgr_cancel_join: unsupported,
+        mcast_mgr_request_add_ref: unsupported,
+        mcast_mgr_request_release: unsupported,
+        open_al_trk: slot(instance::open_tagged),
+    }
+}
+
+extern "system" fn unsupported() -> u32 {
+    Status::Unsupported.to_raw()
+}
+
+/// For the slots that return an `NTSTATUS`, where the number of `IB_UNSUPPORTED` would mean success.
+pub(crate) extern "system" fn not_supported() -> i32 {
+    ntstatus::NOT_SUPPORTED
+}
+
+/// What a slot's function takes in place of a C argument.
+trait Argument<C> {
+    fn from_c(argument: C) -> Self;
+}
+
+impl<T> Argument<*const T> for Ptr<T> {
+    fn from_c(pointer: *const T) -> Self {
+        Self::at(pointer.expose_provenance() as u64)
+    }
+}
+
+impl<T> Argument<*mut T> for Ptr<T> {
+    fn from_c(pointer: *mut T) -> Self {
+        Self::from_c(pointer.cast_const())
+    }
+}
+
+/// What a slot's function gives in place of a C result.
+trait Outcome<C> {
+    fn into_c(self) -> C;
+}
+
+impl Outcome<u32> for Result<()> {
+    fn into_c(self) -> u32 {
+        Status::code_of(&self)
+    }
+}
+
+macro_rules! unchanged {
+    ($($type:ty),*) => {$(
+        impl Argument<Self> for $type {
+            fn from_c(argument: Self) -> Self {
+                argument
+            }
+        }
+
+        impl Outcome<Self> for $type {
+            fn into_c(self) -> Self {
+                self
+            }
+        }
+    )*};
+}
+
+unchanged!((), u8, u32, i32, u64, *const u8, CmHandle);
+
+/// A function that can stand behind the C function `C`. The compiler so checks each against [`Interface`].
+trait Slot<C, Signature>: Copy {
+    const ENTRY: C;
+}
+
+fn slot<C, Signature, F: Slot<C, Signature>>(_: F) -> C {
+    F::ENTRY
+}
+
+macro_rules! arity {
+    ($($argument:ident $rust:ident $c:ident),*) => {
+        impl<F, R, Out, $($rust, $c),*> Slot<unsafe extern "system" fn($($c),*) -> Out, (R, $($rust),*)> for F
+        where
+            F: Fn(&Edge, $($rust),*) -> R + Copy,
+            R: Outcome<Out>,
+            $($rust: Argument<$c>,)*
+        {
+            const ENTRY: unsafe extern "system" fn($($c),*) -> Out = {
+                unsafe extern "system" fn entry<F, R, Out, $($rust, $c),*>($($argument: $c),*) -> Out
+                where
+                    F: Fn(&Edge, $($rust),*) -> R + Copy,
+                    R: Outcome<Out>,
+                    $($rust: Argument<$c>,)*
+                {
+                    const { assert!(size_of::<F>() == 0) };
+                    // SAFETY: `slot` was given an `F`, and a value without bytes that is `Copy` can be had
+                    // again. A client calls only while it holds the interface, so between `start` and `stop`.
+                    let (function, edge) = unsafe { (core::mem::zeroed::<F>(), &*EDGE.load(Acquire)) };
+                    function(edge, $($rust::from_c($argument)),*).into_c()
+                }
+                entry::<F, R, Out, $($rust, $c),*>
+            };
+        }
+    };
+}
+
+arity!(a A CA);
+arity!(a A CA, b B CB);
+arity!(a A CA, b B CB, c C CC);
+arity!(a A CA, b B CB, c C CC, d D CD);
+arity!(a A CA, b B CB, c C CC, d D CD, e E CE);
+arity!(a A CA, b B CB, c C CC, d D CD, e E CE, g G CG);
+arity!(a A CA, b B CB, c C CC, d D CD, e E CE, g G CG, h H CH);

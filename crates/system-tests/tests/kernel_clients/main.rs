@@ -1,0 +1,12 @@
+//! `GUID_IB_AL_INTERFACE`: its slots called as a driver would, and the sample client as a second image.
+
+#[macro_use]
+mod client;
+
+mod compatibility;
+mod connections;
+mod life_cycle;
+mod management;
+mod memory;
+mod sample;
+mod verbs;

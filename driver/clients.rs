@@ -1,0 +1,245 @@
+//! Hands `GUID_IB_AL_INTERFACE` to the drivers of children and to those above a bus.
+
+use core::ffi::c_void;
+use core::ptr::{self, null_mut};
+
+use al_abi::{IfcData, Interface, InterfaceHeader, IpoibData};
+use bus_config::Child;
+use complib_kmode::Passive;
+use complib_kmode::mem::Arc;
+use complib_kmode::thread::is_passive;
+use complib_kmode::trace::{AL_DBG_PNP, trace_error};
+use verbs::{Guid, Memory, PhysicalLayout, Status};
+use wdk_sys::ntddk::{KeSetEvent, ObfReferenceObject};
+use wdk_sys::{
+    INTERFACE, LPGUID, NTSTATUS, PINTERFACE, STATUS_BUFFER_TOO_SMALL, STATUS_DEVICE_NOT_READY,
+    STATUS_INVALID_PARAMETER, STATUS_NOT_SUPPORTED, WDF_QUERY_INTERFACE_CONFIG, WDFDEVICE,
+};
+
+use crate::entry::Driver;
+use crate::status::{Failure, Result, check, status_of};
+use crate::wdf::Context;
+use crate::{physical, process};
+
+/// What a child's device object stands for.
+pub static CHILD: Context<Child> = Context::new(c"Child");
+
+/// The framework checks a query's size and version against this, and copies as many bytes as it states.
+#[repr(C, align(8))]
+struct Template([u16; size_of::<Interface>() / 2]);
+
+static TEMPLATE: Template = {
+    let mut words = [0; _];
+    (words[0], words[1]) = (size_of::<Interface>() as u16, al_abi::VERSION);
+    Template(words)
+};
+
+#[repr(C, align(4))]
+struct InterfaceType([u8; 16]);
+
+/// Offers the interface on a bus's own device.
+///
+/// # Safety
+///
+/// This is passive level, and `device` is live.
+pub unsafe fn offer_on_bus(device: WDFDEVICE) -> Result {
+    // SAFETY: as the caller promises.
+    unsafe { offer(device, query_bus) }
+}
+
+/// Offers the interface on a child.
+///
+/// # Safety
+///
+/// This is passive level, and `device` has just been created with a [`CHILD`] context.
+pub unsafe fn offer_on_child(device: WDFDEVICE, child: &Child) -> Result {
+    // SAFETY: as the caller promises.
+    unsafe {
+        CHILD.put(device, *child);
+        offer(device, query_child)
+    }
+}
+
+type Query = unsafe extern "C" fn(WDFDEVICE, LPGUID, PINTERFACE, *mut c_void) -> NTSTATUS;
+
+unsafe fn offer(device: WDFDEVICE, query: Query) -> Result {
+    let interface_type = InterfaceType(al_abi::GUID);
+    // As an import, the client's structure is written only by a query that succeeds.
+    let mut config = sized!(WDF_QUERY_INTERFACE_CONFIG {
+        Interface: (&raw const TEMPLATE).cast_mut().cast(),
+        InterfaceType: (&raw const interface_type).cast(),
+        EvtDeviceProcessQueryInterfaceRequest: Some(query),
+        ImportInterface: true.into(),
+    });
+    // SAFETY: the device is live, and the framework only copies the template and the GUID.
+    check(unsafe { wdf!(WdfDeviceAddQueryInterface(device, &raw mut config)) })
+}
+
+unsafe extern "C" fn query_bus(
+    device: WDFDEVICE,
+    _: LPGUID,
+    interface: PINTERFACE,
+    _: *mut c_void,
+) -> NTSTATUS {
+    // SAFETY: these are the framework's arguments.
+    unsafe {
+        answer(interface, |passive, driver| {
+            let first =
+                driver.buses.find(passive, |bus, adapter| (bus == device).then(|| adapter.guid()));
+            first.ok_or(Failure(STATUS_DEVICE_NOT_READY))
+        })
+    }
+}
+
+unsafe extern "C" fn query_child(
+    device: WDFDEVICE,
+    _: LPGUID,
+    interface: PINTERFACE,
+    data: *mut c_void,
+) -> NTSTATUS {
+    // SAFETY: these are the framework's arguments, and a child keeps its context. A client that passes data
+    // passes an `ib_al_ifc_data_t`.
+    unsafe {
+        answer(interface, |passive, driver| {
+            let not_ready = Failure(STATUS_DEVICE_NOT_READY);
+            let child = CHILD.get(device).ok_or(not_ready)?;
+            let adapter = driver.buses.find(passive, |_, adapter| {
+                let has_port =
+                    adapter.attributes().ports.iter().any(|port| port.attr.guid == child.port_guid);
+                has_port.then(|| adapter.guid())
+            });
+            let adapter = adapter.ok_or(not_ready)?;
+            if !data.is_null() {
+                describe(data.cast::<IfcData>().read_unaligned(), adapter, child)?;
+            }
+            Ok(adapter)
+        })
+    }
+}
+
+/// Fills the child data that `request`, which is a client's, points to.
+unsafe fn describe(request: IfcData, adapter: Guid, child: &Child) -> Result {
+    let kind: *const [u8; 16] = ptr::with_exposed_provenance(request.r#type as usize);
+    let data: *mut IpoibData = ptr::with_exposed_provenance_mut(request.p_data as usize);
+    if kind.is_null() || data.is_null() {
+        return Err(Failure(STATUS_INVALID_PARAMETER));
+    }
+    // SAFETY: the client has a GUID there.
+    if unsafe { *kind } != al_abi::IPOIB_DATA_GUID || request.version != al_abi::IPOIB_DATA_VERSION
+    {
+        return Err(Failure(STATUS_NOT_SUPPORTED));
+    }
+    if usize::from(request.size) < size_of::<IpoibData>() {
+        return Err(Failure(STATUS_BUFFER_TOO_SMALL));
+    }
+    let partition = (child.partition.pkey(), child.partition.name());
+    // SAFETY: the client has said that there is room.
+    unsafe {
+        data.write_unaligned(al_interface::ipoib_data(
+            adapter,
+            (child.port_guid, child.port),
+            partition,
+        ))
+    };
+    Ok(())
+}
+
+/// Fills the table for the adapter that `find` gives. The framework then adds the client's reference.
+///
+/// This is passive level, and the framework has checked that `interface` has room for the table.
+unsafe fn answer(
+    interface: PINTERFACE,
+    find: impl FnOnce(Passive, &Driver) -> Result<Guid>,
+) -> NTSTATUS {
+    // SAFETY: as the caller promises.
+    let answered = unsafe {
+        // Even after `STATUS_NOT_SUPPORTED` the framework calls whatever it finds in the header.
+        interface.write_unaligned(INTERFACE::default());
+        Driver::get().and_then(|driver| {
+            let passive = Passive::assume();
+            let adapter = find(passive, driver)?;
+            al_interface::start(passive, &driver.layer, &Services)?;
+            fill(interface.cast(), adapter);
+            Ok(())
+        })
+    };
+    if let Err(failure) = answered {
+        trace_error!(
+            AL_DBG_PNP,
+            "a query for the AL interface is refused: status {:#x}",
+            failure.code()
+        );
+    }
+    status_of(answered)
+}
+
+/// Keeps the table out of the frame that starts the threads.
+#[inline(never)]
+unsafe fn fill(interface: *mut Interface, adapter: Guid) {
+    let size = size_of::<Interface>() as u16;
+    let header = InterfaceHeader {
+        size,
+        version: al_abi::VERSION,
+        context: null_mut(),
+        reference,
+        dereference,
+    };
+    // SAFETY: the caller has room for the table.
+    unsafe { interface.write_unaligned(al_interface::interface(header, adapter.get())) }
+}
+
+/// The driver's state, for a call of an attached client.
+fn driver() -> Option<&'static Driver> {
+    // SAFETY: such a client keeps the driver loaded, and nothing here keeps the result beyond its call.
+    unsafe { Driver::get() }.ok()
+}
+
+extern "system" fn reference(_: *mut c_void) {
+    driver().inspect(|driver| driver.control.add_client());
+}
+
+extern "system" fn dereference(_: *mut c_void) {
+    // SAFETY: the level has just been read, and the proof ends with this call.
+    let passive = is_passive().then(|| unsafe { Passive::assume() });
+    driver().inspect(|driver| driver.control.remove_client(passive));
+}
+
+struct Services;
+
+impl al_interface::Host for Services {
+    fn hold(&self) {
+        reference(null_mut());
+    }
+
+    fn release(&self, _: Passive) {
+        dereference(null_mut());
+    }
+
+    fn lock(
+        &self,
+        passive: Passive,
+        address: u64,
+        length: u32,
+        writable: bool,
+    ) -> Result<Arc<dyn Memory>, Status> {
+        process::lock_kernel(passive, address, length, writable)
+    }
+
+    fn map(&self, passive: Passive, layout: &PhysicalLayout) -> Result<Arc<dyn Memory>, Status> {
+        physical::map(passive, layout)
+    }
+
+    fn device_object(&self, passive: Passive, guid: Guid) -> Option<u64> {
+        // SAFETY: a bus that is found is live, and so is the bottom of its stack.
+        driver()?.buses.with_owner(passive, guid, |bus| unsafe {
+            let object = wdf!(WdfDeviceWdmGetPhysicalDevice(bus));
+            ObfReferenceObject(object.cast());
+            object.expose_provenance() as u64
+        })
+    }
+
+    fn set_event(&self, event: u64) {
+        // SAFETY: the client keeps its event until the CQ is destroyed, and this works at dispatch level.
+        unsafe { KeSetEvent(ptr::with_exposed_provenance_mut(event as usize), 0, false.into()) };
+    }
+}
