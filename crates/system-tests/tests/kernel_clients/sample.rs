@@ -1,5 +1,7 @@
 //! `ibecho.sys` as the driver of each port's child.
 
+use std::time::Duration;
+
 use iba::verbs::GlobalRoute;
 use ibal::{AvAttr, Gid, Payload, QpType, QueuePair, Work};
 use lower_hca::LowerHca;
@@ -35,7 +37,14 @@ fn member(node: &Node) -> QueuePair {
 }
 
 /// Asks the group from a process, and checks that the sample answers on both ports.
+///
+/// A port that has just come up also reports its LID and manager, at which the sample joins again and may miss a
+/// datagram. So silence starts the questions anew.
 fn ask(bed: &Bed, mlid: u16, rounds: usize) {
+    eventually("every question is answered", || try_asking(bed, mlid, rounds).is_some());
+}
+
+fn try_asking(bed: &Bed, mlid: u16, rounds: usize) -> Option<()> {
     let (node, far) = bed.nodes();
     let (qp, grh) = (member(&node), Some(GlobalRoute { dest_gid: GROUP, ..Default::default() }));
     let route =
@@ -47,7 +56,8 @@ fn ask(bed: &Bed, mlid: u16, rounds: usize) {
         });
         let send = Work::send(9, Payload::Inline(question.as_bytes()));
         qp.post(send.to(&route, 0xFF_FFFF, QKEY).unsignaled()).unwrap();
-        let mut sources = [0, 1].map(|id| node.success(id).source.remote_lid);
+        let answer = || node.cq.wait(Duration::from_secs(2)).unwrap();
+        let mut sources = [answer()?, answer()?].map(|answer| answer.source.remote_lid);
         sources.sort_unstable();
         assert_eq!(sources, [node.port.attr.lid, far.port.attr.lid]);
         for start in [40, 140] {
@@ -57,6 +67,7 @@ fn ask(bed: &Bed, mlid: u16, rounds: usize) {
             );
         }
     }
+    Some(())
 }
 
 #[test]
