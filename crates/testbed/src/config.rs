@@ -18,6 +18,7 @@ pub struct Driver(pub(crate) Source);
 #[derive(Clone)]
 pub(crate) enum Source {
     File(PathBuf),
+    Mapped(PathBuf, u64),
     Native(NativeRoutine),
 }
 
@@ -27,6 +28,12 @@ impl Driver {
         entry: impl Fn(Cpu<'_>, Arguments<'_>) -> Result<u64, Stop> + Send + Sync + 'static,
     ) -> Self {
         Self(Source::Native(Arc::new(entry)))
+    }
+
+    /// The file at `path`, which another loader has mapped and relocated at `base`, and keeps there.
+    /// The machine points its imports at the model, and runs it in place.
+    pub fn mapped(path: impl Into<PathBuf>, base: u64) -> Self {
+        Self(Source::Mapped(path.into(), base))
     }
 }
 

@@ -28,7 +28,8 @@ fn malformed(reason: impl ToString) -> BootError {
 }
 
 impl Image {
-    pub fn load(path: &Path) -> Result<Self, BootError> {
+    /// With `mapped_at`, another loader has already mapped and relocated the file there.
+    pub fn load(path: &Path, mapped_at: Option<u64>) -> Result<Self, BootError> {
         let data = std::fs::read(path).map_err(|error| BootError::Load {
             status: Status::NO_SUCH_FILE,
             reason: format!("{}: {error}", path.display()),
@@ -43,7 +44,10 @@ impl Image {
         }
 
         let size = header.size_of_image() as usize;
-        let memory = Mapping::new(size, Access::WRITE).map_err(malformed)?;
+        let memory = match mapped_at {
+            Some(base) => Mapping::borrowed(base, size),
+            None => Mapping::new(size, Access::WRITE).map_err(malformed)?,
+        };
         let base = memory.range().start;
         let (unwind_start, unwind_size) = file
             .data_directory(pe::IMAGE_DIRECTORY_ENTRY_EXCEPTION)
@@ -58,16 +62,25 @@ impl Image {
             symbols: Symbols::new(path.with_extension("pdb")),
         };
 
-        let headers = data.get(..header.size_of_headers() as usize);
-        image.patch(0, headers.ok_or_else(|| malformed("the headers are cut short"))?)?;
-        for section in file.section_table().iter() {
-            let contents = section.pe_data(&*data).map_err(malformed)?;
-            image.patch(section.virtual_address.get(LE), contents)?;
+        if mapped_at.is_some() {
+            image.memory.protect(0, size, Access::WRITE).map_err(malformed)?;
+        } else {
+            image.fill(&file)?;
+            image.relocate(&file)?;
         }
-        image.relocate(&file)?;
         image.link(&file)?;
         image.protect(&file)?;
         Ok(image)
+    }
+
+    fn fill(&self, file: &PeFile64<'_>) -> Result<(), BootError> {
+        let size = file.nt_headers().optional_header.size_of_headers() as usize;
+        let headers = file.data().get(..size);
+        self.patch(0, headers.ok_or_else(|| malformed("the headers are cut short"))?)?;
+        file.section_table().iter().try_for_each(|section| {
+            let contents = section.pe_data(file.data()).map_err(malformed)?;
+            self.patch(section.virtual_address.get(LE), contents)
+        })
     }
 
     fn patch(&self, offset: u32, bytes: &[u8]) -> Result<(), BootError> {

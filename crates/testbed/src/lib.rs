@@ -23,6 +23,7 @@
 
 #![warn(missing_docs)]
 
+#[cfg(unix)]
 mod c_api;
 mod config;
 mod flow;
@@ -33,6 +34,7 @@ pub mod native;
 mod nt;
 mod pnp;
 mod process;
+mod remote;
 mod report;
 mod routine;
 mod status;
@@ -46,6 +48,7 @@ pub use nt::faults::FallibleCall;
 pub use nt::security::Account;
 pub use pnp::{Child, DeviceId, Pnp};
 pub use process::{Completion, Handle, IoStatus, Mode, Pending, Process, UserMemory};
+pub use remote::Remote;
 pub use report::{Report, Rule, Violation};
 pub use status::Status;
 

@@ -84,7 +84,8 @@ impl Machine {
     pub fn boot(config: &Config) -> Result<Self, BootError> {
         host::install_fault_handler();
         let map = |(_, driver): &(_, Driver)| match &driver.0 {
-            Source::File(path) => Image::load(path).map(Some),
+            Source::File(path) => Image::load(path, None).map(Some),
+            Source::Mapped(path, base) => Image::load(path, Some(*base)).map(Some),
             Source::Native(_) => Ok(None),
         };
         let images = config.drivers.iter().map(map).collect::<Result<_, _>>()?;
@@ -105,6 +106,11 @@ impl Machine {
     /// Starts a process.
     pub fn spawn(&self, account: Account) -> Process {
         Process::spawn(&self.kernel, account)
+    }
+
+    /// The names that the driver has given devices under `\\.\`, in lower case.
+    pub fn device_names(&self) -> Vec<String> {
+        self.kernel.namespace.user_names()
     }
 
     /// Plays a PnP or power sequence on the root device, and returns when it has ended.

@@ -9,8 +9,9 @@ use crate::host::guarded;
 use crate::nt::object::Kind;
 use crate::nt::process::{self as nt, Region};
 use crate::nt::{Kernel, Patience, Thread, dispatcher, key};
+use crate::remote::Twin;
 use crate::wdf::{self, Ioctl};
-use crate::{Account, Status};
+use crate::{Account, Remote, Status};
 
 /// A handle to a file or an event, which has meaning only in its own process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -76,6 +77,19 @@ impl Process {
     /// The process ID.
     pub fn id(&self) -> u64 {
         self.state.id
+    }
+
+    /// Makes this process stand for another host process, to which all pointers and handles in
+    /// its requests then refer. Only the first call counts.
+    pub fn stand_for(&self, remote: Arc<dyn Remote>) {
+        self.state.twin.get_or_init(|| Twin::new(remote));
+    }
+
+    /// Passes on what either side has changed in the locked pages of a [`Remote`] process.
+    pub fn exchange_pages(&self) {
+        if let Some(twin) = self.state.twin.get() {
+            twin.exchange();
+        }
     }
 
     /// `CreateFile`, for reading and writing. `\\.\nul` is a device of some other driver.

@@ -15,12 +15,14 @@ use zerocopy::FromBytes;
 use super::{PAGE, valgrind};
 
 global_asm!(
+    #[cfg(unix)]
+    ".hidden testbed_guarded_copy, testbed_guarded_exchange, testbed_guarded_touch",
+    #[cfg(unix)]
+    ".hidden testbed_guarded_failure",
     r"
     .text
     .globl testbed_guarded_copy, testbed_guarded_exchange, testbed_guarded_touch
     .globl testbed_guarded_failure
-    .hidden testbed_guarded_copy, testbed_guarded_exchange, testbed_guarded_touch
-    .hidden testbed_guarded_failure
     .p2align 4
 testbed_guarded_copy:
     mov rcx, rdx

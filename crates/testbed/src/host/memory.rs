@@ -2,9 +2,10 @@
 
 use std::alloc::{self, Layout};
 use std::ops::Range;
-use std::{io, ptr, slice};
+use std::{io, slice};
 
 use super::PAGE;
+use super::os::pages;
 
 /// A heap block with uninitialised contents.
 pub(crate) struct Block {
@@ -61,67 +62,50 @@ impl Access {
     pub const NONE: Self = Self { read: false, write: false, execute: false };
     pub const READ: Self = Self { read: true, ..Self::NONE };
     pub const WRITE: Self = Self { write: true, ..Self::READ };
-
-    fn protection(self) -> i32 {
-        (i32::from(self.read) * libc::PROT_READ)
-            | (i32::from(self.write) * libc::PROT_WRITE)
-            | (i32::from(self.execute) * libc::PROT_EXEC)
-    }
 }
 
 /// Whole pages, zero at first.
 pub(crate) struct Mapping {
     address: u64,
     length: usize,
+    owned: bool,
 }
 
 impl Mapping {
     pub fn new(length: usize, access: Access) -> io::Result<Self> {
-        Self::anonymous(length, access, libc::MAP_PRIVATE)
+        Self::made_by(length, |length| pages::allocate(length, access))
     }
 
     /// Writable pages that [`Self::alias`] can show at a second address.
     pub fn aliasable(length: usize) -> io::Result<Self> {
-        Self::anonymous(length, Access::WRITE, libc::MAP_SHARED)
+        Self::made_by(length, pages::allocate_aliasable)
     }
 
-    fn anonymous(length: usize, access: Access, sharing: i32) -> io::Result<Self> {
-        let length = length.max(1).next_multiple_of(PAGE);
-        let flags = sharing | libc::MAP_ANONYMOUS;
-        // SAFETY: the kernel picks an unused address.
-        let address =
-            unsafe { libc::mmap(ptr::null_mut(), length, access.protection(), flags, -1, 0) };
-        Self::adopt(address, length)
+    /// The pages of a driver that another loader has mapped, and will unmap. They are trusted as
+    /// the driver is.
+    pub fn borrowed(address: u64, length: usize) -> Self {
+        Self { address, length: length.next_multiple_of(PAGE), owned: false }
     }
 
     pub fn alias(&self) -> io::Result<Self> {
-        // SAFETY: with an old size of zero the call only adds a mapping, at an unused address.
-        let address =
-            unsafe { libc::mremap(self.address as _, 0, self.length, libc::MREMAP_MAYMOVE) };
-        Self::adopt(address, self.length)
+        // SAFETY: the system picks an unused address.
+        Self::made_by(self.length, |length| unsafe { pages::alias(self.address, length, None) })
     }
 
     /// Shows single pages of aliasable mappings side by side, each given by its offset.
-    pub fn gather(pages: &[(&Self, usize)]) -> io::Result<Self> {
-        let whole = Self::new(pages.len() * PAGE, Access::NONE)?;
-        for (index, &(source, offset)) in pages.iter().enumerate() {
+    pub fn gather(sources: &[(&Self, usize)]) -> io::Result<Self> {
+        let whole = Self::new(sources.len() * PAGE, Access::NONE)?;
+        for (&(source, offset), to) in sources.iter().zip(whole.range().step_by(PAGE)) {
             assert!(offset < source.length);
-            let (from, to) =
-                (source.address as usize + offset, whole.address as usize + index * PAGE);
-            let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
-            // SAFETY: the call leaves the source alone, and replaces a page that `whole` owns.
-            if unsafe { libc::mremap(from as _, 0, PAGE, flags, to) } == libc::MAP_FAILED {
-                return Err(io::Error::last_os_error());
-            }
+            // SAFETY: the page that is replaced belongs to `whole`.
+            unsafe { pages::alias(source.address + offset as u64, PAGE, Some(to))? };
         }
         Ok(whole)
     }
 
-    fn adopt(address: *mut libc::c_void, length: usize) -> io::Result<Self> {
-        if address == libc::MAP_FAILED {
-            return Err(io::Error::last_os_error());
-        }
-        Ok(Self { address: address as u64, length })
+    fn made_by(length: usize, map: impl FnOnce(usize) -> io::Result<u64>) -> io::Result<Self> {
+        let length = length.max(1).next_multiple_of(PAGE);
+        Ok(Self { address: map(length)?, length, owned: true })
     }
 
     pub fn range(&self) -> Range<u64> {
@@ -132,18 +116,16 @@ impl Mapping {
         if offset.checked_add(length).is_none_or(|end| end > self.length) {
             return Err(io::ErrorKind::InvalidInput.into());
         }
-        let start = self.address as usize + offset;
         // SAFETY: the pages belong to this mapping, to which no reference exists.
-        match unsafe { libc::mprotect(start as _, length, access.protection()) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
+        unsafe { pages::protect(self.address + offset as u64, length, access) }
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: the pages belong to this mapping.
-        unsafe { libc::munmap(self.address as _, self.length) };
+        if self.owned {
+            // SAFETY: the pages belong to this mapping.
+            unsafe { pages::free(self.address, self.length) };
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! All that depends on the host: Linux system calls, x86-64 assembly and raw memory.
+//! All that depends on the host: system calls, x86-64 assembly and raw memory.
 //!
 //! The model above this module is portable, safe Rust.
 
@@ -7,14 +7,16 @@
 pub(crate) mod guarded;
 mod memory;
 pub(crate) mod runtime;
-mod signals;
 mod stack;
-mod thread;
 pub(crate) mod valgrind;
 
+#[cfg_attr(unix, path = "linux/mod.rs")]
+#[cfg_attr(windows, path = "windows/mod.rs")]
+mod os;
+
 pub(crate) use memory::{Access, Block, Mapping};
-pub(crate) use signals::install_fault_handler;
+pub(crate) use os::faults::install_fault_handler;
+pub(crate) use os::thread::{HostThread, ThreadId};
 pub(crate) use stack::{Departure, DriverStack, Fault, Frame, Gate, thunk};
-pub(crate) use thread::{HostThread, ThreadId};
 
 pub(crate) const PAGE: usize = 4096;

@@ -50,12 +50,12 @@ pub(crate) enum Departure {
 #[repr(C)]
 pub(super) struct Header {
     /// The host's stack pointer in the innermost `call`. It points at the address to abandon to.
-    pub host: Cell<u64>,
+    host: Cell<u64>,
     /// Where the next callback's frame begins.
     driver: Cell<u64>,
     abandon: Cell<bool>,
     gate: Cell<Option<*const dyn Gate>>,
-    pub fault: Cell<Option<Fault>>,
+    fault: Cell<Option<Fault>>,
 }
 
 thread_local! {
@@ -69,11 +69,25 @@ pub(super) fn active_header(stack_pointer: u64) -> Option<*const Header> {
     (!header.is_null() && same_region).then_some(header)
 }
 
+/// The `rip`, `rsp` and `rdx` with which an interrupted thread leaves the driver's frames.
+///
+/// # Safety
+///
+/// `header` is the thread's [`active_header`].
+pub(super) unsafe fn abandon(header: *const Header, fault: Option<Fault>) -> [u64; 3] {
+    // SAFETY: the thread is inside `DriverStack::call` on this stack, so the header is alive and
+    // `host` points at the address where that call resumes when it is abandoned.
+    let (header, resume) = unsafe { (&*header, *((*header).host.get() as *const u64)) };
+    header.fault.set(fault);
+    [resume, header.host.get() + 8, 1]
+}
+
 global_asm!(
+    #[cfg(unix)]
+    ".hidden testbed_thunks",
     r"
     .text
     .globl testbed_thunks
-    .hidden testbed_thunks
     .p2align 4
 testbed_thunks:
     .set testbed_thunk_index, 0

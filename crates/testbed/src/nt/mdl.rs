@@ -11,6 +11,7 @@ use super::process::Region;
 use super::{KERNEL_MODE, SHARDS, Sharded, Thread};
 use crate::flow::{Exit, Flow, Ptr, bug_check, require};
 use crate::host::{Access, Mapping, PAGE, guarded};
+use crate::remote::Mirror;
 use crate::routine::{Routine, routines};
 use crate::{Rule, Status, UNINITIALIZED};
 
@@ -55,12 +56,15 @@ impl Mdl {
     }
 }
 
+#[derive(Default)]
 struct Lock {
     /// `None` if the driver filled in the page frames itself, and so only a mapping exists.
     process: Option<u64>,
     pages: u64,
     /// Set if the pages are [`UserMemory`](crate::UserMemory). Other pages exist at one address.
     region: Option<Arc<Region>>,
+    /// Set if the pages are those of a [`Remote`](crate::Remote) process.
+    mirror: Option<Arc<Mirror>>,
     system_mapping: Option<Mapping>,
 }
 
@@ -133,11 +137,19 @@ fn probe_and_lock(thread: &Thread<'_>, pointer: Ptr<Mdl>, mode: u8, operation: u
         kernel.image_at(address).is_some()
             || kernel.pool.overlaps(address..address.saturating_add(length as u64))
     };
-    let accessible = region.is_some() || guarded::probe(address, length, write);
-    if length == 0 || !accessible || (mode != KERNEL_MODE && is_kernels()) {
+    let mirror = process.twin.get().map(|twin| twin.lock(address, length, write));
+    let accessible = match &mirror {
+        Some(mirror) => mirror.is_some(),
+        None => {
+            (region.is_some() || guarded::probe(address, length, write))
+                && (mode == KERNEL_MODE || !is_kernels())
+        }
+    };
+    if length == 0 || !accessible {
         return Err(Exit::Raised(Status::ACCESS_VIOLATION));
     }
-    let lock = Lock { process: Some(process.id), pages: mdl.pages(), region, system_mapping: None };
+    let (process, mirror) = (Some(process.id), mirror.flatten());
+    let lock = Lock { process, pages: mdl.pages(), region, mirror, system_mapping: None };
     kernel.locked_pages.shard(pointer).lock().insert(pointer.0, lock);
     let flags = mdl.flags | PAGES_LOCKED | if write { WRITE_OPERATION } else { 0 };
     pointer.write(Mdl { flags, ..mdl })
@@ -163,7 +175,7 @@ fn map(
         let frame = |page| pointer.field(size_of::<Mdl>() as u64 + 8 * page).read();
         let frames = (0..mdl.pages()).map(frame).collect::<Flow<Vec<u64>>>()?;
         let system_mapping = Some(thread.kernel.physical.map(&frames)?);
-        locks.insert(pointer.0, Lock { process: None, pages: 0, region: None, system_mapping });
+        locks.insert(pointer.0, Lock { system_mapping, ..Lock::default() });
     }
     let Some(lock) = locks.get_mut(&pointer.0).filter(|_| mdl.flags & MAPPED_TO_SYSTEM_VA == 0)
     else {
@@ -175,6 +187,8 @@ fn map(
         let mapping = region.map(if writable { Access::WRITE } else { Access::READ })?;
         system_address = mapping.range().start + (system_address - region.range().start);
         lock.system_mapping = Some(mapping);
+    } else if let Some(mirror) = &lock.mirror {
+        system_address = mirror.address();
     } else if let Some(mapping) = &lock.system_mapping {
         system_address = mapping.range().start + u64::from(mdl.byte_offset);
     }

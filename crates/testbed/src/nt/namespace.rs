@@ -80,6 +80,10 @@ impl Namespace {
         Err(Status::OBJECT_NAME_NOT_FOUND.into())
     }
 
+    pub fn user_names(&self) -> Vec<String> {
+        self.0.lock().keys().filter_map(|name| Some(name.strip_prefix(GLOBAL)?.into())).collect()
+    }
+
     pub(super) fn leaks(&self) -> Vec<String> {
         self.0.lock().keys().map(|name| format!("the name {name} still exists")).collect()
     }

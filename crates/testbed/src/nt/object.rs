@@ -281,6 +281,10 @@ fn reference_by_handle(
         bug_check!(KernelObject, "{wanted_type:#x} is not an object type")
     }
     result.write(0)?;
+    let handle = match thread.process.twin.get().filter(|_| mode != KERNEL_MODE) {
+        Some(twin) => twin.handle(handle)?,
+        None => handle,
+    };
     let shared = table(thread, handle, mode)?.get(handle)?;
     let object = shared.object();
     let matches = wanted_type == 0 || wanted_type == object.kind.name_and_type().1;

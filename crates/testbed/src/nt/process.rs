@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock};
 
@@ -12,6 +12,7 @@ use super::object::{Handles, KERNEL_HANDLE, Kind, Object};
 use super::{Backoff, Kernel, Sharded, Thread, shard};
 use crate::flow::{Exit, Flow, Ptr, bug_check, require};
 use crate::host::{Access, Mapping};
+use crate::remote::Twin;
 use crate::routine::{Routine, routines};
 use crate::{Account, Rule, Status, wdf};
 
@@ -61,6 +62,8 @@ pub(crate) struct Process {
     pub regions: Mutex<Vec<Arc<Region>>>,
     /// Its `EPROCESS`, once a driver has asked for that.
     object: Mutex<Option<Arc<Object>>>,
+    /// Set if the memory and handles are those of another host process.
+    pub twin: OnceLock<Twin>,
     /// Threads that are in a system call and not merely waiting.
     calls: Sharded<AtomicUsize>,
     exiting: AtomicBool,
@@ -85,6 +88,7 @@ impl Process {
             handles: Handles::default(),
             regions: Mutex::default(),
             object: Mutex::default(),
+            twin: OnceLock::new(),
             calls: Default::default(),
             exiting: AtomicBool::new(false),
             exit: Mutex::default(),

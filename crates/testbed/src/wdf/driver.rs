@@ -82,7 +82,7 @@ pub(super) struct State {
 }
 
 fn service_key(driver: usize) -> String {
-    let name = if driver == BUS_DRIVER { "ibbus".into() } else { format!("client{driver}") };
+    let name = if driver == BUS_DRIVER { "ibbusrs".into() } else { format!("client{driver}") };
     format!(r"\REGISTRY\MACHINE\SYSTEM\ControlSet001\Services\{name}")
 }
 
@@ -117,7 +117,7 @@ pub(crate) fn load(thread: &Thread<'_>, driver: usize) -> Flow {
             image.entry
         }
         (None, Source::Native(entry)) => native::register(kernel, driver, Arc::clone(entry)),
-        (None, Source::File(_)) => unreachable!("every file is mapped at boot"),
+        (None, _) => unreachable!("every file is mapped at boot"),
     };
     client.state.lock().wdm = wdm.0;
     let path = text::allocate(kernel, &service_key(driver))?;

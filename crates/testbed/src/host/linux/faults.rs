@@ -8,7 +8,7 @@ use std::{mem, ptr};
 use libc::{REG_RDX, REG_RIP, REG_RSP};
 use parking_lot::Mutex;
 
-use super::{Fault, guarded, stack};
+use crate::host::{Fault, guarded, stack};
 
 /// Sent to a thread to make it leave driver code that would never return.
 pub(super) const EVICTION: c_int = libc::SIGILL;
@@ -63,14 +63,12 @@ unsafe extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, contex
     } else if let Some(header) = stack::active_header(stack_pointer)
         && (is_fault || is_eviction)
     {
-        // SAFETY: the thread is inside `DriverStack::call` on this stack, so the header is alive
-        // and `host` points at the address where that call resumes when it is abandoned.
-        let (header, resume) = unsafe { (&*header, *((*header).host.get() as *const i64)) };
         let fault = Fault { kind: SIGNALS[slot].1, address, instruction, stack_pointer };
-        header.fault.set(is_fault.then_some(fault));
-        registers[REG_RIP as usize] = resume;
-        registers[REG_RSP as usize] = (header.host.get() + 8).cast_signed();
-        registers[REG_RDX as usize] = 1;
+        // SAFETY: the thread was running on the header's stack.
+        let resumed = unsafe { stack::abandon(header, is_fault.then_some(fault)) };
+        for (register, value) in [REG_RIP, REG_RSP, REG_RDX].into_iter().zip(resumed) {
+            registers[register as usize] = value.cast_signed();
+        }
     } else if !is_eviction {
         // SAFETY: `install_fault_handler` stored the previous action before this one could run,
         // and its flags say which type its handler has.

@@ -3,7 +3,8 @@
 use std::time::Duration;
 use std::{mem, ptr};
 
-use super::{Access, Mapping, signals};
+use super::faults;
+use crate::host::{Access, Mapping};
 
 const SIGNAL_STACK: usize = 64 * 1024;
 
@@ -25,7 +26,7 @@ impl ThreadId {
     /// Abandons the driver code that the thread is running. Does nothing if it is running none.
     pub fn evict(self) {
         // SAFETY: the fault handler takes the signal, and ignores it outside driver code.
-        unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), self.0, signals::EVICTION) };
+        unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), self.0, faults::EVICTION) };
     }
 }
 
