@@ -124,8 +124,8 @@ fn both_install_one_service_that_starts_on_demand() {
     assert!(filter.0["Service"].iter().all(|line| bus.0["Service"].contains(line)));
 
     // Only the bus's INF makes the service the function driver.
-    assert_eq!(bus.fields("Bus.NT.Services", "AddService")[..2], ["ibbus", "0x00000002"]);
-    assert_eq!(filter.fields("Filter.NT.Services", "AddService")[..2], ["ibbus", ""]);
+    assert_eq!(bus.fields("Bus.NT.Services", "AddService")[..2], ["ibbusrs", "0x00000002"]);
+    assert_eq!(filter.fields("Filter.NT.Services", "AddService")[..2], ["ibbusrs", ""]);
     assert_eq!(filter.fields("Position", "FilterPosition"), ["Upper"]);
     assert_eq!(bus.models()[0].1, ["Bus", r"root\ibbus"]);
 }
