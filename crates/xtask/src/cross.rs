@@ -70,7 +70,7 @@ impl Cross {
 
     /// Builds the driver `package`, and returns the path of its image. The PDB is beside that.
     pub fn build(&self, package: &str, profile: &str) -> Result<PathBuf> {
-        let inputs = self.link_inputs()?;
+        let inputs = self.link_inputs(&IMPORT_LISTS, ENTRY_STUB)?;
         let arguments = (LINK_OPTIONS.into_iter().map(String::from).chain(inputs))
             .map(|argument| format!("-Clink-arg={argument}"));
         self.cargo("rustc", package, profile)
@@ -88,10 +88,10 @@ impl Cross {
         Ok(self.cargo("clippy", package, profile).args(["--", "-Dwarnings"]).run()?)
     }
 
-    /// Compiles the entry stub with `compiler`, which is rustc or clippy's driver.
-    pub fn compile_entry_stub(&self, compiler: &str, object: &Path) -> Result<()> {
+    /// Compiles start-up code with `compiler`, which is rustc or clippy's driver.
+    pub fn compile_stub(&self, compiler: &str, source: &str, object: &Path) -> Result<()> {
         let sysroot = &self.toolchain.sysroot;
-        cmd!(self.sh, "{compiler} {ENTRY_STUB} --edition=2024 --crate-type=lib --emit=obj")
+        cmd!(self.sh, "{compiler} {source} --edition=2024 --crate-type=lib --emit=obj")
             .args(["-O", "-Cpanic=abort", "-Dwarnings", "--target", TARGET])
             .args([Path::new("--sysroot"), sysroot, Path::new("-o"), object])
             .quiet()
@@ -99,7 +99,8 @@ impl Cross {
         Ok(())
     }
 
-    fn cargo(&self, command: &str, package: &str, profile: &str) -> Cmd<'_> {
+    /// A cargo command for `package` and the Windows target.
+    pub fn cargo(&self, command: &str, package: &str, profile: &str) -> Cmd<'_> {
         cmd!(self.sh, "cargo {command} --package {package} --profile {profile}")
             .args(["--target", TARGET, "--target-dir", "target"])
             // These would replace the staged flags, and are meant for the host.
@@ -170,16 +171,16 @@ rustc-cfg = ['driver_model__driver_type="KMDF"']
         Ok(())
     }
 
-    /// Makes the import libraries and the entry stub, and gives the linker's arguments for them.
+    /// Makes the import libraries and the start-up code, and gives the linker's arguments for them.
     /// Their folder is named for their sources, so that a change reaches cargo as a new argument.
-    fn link_inputs(&self) -> Result<Vec<String>> {
+    pub fn link_inputs(&self, lists: &[&str], startup: &str) -> Result<Vec<String>> {
         let mut hasher = DefaultHasher::new();
-        for source in IMPORT_LISTS.into_iter().chain([ENTRY_STUB]) {
+        for source in lists.iter().chain([&startup]) {
             self.sh.read_file(source)?.hash(&mut hasher);
         }
         let folder = self.sh.create_dir(format!("link/{:016x}", hasher.finish()))?;
         let mut arguments = vec![format!("/LIBPATH:{}", folder.display())];
-        for list in IMPORT_LISTS {
+        for list in lists {
             let name = Path::new(list).file_name().unwrap_or_default();
             let library = folder.join(name).with_extension("lib");
             if !library.exists() {
@@ -192,7 +193,7 @@ rustc-cfg = ['driver_model__driver_type="KMDF"']
         }
         let stub = folder.join("entry.obj");
         if !stub.exists() {
-            self.compile_entry_stub("rustc", &stub)?;
+            self.compile_stub("rustc", startup, &stub)?;
         }
         arguments.push(stub.display().to_string());
         Ok(arguments)

@@ -7,6 +7,12 @@ use xshell::{Shell, cmd};
 pub const JUDGES: &[&str] = &["gcc-mingw-w64-x86-64", "infiniband-diags", "libumad2sim0", "nodejs", "opensm", "tshark"];
 /// The peers and meters of the benchmarks.
 pub const BENCHMARKS: &[&str] = &["gcc", "libopensm-dev", "valgrind"];
+/// The import libraries of Windows' own DLLs.
+pub const WINDOWS_PROGRAMS: &[&str] = &["mingw-w64-x86-64-dev"];
+/// What makes the zip.
+pub const PACKAGING: &[&str] = &["zip"];
+/// What unpacks and runs it.
+pub const WINE: &[&str] = &["unzip", "wine", "wine64"];
 /// The linters of the scripts.
 pub const LINTERS: &[&str] = &["eslint", "shellcheck"];
 

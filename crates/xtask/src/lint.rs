@@ -5,7 +5,8 @@ use xshell::{Shell, cmd};
 
 use crate::build::Flavour;
 use crate::cross::{Cross, ENTRY_STUB};
-use crate::{debian, files};
+use crate::programs::{STARTUP, WITH_RIG};
+use crate::{debian, files, scripts};
 
 /// Checks all code, for the host and for Windows.
 pub fn all(sh: &Shell) -> Result<()> {
@@ -13,16 +14,24 @@ pub fn all(sh: &Shell) -> Result<()> {
     cmd!(sh, "shellcheck .ci/run").run()?;
     // Only Debian's own Node looks for Debian's modules unasked.
     cmd!(sh, "eslint --format=unix debugger").env("NODE_PATH", "/usr/share/nodejs").run()?;
+    scripts::lint(sh)?;
     cmd!(sh, "cargo fmt --all --check").run()?;
-    cmd!(sh, "rustfmt --check --edition=2024 {ENTRY_STUB} crates/xtask/cross/stand_in.rs").run()?;
+    cmd!(
+        sh,
+        "rustfmt --check --edition=2024 {ENTRY_STUB} {STARTUP} crates/xtask/cross/stand_in.rs"
+    )
+    .run()?;
     cmd!(sh, "cargo clippy --workspace --all-targets -- -Dwarnings").run()?;
 
     let cross = Cross::stage()?;
-    cross.compile_entry_stub("clippy-driver", &files::target("cross/linted-entry.obj"))?;
+    for stub in [ENTRY_STUB, STARTUP] {
+        cross.compile_stub("clippy-driver", stub, &files::target("cross/linted.obj"))?;
+    }
     cross.clippy("ibbus", Flavour::Checked.profile())?;
     cross.clippy("ibbus", Flavour::Release.profile())?;
     cross.clippy("ibecho", Flavour::Checked.profile())?;
-    cross.clippy("ibtools", Flavour::Checked.profile())
+    let programs = cross.cargo("clippy", "ibtools", Flavour::Checked.profile());
+    Ok(programs.args(WITH_RIG).args(["--", "-Dwarnings"]).run()?)
 }
 
 /// Runs clippy on the checked driver alone, which is the quick check after a change to it.

@@ -8,9 +8,14 @@ mod debian;
 mod files;
 mod inf;
 mod lint;
+mod outside;
+mod package;
+mod programs;
 mod run;
+mod scripts;
 mod test;
 mod toolchain;
+mod wine;
 
 use std::process::ExitCode;
 
@@ -23,10 +28,13 @@ const USAGE: &str = "\
 Usage: cargo xtask COMMAND
 
   build [--checked]             Build the driver into target/package[-checked], and target/testbed
+  package [--checked]           Put the driver, tools and scripts for Windows in a zip in target/dist
   demo [--checked]              Load the driver in the testbed, and show it at work
   run [--checked] TOOL ARGS...  Run vstat or ibctl against the driver
   test [--all]                  Run the tests; --all adds those that need Debian's programs
   interop                       Run OpenSM and the diagnostic programs against the driver
+  wine                          Install the zip under Wine, use the driver, and remove it
+  outside                       Install the tools and use the library from git, outside the checkout
   bench [PROGRAM...]            Run the benchmarks, and write target/bench.tsv
   lint [--kernel]               Check formatting and lints; --kernel checks only the driver";
 
@@ -45,6 +53,8 @@ fn dispatch(arguments: &[&str]) -> Result<ExitCode> {
     match arguments {
         ["build"] => build::all(sh, Flavour::Release)?,
         ["build", "--checked"] => build::all(sh, Flavour::Checked)?,
+        ["package"] => println!("{}", package::zip(sh, Flavour::Release)?.display()),
+        ["package", "--checked"] => println!("{}", package::zip(sh, Flavour::Checked)?.display()),
         ["demo"] => run::demo(sh, Flavour::Release)?,
         ["demo", "--checked"] => run::demo(sh, Flavour::Checked)?,
         ["run", "--checked", tool, rest @ ..] => {
@@ -54,6 +64,8 @@ fn dispatch(arguments: &[&str]) -> Result<ExitCode> {
         ["test"] => test::plain(sh)?,
         ["test", "--all"] => test::all(sh)?,
         ["interop"] => test::interop(sh)?,
+        ["wine"] => wine::run(sh)?,
+        ["outside"] => outside::run(sh)?,
         ["lint"] => lint::all(sh)?,
         ["lint", "--kernel"] => lint::kernel()?,
         [] | ["help"] | [.., "-h" | "--help"] => println!("{USAGE}"),

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::build::{self, DRIVER_VARIABLE, Flavour};
-use crate::{debian, files};
+use crate::{debian, files, scripts, wine};
 
 /// Runs the tests that need only Rust. The end-to-end tests run on both builds of the driver.
 pub fn plain(sh: &Shell) -> Result<()> {
@@ -47,6 +47,11 @@ pub fn all(sh: &Shell) -> Result<()> {
         .env(DRIVER_VARIABLE, build::driver(sh, Flavour::Checked)?)
         .quiet()
         .run()?;
+
+    eprintln!("The PowerShell scripts");
+    scripts::test(sh)?;
+    eprintln!("The package under Wine");
+    wine::run(sh)?;
 
     eprintln!("complib without assertions, where its memory tracker is other code");
     cmd!(sh, "cargo test --quiet --package complib-kmode --release").quiet().run()?;

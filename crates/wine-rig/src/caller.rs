@@ -1,0 +1,107 @@
+//! The Windows process that sent a request. Wine runs drivers in a process of their own, so its
+//! memory and its handles are reached by system calls.
+
+use std::os::windows::io::{AsRawHandle, FromRawHandle, HandleOrNull, OwnedHandle};
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use testbed::{Account, Handle, Process, Remote, Status};
+use windows_sys::Win32::Foundation::{DUPLICATE_SAME_ACCESS, DuplicateHandle, FALSE};
+use windows_sys::Win32::System::Diagnostics::Debug::{ReadProcessMemory, WriteProcessMemory};
+use windows_sys::Win32::System::Threading::{
+    GetCurrentProcess, OpenProcess, PROCESS_ALL_ACCESS, SetEvent,
+};
+
+use crate::{io, machine, wdm};
+
+/// How soon the thread that relays an event notices that its process has ended.
+const RELAY_PATIENCE: Duration = Duration::from_millis(500);
+
+/// The machine's process for a Windows process. It exits when this is dropped.
+pub struct Caller {
+    pub id: u32,
+    pub process: Process,
+}
+
+impl Caller {
+    /// Wine has only administrators.
+    pub fn new(id: u32) -> Result<Self, Status> {
+        // SAFETY: the handle is new or null.
+        let opened =
+            unsafe { HandleOrNull::from_raw_handle(OpenProcess(PROCESS_ALL_ACCESS, FALSE, id)) };
+        let windows = opened.try_into().map_err(|_| Status::ACCESS_DENIED)?;
+        let process = machine().spawn(Account::Administrator);
+        process.stand_for(Arc::new(Access { id, windows, process: process.clone() }));
+        Ok(Self { id, process })
+    }
+}
+
+impl Drop for Caller {
+    fn drop(&mut self) {
+        self.process.exit();
+    }
+}
+
+struct Access {
+    id: u32,
+    windows: OwnedHandle,
+    process: Process,
+}
+
+impl Access {
+    fn duplicate(&self, value: u64) -> Option<OwnedHandle> {
+        let (source, mut copy) = (self.windows.as_raw_handle(), null_mut());
+        // SAFETY: the call checks the value, and the copy is new.
+        unsafe {
+            let here = GetCurrentProcess();
+            (DuplicateHandle(source, value as _, here, &mut copy, 0, FALSE, DUPLICATE_SAME_ACCESS)
+                != 0)
+                .then(|| OwnedHandle::from_raw_handle(copy))
+        }
+    }
+
+    /// Makes an event in the machine, each signal of which sets `event`.
+    fn relay(&self, event: OwnedHandle) -> Handle {
+        let (process, model) = (self.process.clone(), self.process.create_event(false));
+        thread::spawn(move || {
+            while let Ok(signalled) = process.wait_event(model, Some(RELAY_PATIENCE)) {
+                if signalled {
+                    // SAFETY: the handle is open.
+                    unsafe { SetEvent(event.as_raw_handle()) };
+                }
+            }
+        });
+        model
+    }
+}
+
+impl Remote for Access {
+    fn read(&self, address: u64, bytes: &mut [u8]) -> bool {
+        let (process, to) = (self.windows.as_raw_handle(), bytes.as_mut_ptr().cast());
+        // SAFETY: the call checks the other process's range, and `bytes` has the length given.
+        unsafe { ReadProcessMemory(process, address as _, to, bytes.len(), null_mut()) != 0 }
+    }
+
+    fn write(&self, address: u64, bytes: &[u8]) -> bool {
+        let (process, from) = (self.windows.as_raw_handle(), bytes.as_ptr().cast());
+        // SAFETY: as in `read`.
+        unsafe { WriteProcessMemory(process, address as _, from, bytes.len(), null_mut()) != 0 }
+    }
+
+    fn handle(&self, value: u64) -> Option<Handle> {
+        let handle = self.duplicate(value)?;
+        // SAFETY: the handle is open, and the result has room for the size that is given.
+        if unsafe { wdm::NtQueryEvent(handle.as_raw_handle(), 0, &mut [0; 2], 8, 0) } == 0 {
+            return Some(self.relay(handle));
+        }
+        let mut object = 0;
+        if wdm::ObReferenceObjectByHandle(handle.as_raw_handle(), 0, 0, 0, &mut object, 0) != 0 {
+            return None;
+        }
+        // SAFETY: this ends the reference just taken. Only the address is used.
+        unsafe { wdm::ObfDereferenceObject(object) };
+        io::handle_of(object, self.id)
+    }
+}

@@ -1,0 +1,88 @@
+//! Wine's create, ioctl and close requests. Wine sends them all from one thread.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use testbed::{Completion, Handle, Mode, Pending, Status};
+
+use crate::caller::Caller;
+use crate::wdm::{self, Device, DriverObject, FileObject, Irp};
+use crate::{lock, pnp};
+
+#[derive(Clone)]
+struct File {
+    caller: Arc<Caller>,
+    handle: Handle,
+}
+
+static FILES: Mutex<BTreeMap<FileObject, File>> = Mutex::new(BTreeMap::new());
+/// The requests that are pended, by their IRP.
+static PENDED: Mutex<BTreeMap<usize, Pending>> = Mutex::new(BTreeMap::new());
+
+pub fn serve(driver: &mut DriverObject) {
+    driver.dispatch[wdm::CREATE] = create;
+    driver.dispatch[wdm::DEVICE_CONTROL] = control;
+    driver.dispatch[wdm::CLOSE] = close;
+}
+
+/// The machine's handle for one of Wine's file objects, if process `id` opened it.
+pub fn handle_of(object: FileObject, id: u32) -> Option<Handle> {
+    lock(&FILES).get(&object).filter(|file| file.caller.id == id).map(|file| file.handle)
+}
+
+/// A process exists in the machine from its first open to its last close.
+extern "system" fn create(device: Device, irp: Irp) -> i32 {
+    let id = wdm::PsGetCurrentProcessId() as u32;
+    let known = lock(&FILES).values().find(|file| file.caller.id == id).cloned();
+    let opened = pnp::name_of(device).ok_or(Status::NO_SUCH_DEVICE).and_then(|name| {
+        let caller = known.map_or_else(|| Caller::new(id).map(Arc::new), |file| Ok(file.caller))?;
+        let handle = caller.process.open(&format!(r"\\.\{name}"), Mode::Overlapped)?;
+        lock(&FILES).insert(irp.location().file, File { caller, handle });
+        Ok(())
+    });
+    irp.complete(opened.err().unwrap_or(Status::SUCCESS), &[])
+}
+
+/// Wine sends no cleanup request, so the close stands for both.
+extern "system" fn close(_: Device, irp: Irp) -> i32 {
+    let file = lock(&FILES).remove(&irp.location().file);
+    if let Some(file) = file {
+        file.caller.process.close(file.handle);
+    }
+    irp.complete(Status::SUCCESS, &[])
+}
+
+extern "system" fn control(_: Device, irp: Irp) -> i32 {
+    let location = irp.location();
+    let Some(File { caller, handle }) = lock(&FILES).get(&location.file).cloned() else {
+        return irp.complete(Status::INVALID_HANDLE, &[]);
+    };
+    let [output_length, _, code, _] = location.parameters.map(|word| word as u32);
+    let process = caller.process.clone();
+    process.exchange_pages();
+    let request = process.start_ioctl(handle, code, irp.input(), output_length as usize);
+    let finish = move |irp: Irp, Completion { status, output }| {
+        process.exchange_pages();
+        irp.complete(status, &output)
+    };
+    if request.is_done() {
+        return finish(irp, request.wait());
+    }
+    lock(&PENDED).insert(irp.id(), request.clone());
+    irp.pend(cancel);
+    thread::spawn(move || {
+        let completion = request.wait();
+        lock(&PENDED).remove(&irp.id());
+        finish(irp, completion)
+    });
+    Status::PENDING.0
+}
+
+extern "system" fn cancel(_: Device, irp: Irp) {
+    let request = lock(&PENDED).get(&irp.id()).cloned();
+    irp.end_cancel();
+    if let Some(request) = request {
+        request.cancel();
+    }
+}

@@ -1,0 +1,137 @@
+//! `cargo xtask wine`: installs the zip in a new Wine prefix, uses the driver, and removes it.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use xshell::{Shell, cmd};
+
+use crate::build::Flavour;
+use crate::{debian, files, package, programs};
+
+const DEVICE: &str = r"root\ibbus";
+const PARAMETERS: &str = r"HKLM\System\CurrentControlSet\Services\ibbusrs\Parameters";
+/// Wine skips a models section that names a version of Windows, and still reports success.
+const VERSION_DECORATION: &str = ".10.0...20348";
+const PATIENCE: Duration = Duration::from_secs(180);
+
+pub fn run(sh: &Shell) -> Result<()> {
+    debian::require(sh, debian::WINE)?;
+    let zip = package::zip(sh, Flavour::Release)?;
+    let rig = programs::build(sh, &["--lib", "--bin=devcon", "--bin=client"])?;
+    let wine = Prefix::create(sh, &zip, &rig)?;
+    check(&wine)
+        .with_context(|| format!("under Wine, where the stand-in logged:\n{}", wine.log()))?;
+    println!("{}", wine.log());
+    Ok(())
+}
+
+fn check(wine: &Prefix) -> Result<()> {
+    wine.finds_no_driver("vstat.exe")?;
+    // The INF must keep a value that has been changed, and the driver must get it.
+    wine.succeeds(&format!("reg add {PARAMETERS} /v SoftPorts /t REG_DWORD /d 3 /f"))?;
+    wine.succeeds(&format!("devcon.exe install ibbus.inf {DEVICE}"))?;
+    let budget = wine.succeeds(&format!("reg query {PARAMETERS} /v DpcBudgetMicroseconds"))?;
+    ensure!(budget.contains("0x64"), "the INF's defaults were not written");
+
+    let ports = wine.succeeds("vstat.exe")?.matches("PORT_ACTIVE").count();
+    ensure!(ports == 3, "vstat shows {ports} active ports, not 3");
+    wine.succeeds("ibctl.exe pingpong --iters 20")?;
+    wine.succeeds(&format!("client.exe devcon.exe remove {DEVICE}"))?;
+    wine.finds_no_driver("vstat.exe")?;
+    wine.finds_no_driver("ibctl.exe objects")?;
+
+    wine.succeeds("net stop ibbusrs")?;
+    ensure!(wine.log().contains("unloaded: no violations, no leaks"), "the unload was not clean");
+    Ok(())
+}
+
+/// A Wine installation of its own, whose processes end when this is dropped.
+struct Prefix {
+    folder: PathBuf,
+}
+
+impl Prefix {
+    fn create(sh: &Shell, zip: &Path, rig: &Path) -> Result<Self> {
+        let wine = Self { folder: files::target("wine") };
+        sh.remove_path(&wine.folder)?;
+        let package = sh.create_dir(wine.package())?;
+        cmd!(sh, "unzip -q {zip} -d {package}").quiet().run()?;
+        // The server would otherwise stop the driver whenever no program is running.
+        wine.command("wineserver").arg("--persistent").status()?;
+        // The first program makes the prefix. `wineboot --init` would start a second service manager.
+        wine.succeeds("cmd /c ver")?;
+
+        let (inf, system) =
+            (package.join("ibbus.inf"), wine.folder.join("drive_c/windows/system32"));
+        sh.write_file(&inf, sh.read_file(&inf)?.replace(VERSION_DECORATION, ""))?;
+        sh.copy_file(rig.join("wdfldr.dll"), system.join("drivers/wdfldr.sys"))?;
+        sh.copy_file(rig.join("devcon.exe"), &package)?;
+        sh.copy_file(rig.join("client.exe"), &package)?;
+        // Rust's library takes its random numbers from a DLL that Wine 8 lacks.
+        let random = system.join("bcryptprimitives.dll");
+        if !random.exists() {
+            programs::forwarder(sh, &random, "ProcessPrng=advapi32.SystemFunction036")?;
+        }
+        Ok(wine)
+    }
+
+    fn package(&self) -> PathBuf {
+        self.folder.join("drive_c/ibbus")
+    }
+
+    fn log(&self) -> String {
+        fs::read_to_string(self.folder.join("drive_c/wdfldr.log")).unwrap_or_default()
+    }
+
+    fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(self.package()).env("WINEPREFIX", &self.folder);
+        // No display, no offer to download .NET or a browser, no menu entries and no debugger.
+        command.env_remove("DISPLAY").env_remove("WAYLAND_DISPLAY");
+        command.env("WINEDLLOVERRIDES", "mscoree,mshtml,winemenubuilder.exe,winedbg.exe=");
+        command.env("WINEDEBUG", std::env::var("WINEDEBUG").unwrap_or("-all".into()));
+        command
+    }
+
+    /// Runs a command line, and gives its exit code and all that it printed. That goes through a
+    /// file, because the services that it starts would keep a pipe open.
+    fn run(&self, line: &str) -> Result<(Option<i32>, String)> {
+        println!("> {line}");
+        let path = self.folder.join("output.txt");
+        _ = fs::remove_file(&path);
+        let output = File::create(&path)?;
+        let mut command = self.command("wine");
+        let mut child =
+            command.args(line.split(' ')).stdout(output.try_clone()?).stderr(output).spawn()?;
+        let start = Instant::now();
+        while child.try_wait()?.is_none() && start.elapsed() < PATIENCE {
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        let printed = String::from_utf8_lossy(&fs::read(path)?).into_owned();
+        print!("{printed}");
+        Ok((child.try_wait()?.with_context(|| format!("`{line}` hangs"))?.code(), printed))
+    }
+
+    fn succeeds(&self, line: &str) -> Result<String> {
+        let (code, printed) = self.run(line)?;
+        ensure!(code == Some(0), "`{line}` failed with {code:?}");
+        Ok(printed)
+    }
+
+    fn finds_no_driver(&self, line: &str) -> Result<()> {
+        let (code, printed) = self.run(line)?;
+        let explained = printed.contains("not loaded") && printed.contains("devcon install");
+        ensure!(code == Some(1) && explained, "`{line}` does not say how to install the driver");
+        Ok(())
+    }
+}
+
+impl Drop for Prefix {
+    fn drop(&mut self) {
+        // This reaches only the server of this prefix, and the processes that it serves.
+        _ = self.command("wineserver").arg("--kill").status();
+    }
+}

@@ -1,0 +1,37 @@
+<#
+.SYNOPSIS
+Test-signs the driver and makes its catalog, unless the package is signed already.
+
+.DESCRIPTION
+The key is made for this one package and destroyed afterwards, so trusting its certificate lets
+nothing else in. Needs signtool and inf2cat, and no elevation.
+
+.PARAMETER Package
+The folder that holds ibbus.inf and ibbus.sys. The default is this script's.
+#>
+[CmdletBinding()]
+param([string] $Package)
+
+. (Join-Path $PSScriptRoot common.ps1)
+$Package = if ($Package) { Convert-Path -LiteralPath $Package } else { $PSScriptRoot }
+
+Assert-NoProblem @(Get-FileProblem $Package)
+if (Get-Signer $Package) {
+    return 'The package is signed already.'
+}
+Assert-NoProblem @(Get-ToolProblem signtool.exe, inf2cat.exe)
+
+$store = 'Cert:\CurrentUser\My'
+$certificate = New-SelfSignedCertificate -Type CodeSigningCert -Subject "CN=$TrustMark" `
+    -CertStoreLocation $store -KeyExportPolicy NonExportable -NotAfter (Get-Date).AddYears(10)
+try {
+    $sign = 'sign', '/fd', 'SHA256', '/sha1', $certificate.Thumbprint
+    $null = Invoke-Program (Find-Tool signtool.exe) ($sign + (Join-Path $Package ibbus.sys))
+    # The build dates the INF in UTC, which is also what inf2cat compares with.
+    $null = Invoke-Program (Find-Tool inf2cat.exe) "/driver:$($Package.TrimEnd('\'))", '/os:10_CO_X64,ServerFE_X64'
+    $null = Invoke-Program (Find-Tool signtool.exe) ($sign + (Join-Path $Package ibbus.cat))
+    $null = Export-Certificate -Cert $certificate -FilePath (Join-Path $Package ibbus.cer)
+} finally {
+    Remove-Item -Path "$store\$($certificate.Thumbprint)" -DeleteKey
+}
+'Signed the package.'
