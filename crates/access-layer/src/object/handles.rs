@@ -66,12 +66,17 @@ pub(super) struct HandleTable {
 }
 
 type Book = Vec<Once<Page>>;
-type Page = Vec<Slot>;
 
-struct Slot {
-    object: SpinLock<Option<Arc<Object>>>,
+/// The two parts of a slot lie apart, because together they would need padding.
+struct Page {
+    objects: Vec<SpinLock<Option<Arc<Object>>>>,
+    next_free: Vec<AtomicU32>,
+}
+
+struct Slot<'a> {
+    object: &'a SpinLock<Option<Arc<Object>>>,
     /// Guarded by the table's `free` lock.
-    next_free: AtomicU32,
+    next_free: &'a AtomicU32,
 }
 
 struct FreeSlots {
@@ -119,20 +124,22 @@ impl HandleTable {
             drop(book.set(filled(FANOUT, Once::new)?));
         }
         if let Some(page) = book.get().and_then(|book| book.get(page % FANOUT)) {
-            drop(page.set(filled(FANOUT, || Slot {
-                object: SpinLock::new(None),
-                next_free: AtomicU32::new(NO_SLOT),
-            })?));
+            drop(page.set(Page {
+                objects: filled(FANOUT, || SpinLock::new(None))?,
+                next_free: filled(FANOUT, || AtomicU32::new(NO_SLOT))?,
+            }));
         }
         Ok(())
     }
 
-    fn slot(&self, slot: u32) -> Option<&Slot> {
+    fn slot(&self, slot: u32) -> Option<Slot<'_>> {
         /// Odd, so it permutes a page. It puts objects that were made in a row on different cache lines.
         const STRIDE: usize = 37;
         let (page, within) = (slot as usize / FANOUT, slot as usize % FANOUT);
         let book = self.books.get(page / FANOUT)?.get()?;
-        book.get(page % FANOUT)?.get()?.get(within * STRIDE % FANOUT)
+        let page = book.get(page % FANOUT)?.get()?;
+        let object = page.objects.get(within * STRIDE % FANOUT)?;
+        Some(Slot { object, next_free: page.next_free.get(within)? })
     }
 
     pub(super) fn publish(&self, object: Arc<Object>) {

@@ -22,7 +22,7 @@ use core::ops::Deref;
 
 use complib_kmode::list::{ListItem, QList};
 use complib_kmode::mem::{Arc, Box, Tag};
-use complib_kmode::sync::{Mutex, Once, Rundown, RundownGuard, SpinLock};
+use complib_kmode::sync::{Mutex, Rundown, RundownGuard, SpinLock};
 use complib_kmode::trace::AL_DBG_AL_OBJ;
 use complib_kmode::{Passive, list_adapter, trace_info, trace_verbose, unsize};
 pub use ibal_abi::diagnostics::ObjectType;
@@ -61,7 +61,7 @@ pub trait Kind: Body + Sized {
     const HAS_CHILDREN: bool = false;
 }
 
-/// A node of the tree.
+/// A node of the tree. Processes keep AVs by the million, so each word here counts.
 pub struct Object {
     sibling: ListItem,
     handle: Handle,
@@ -70,13 +70,13 @@ pub struct Object {
     /// Makes a second ender wait until the first has finished. Taken from parent to child, and from used to user.
     ending: Mutex<()>,
     body: Rundown<Box<dyn Body>>,
-    annex: Once<Arc<dyn Any + Send + Sync>>,
 }
 
 struct Links {
     parent: Option<Arc<Object>>,
     /// Oldest first.
     children: Option<QList<Sibling>>,
+    annex: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 list_adapter!(Sibling = Object { sibling });
@@ -94,10 +94,9 @@ impl Object {
             sibling: ListItem::new(),
             handle: reservation.handle(),
             owner: owner.clone(),
-            links: SpinLock::new(Links { parent: None, children }),
+            links: SpinLock::new(Links { parent: None, children, annex: None }),
             ending: Mutex::new(()),
             body: Rundown::empty(),
-            annex: Once::new(),
         };
         let new = Ref::new(Arc::try_new(TAG, object).or_no_memory()?);
         // The room comes first: once `make` has the adapter's object, nothing may fail.
@@ -149,12 +148,13 @@ impl Object {
 
     /// Gives the object its owner's own record, which lasts as long as its memory and so must not refer to it.
     pub fn set_annex<T: Any + Send + Sync>(&self, annex: Arc<T>) {
-        drop(self.annex.set(unsize!(annex => dyn Any + Send + Sync)));
+        let annex = unsize!(annex => dyn Any + Send + Sync);
+        self.links.with(|links| _ = links.annex.get_or_insert_with(|| annex.clone()));
     }
 
     /// The first record that was given to [`set_annex`](Self::set_annex), if it is a `T`.
     pub fn annex<T: Any>(&self) -> Option<Arc<T>> {
-        self.annex.get()?.clone().downcast().ok()
+        self.links.with(|links| links.annex.clone())?.downcast().ok()
     }
 
     /// What the object's owner has used.
