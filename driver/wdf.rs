@@ -10,6 +10,7 @@ use wdk_sys::_WDF_SYNCHRONIZATION_SCOPE::WdfSynchronizationScopeInheritFromParen
 use wdk_sys::{WDF_OBJECT_ATTRIBUTES, WDF_OBJECT_CONTEXT_TYPE_INFO, WDFOBJECT};
 
 /// Calls a KMDF function: `wdf!(WdfObjectDelete(object))`.
+#[collapse_debuginfo(yes)]
 macro_rules! wdf {
     ($function:ident($($argument:expr),* $(,)?)) => {
         wdk_sys::call_unsafe_wdf_function_binding!($function, $($argument),*)

@@ -10,8 +10,8 @@ use ibal::{
     MadService, OutgoingMad, PnpClass, PnpEvent, PnpWatch, QpType, SendId, Work,
 };
 use lower_hca::LowerHca;
-use system_tests::{ALL_ACCESS, Bed, PATIENCE, driver_path, eventually, pattern};
-use testbed::{BootError, Config, DeviceId, Machine, Pnp, Status};
+use system_tests::{ALL_ACCESS, Bed, PATIENCE, eventually, pattern};
+use testbed::{Config, DeviceId, Pnp, Status};
 
 /// `IBBUS_SEEDS=N` plays more orders than these.
 const SEEDS: u64 = 3;
@@ -303,52 +303,5 @@ fn a_client_that_reads_no_events_holds_up_nothing_and_loses_none() {
             });
         }
         assert_eq!(present.len(), 2);
-    });
-}
-
-#[test]
-fn each_fallible_call_of_the_load_may_fail() {
-    let mut refused = 0;
-    for nth in 1.. {
-        match Machine::boot(&Config::new(driver_path()).without_device().fail_call(nth)) {
-            Ok(machine) => {
-                let (failed, report) = (machine.failed_call(), machine.shutdown());
-                assert!(report.is_clean(), "after {failed:?}, call {nth}: {report}");
-                if failed.is_none() {
-                    break;
-                }
-            }
-            Err(BootError::Start { report, .. }) if report.is_clean() => refused += 1,
-            Err(error) => panic!("call {nth}: {error}"),
-        }
-    }
-    assert!(refused > 5);
-}
-
-#[test]
-fn each_fallible_call_of_a_start_or_a_resume_may_fail() {
-    on_each_kind(|bed, device| {
-        for (leave, come_back) in [(Pnp::Remove, Pnp::Add), (Pnp::Sleep, Pnp::Resume)] {
-            let mut refused = 0;
-            for nth in 1.. {
-                if !bed.is_present(device) && come_back == Pnp::Resume {
-                    assert_eq!(bed.pnp_on(device, Pnp::Add), Status::SUCCESS, "after call {nth}");
-                }
-                if bed.is_present(device) {
-                    assert_eq!(bed.pnp_on(device, leave), Status::SUCCESS);
-                }
-                bed.fail_call(nth);
-                let status = bed.pnp_on(device, come_back);
-                let failed = bed.failed_call();
-                bed.fail_call(0);
-                assert_eq!(bed.violations(), [], "after {failed:?}, call {nth} of {come_back:?}");
-                if failed.is_none() {
-                    break;
-                }
-                refused += usize::from(!status.is_success());
-            }
-            assert!(refused > 0);
-            assert_eq!(bed.instance().adapters().unwrap().len(), 1);
-        }
     });
 }

@@ -3,7 +3,6 @@
 mod completions;
 mod datagrams;
 mod errors;
-mod exhaustion;
 mod faults;
 mod lifetimes;
 mod memory;

@@ -1,0 +1,7 @@
+//! The driver under stress: with each fallible call failing in turn, and with everything at once.
+
+mod shared;
+mod soak;
+mod sources;
+mod sweep;
+mod workloads;

@@ -1,0 +1,289 @@
+//! Everything at once, for `IBBUS_SOAK_SECONDS`. `cargo xtask soak` sets that.
+//!
+//! The run is cut into rounds. After each, all processes have exited and only the first device is
+//! left. That one is never removed, so whatever it leaks adds up.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use ibal::{Faults, Guid, Instance};
+use lower_hca::LowerHca;
+use system_tests::{Bed, PATIENCE, eventually};
+use testbed::{DeviceId, Pnp, Process, Status};
+
+use crate::shared::Shared;
+use crate::workloads::{self, ON_ANY_ADAPTER, Stage};
+
+const ROUNDS: u32 = 10;
+const SHORTEST_ROUND: Duration = Duration::from_secs(1);
+const LANES: u8 = 3;
+/// How long a program waits for what the disturbances may have lost.
+const GRACE: Duration = Duration::from_millis(300);
+/// What may be kept beyond the first round's memory: tables that have grown to their working size.
+const SLACK: Memory = Memory { blocks: 32, bytes: 32 << 10 };
+
+/// SplitMix64.
+pub struct Random(u64);
+
+impl Random {
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_add(0x9E37_79B9_7F4A_7C15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
+        (mixed ^ mixed >> 31) as usize % bound
+    }
+
+    pub fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())].clone()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Memory {
+    blocks: u64,
+    bytes: u64,
+}
+
+impl Memory {
+    /// By the driver's tracker, which leaves out the spare headers of a checked build.
+    fn now(observer: &Instance) -> Self {
+        let sites = observer.allocation_sites().unwrap();
+        Self {
+            blocks: sites.iter().map(|site| site.blocks).sum(),
+            bytes: sites.iter().map(|site| site.bytes).sum(),
+        }
+    }
+
+    /// Waits out time-wait and other timers, and fails if that leaves more than `self` and the slack.
+    fn settle(self, observer: &Instance, patience: Duration) -> Result<Self, Self> {
+        let start = Instant::now();
+        loop {
+            let now = Self::now(observer);
+            if now.blocks <= self.blocks + SLACK.blocks && now.bytes <= self.bytes + SLACK.bytes {
+                return Ok(now);
+            } else if start.elapsed() >= patience {
+                return Err(now);
+            }
+            thread::sleep(Duration::from_millis(20));
+        }
+    }
+}
+
+struct Soak {
+    observer: Instance,
+    first_adapter: Guid,
+    lower: Arc<LowerHca>,
+    /// The devices that come and go.
+    devices: [DeviceId; 2],
+    /// Processes that run workloads, and may be ended at any moment.
+    programs: Mutex<BTreeMap<u8, Process>>,
+    stop: AtomicBool,
+    /// What has happened, and how often.
+    tally: Mutex<BTreeMap<&'static str, u64>>,
+    seed: AtomicU64,
+    bed: Bed,
+}
+
+/// Ends the round, also when an assertion fails.
+struct StopOnDrop<'a>(&'a AtomicBool);
+
+impl Drop for StopOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+impl Soak {
+    fn boot() -> Self {
+        let (bed, lower) = (Bed::with(|config| config.check_lock_order()), LowerHca::new(1));
+        let observer = bed.instance();
+        Self {
+            first_adapter: observer.adapters().unwrap()[0],
+            observer,
+            devices: [bed.root_device(), bed.device(lower.clone())],
+            lower,
+            programs: Mutex::default(),
+            stop: AtomicBool::new(false),
+            tally: Mutex::default(),
+            seed: AtomicU64::new(0),
+            bed,
+        }
+    }
+
+    fn count(&self, what: &'static str) {
+        *self.tally.lock().unwrap().entry(what).or_default() += 1;
+    }
+
+    fn any_adapter(&self, random: &mut Random) -> Guid {
+        random.pick(&self.observer.adapters().unwrap())
+    }
+
+    fn repeat(&self, mut step: impl FnMut(&mut Random)) {
+        let (_stop, mut random) =
+            (StopOnDrop(&self.stop), Random(self.seed.fetch_add(1, Relaxed) << 32));
+        while !self.stop.load(Relaxed) {
+            step(&mut random);
+        }
+    }
+
+    fn run_program(&self, lane: u8, random: &mut Random) {
+        let (process, start) = (self.bed.process(), Instant::now());
+        self.programs.lock().unwrap().insert(lane, process.clone());
+        let (is_hopeless, (name, workload)) =
+            (|| start.elapsed() > GRACE, random.pick(ON_ANY_ADAPTER));
+        let stage = Stage::open(&process, self.any_adapter(random), lane, &is_hopeless);
+        let result = stage.and_then(|stage| workload(&stage));
+        self.count(if result.is_ok() { name } else { "programs cut short" });
+        process.exit();
+    }
+
+    /// Threads race in one process until one of them closes its file or ends it.
+    fn share_objects(&self, random: &mut Random) {
+        let shared = Shared::open(self.bed.process(), self.any_adapter(random));
+        let (ended, ending) = (AtomicBool::new(false), random.below(2));
+        let race = |mut random: Random, steps| {
+            for _ in (0..steps).take_while(|_| !ended.load(Relaxed)) {
+                let worked = shared.step(&mut random);
+                self.count(if worked { "shared verbs" } else { "shared verbs refused" });
+            }
+        };
+        thread::scope(|scope| {
+            for _ in 0..2 {
+                let random = Random(random.below(usize::MAX) as u64);
+                scope.spawn(move || race(random, 1000));
+            }
+            let _ended = StopOnDrop(&ended);
+            race(Random(random.below(usize::MAX) as u64), random.below(1000));
+            match ending {
+                0 => _ = shared.process.close(shared.file),
+                _ => shared.process.exit(),
+            }
+        });
+        shared.process.exit();
+    }
+
+    fn disturb(&self, random: &mut Random) {
+        let pause =
+            |random: &mut Random| thread::sleep(Duration::from_millis(random.below(40) as u64));
+        pause(random);
+        let adapter = self.observer.open_adapter(self.any_adapter(random)).unwrap();
+        let port = random.pick(&adapter.query().unwrap().ports).attr;
+        let is_lower = adapter.guid() == self.lower.guid();
+        match random.below(6) {
+            0 => {
+                for up in [false, true] {
+                    match is_lower {
+                        true => self.lower.set_link(port.number, up).unwrap(),
+                        false => self.observer.set_link(port.guid, up).unwrap(),
+                    }
+                    pause(random);
+                }
+                self.count("port flaps");
+            }
+            1 if !is_lower => {
+                let (seed, rate) = (random.below(1000) as u64, Faults::ALWAYS / 20);
+                let faults = Faults { seed, loss: rate, duplication: rate, reordering: rate };
+                adapter.set_faults(faults).unwrap();
+                pause(random);
+                adapter.set_faults(Faults::default()).unwrap();
+                self.count("lossy spells");
+            }
+            2 => {
+                for level in [random.below(6) as u32, 1] {
+                    self.observer.control_trace(Some(level), None).unwrap();
+                    pause(random);
+                }
+                self.count("trace levels");
+            }
+            3 => {
+                let victim =
+                    self.programs.lock().unwrap().remove(&(random.below(LANES.into()) as u8));
+                victim.inspect(|process| process.exit());
+                self.count("kills");
+            }
+            _ => self.change_device(random),
+        }
+    }
+
+    fn change_device(&self, random: &mut Random) {
+        use Pnp::{Add, CancelledRemove, Rebalance, Remove, Resume, Sleep, SurpriseRemove};
+        let changes: [&[Pnp]; 5] =
+            [&[Remove], &[SurpriseRemove], &[Rebalance], &[Sleep, Resume], &[CancelledRemove]];
+        let device = random.pick(&self.devices);
+        for &event in if self.bed.is_present(device) { random.pick(&changes) } else { &[Add] } {
+            assert_eq!(self.bed.pnp_on(device, event), Status::SUCCESS, "{event:?}");
+        }
+        self.count("PnP sequences");
+    }
+
+    fn round(&self, length: Duration) {
+        let end = Instant::now() + length;
+        self.stop.store(false, Relaxed);
+        thread::scope(|scope| {
+            for lane in 0..LANES {
+                scope.spawn(move || self.repeat(|random| self.run_program(lane, random)));
+            }
+            scope.spawn(|| self.repeat(|random| self.share_objects(random)));
+            self.repeat(|random| {
+                self.disturb(random);
+                assert_eq!(self.bed.violations(), []);
+                self.stop.fetch_or(Instant::now() > end, Relaxed);
+            });
+        });
+        for device in self.devices.into_iter().filter(|&device| self.bed.is_present(device)) {
+            assert_eq!(self.bed.pnp_on(device, Pnp::Remove), Status::SUCCESS);
+        }
+        self.check_health();
+    }
+
+    /// Every workload must work again, now that nothing disturbs it.
+    fn check_health(&self) {
+        let adapter = self.observer.open_adapter(self.first_adapter).unwrap();
+        eventually("the ports are active", || workloads::is_up(&adapter));
+        for (lane, &(name, workload)) in (0..LANES).cycle().zip(ON_ANY_ADAPTER) {
+            let (process, start) = (self.bed.process(), Instant::now());
+            let is_hopeless = || start.elapsed() > PATIENCE;
+            let stage = Stage::open(&process, self.first_adapter, lane, &is_hopeless).unwrap();
+            workload(&stage).unwrap_or_else(|error| panic!("{name} fails after a round: {error}"));
+            drop(stage);
+            process.exit();
+        }
+    }
+}
+
+#[test]
+fn memory_stays_flat_with_everything_at_once() {
+    let seconds = env::var("IBBUS_SOAK_SECONDS").map_or(2, |text| text.parse().unwrap());
+    let (soak, total) = (Soak::boot(), Duration::from_secs(seconds));
+    soak.check_health();
+    let (baseline, length) = (Memory::now(&soak.observer), SHORTEST_ROUND.max(total / ROUNDS));
+    println!("before: {baseline:?}");
+    for round in 1..=total.as_nanos().div_ceil(length.as_nanos()) {
+        soak.round(length);
+        match baseline.settle(&soak.observer, PATIENCE) {
+            Ok(memory) => println!("after round {round}: {memory:?}"),
+            Err(memory) => {
+                let ibctl = ibtools::ibctl::Script::parse(["leaks"]).unwrap();
+                ibctl.run(&soak.observer, &mut std::io::stdout()).unwrap();
+                panic!("memory has grown from {baseline:?} to {memory:?}");
+            }
+        }
+    }
+    let tally = soak.tally.lock().unwrap();
+    tally.iter().for_each(|(what, count)| println!("{count:>10} {what}"));
+    println!("{:>10} allocations", soak.bed.counters().allocations);
+}
+
+#[test]
+fn memory_that_is_kept_is_noticed() {
+    let bed = Bed::boot();
+    let observer = bed.instance();
+    let (adapter, baseline) = (observer.first_adapter().unwrap(), Memory::now(&observer));
+    let kept = Vec::from_iter((0..SLACK.blocks).map(|_| adapter.alloc_pd().unwrap()));
+    assert!(baseline.settle(&observer, Duration::ZERO).is_err());
+    drop(kept);
+    baseline.settle(&observer, PATIENCE).unwrap();
+}

@@ -1,0 +1,190 @@
+//! Fails each fallible call of the driver, one at a time, from load to unload.
+//!
+//! A site is a call stack. Each scenario is played again and again, failing the first site that has
+//! not failed yet, until a run meets none. That last run must succeed, which shows that the driver
+//! has recovered.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use ibal::diagnostics::ObjectType;
+use ibal::{Faults, Guid, Instance};
+use lower_hca::LowerHca;
+use system_tests::{Bed, PATIENCE, driver_path, eventually};
+use testbed::{BootError, Config, DeviceId, FallibleCall, Machine, Pnp, Status};
+
+use crate::sources;
+use crate::workloads::{self, Stage, Workload};
+
+/// Calls that agree in this many frames are one site.
+const DEPTH: usize = 9;
+/// How long a run with a failure waits for what that may have lost.
+const GRACE: Duration = Duration::from_millis(20);
+/// Of the lines that can fail. It is a little under what the sweep reaches.
+const MIN_PERCENT: usize = 85;
+
+#[derive(Default)]
+struct State {
+    failed: HashMap<(&'static str, Vec<u32>), FallibleCall>,
+    armed: bool,
+    struck: Option<(FallibleCall, Instant)>,
+}
+
+#[derive(Clone, Default)]
+struct Sweep(Arc<Mutex<State>>);
+
+impl Sweep {
+    fn configure(&self, config: Config) -> Config {
+        let state = self.0.clone();
+        config.without_device().check_lock_order().fail_when(move |call| {
+            let mut state = state.lock().unwrap();
+            let site = (call.routine, call.stack[..call.stack.len().min(DEPTH)].to_vec());
+            if !state.armed || state.failed.contains_key(&site) {
+                return false;
+            }
+            state.failed.insert(site, call.clone());
+            (state.armed, state.struck) = (false, Some((call, Instant::now())));
+            true
+        })
+    }
+
+    fn count(&self) -> usize {
+        self.0.lock().unwrap().failed.len()
+    }
+
+    /// Says when to stop waiting, and fails a run that waits in vain with no failure to blame.
+    fn deadline(&self) -> impl Fn() -> bool + Sync {
+        let start = Instant::now();
+        move || {
+            assert!(start.elapsed() < PATIENCE, "an undisturbed run does not end");
+            self.0.lock().unwrap().struck.as_ref().is_some_and(|(_, at)| at.elapsed() > GRACE)
+        }
+    }
+
+    /// Repeats `run`, and then `tidy` with nothing failing, until a run meets no new site.
+    fn exhaust(&self, name: &str, mut run: impl FnMut() -> Result<(), String>, tidy: impl Fn()) {
+        let (before, start) = (self.count(), Instant::now());
+        loop {
+            self.0.lock().unwrap().armed = true;
+            let result = run();
+            let struck = {
+                let mut state = self.0.lock().unwrap();
+                state.armed = false;
+                state.struck.take()
+            };
+            let _blame = Blame(name, struck.as_ref().map(|(call, _)| call));
+            tidy();
+            if struck.is_none() {
+                result.unwrap_or_else(|error| panic!("{name} fails undisturbed: {error}"));
+                break;
+            }
+        }
+        if self.count() > before {
+            println!("{name}: {} sites in {:.1?}", self.count() - before, start.elapsed());
+        }
+    }
+
+    fn load(&self) {
+        let config = self.configure(Config::new(driver_path()).etw_session());
+        let config = config.dword("IbalDebugLevel", 5).multi_string("StaticChild", &["IPoIB"]);
+        let config = config.string(r"IPoIB\Description", "A port");
+        let config = config.string("PartitionKey", "021b000000000101:8001-iBlue");
+        let run = || {
+            let (report, result) = match Machine::boot(&config) {
+                Ok(machine) => (machine.shutdown(), Ok(())),
+                Err(BootError::Start { report, status, .. }) => (report, Err(status.to_string())),
+                Err(error) => panic!("{error}"),
+            };
+            assert!(report.is_clean(), "{report}");
+            result
+        };
+        self.exhaust("load and unload", run, || ());
+    }
+
+    fn life_cycle(&self, bed: &Bed, device: DeviceId) {
+        use Pnp::{Add, Rebalance, Remove, Resume, Sleep, SurpriseRemove};
+        let play = |events: &[Pnp]| {
+            events.iter().try_for_each(|&event| match bed.pnp_on(device, event) {
+                Status::SUCCESS => Ok(_ = bed.children()),
+                status => Err(format!("{event:?} gives {status}")),
+            })
+        };
+        let tidy = || {
+            assert!(!bed.is_present(device) || play(&[SurpriseRemove]).is_ok());
+            assert_eq!(bed.violations(), []);
+        };
+        self.exhaust("start and removal", || play(&[Add, Remove]), tidy);
+        self.exhaust("power", || play(&[Add, Sleep, Resume, Rebalance, SurpriseRemove]), tidy);
+    }
+
+    fn ioctls(&self, bed: &Bed, guid: Guid, (name, workload): (&str, Workload)) {
+        let observer = bed.instance();
+        let adapter = observer.open_adapter(guid).unwrap();
+        let port = adapter.query().unwrap().ports[1].attr.guid;
+        let run = || {
+            let (process, is_hopeless) = (bed.process(), self.deadline());
+            let stage = Stage::open(&process, guid, 0, &is_hopeless);
+            let result = stage.and_then(|stage| workload(&stage));
+            process.exit();
+            result.map_err(|error| error.to_string())
+        };
+        let tidy = || {
+            assert_eq!(bed.violations(), []);
+            let is_adapter = |kind: u8| kind == ObjectType::Ca.to_raw();
+            let objects = observer.objects().unwrap();
+            assert_eq!(objects.iter().filter(|object| is_adapter(object.object_type)).count(), 1);
+            if name == "fabric" {
+                adapter.set_faults(Faults::default()).unwrap();
+                observer.set_link(port, true).unwrap();
+            }
+            eventually("the ports are active", || workloads::is_up(&adapter));
+        };
+        tidy();
+        self.exhaust(name, run, tidy);
+    }
+
+    fn machine(&self, is_filter: bool) {
+        let bed = Bed::with(|config| self.configure(config));
+        let device = if is_filter { bed.device(LowerHca::new(1)) } else { DeviceId::ROOT };
+        self.life_cycle(&bed, device);
+        assert_eq!(bed.pnp_on(device, Pnp::Add), Status::SUCCESS);
+        let open =
+            || Instance::open_in(&bed.process()).map(drop).map_err(|error| error.to_string());
+        self.exhaust("first open", open, || ());
+        let guid = bed.instance().adapters().unwrap()[0];
+        workloads::ON_ANY_ADAPTER.iter().for_each(|&workload| self.ioctls(&bed, guid, workload));
+        if !is_filter {
+            self.ioctls(&bed, guid, ("fabric", workloads::fabric));
+        }
+    }
+}
+
+/// Names the failed call if a check panics.
+struct Blame<'a>(&'a str, Option<&'a FallibleCall>);
+
+impl Drop for Blame<'_> {
+    fn drop(&mut self) {
+        if let Some(call) = self.1.filter(|_| std::thread::panicking()) {
+            let lines = sources::lines_of(call.stack.iter().copied());
+            println!("in {}, after a failure of {} under {lines:#?}", self.0, call.routine);
+        }
+    }
+}
+
+#[test]
+fn each_fallible_call_may_fail() {
+    let sweep = Sweep::default();
+    sweep.load();
+    // What a machine allocates only once may come after a failure, and so needs another machine.
+    [false, true, false, true].into_iter().for_each(|is_filter| sweep.machine(is_filter));
+
+    let calls = Vec::from_iter(sweep.0.lock().unwrap().failed.values().cloned());
+    let failed = sources::lines_of(calls.iter().flat_map(|call| call.stack.iter().copied()));
+    let (reached, missed): (Vec<_>, Vec<_>) =
+        sources::fallible_lines().into_iter().partition(|line| failed.contains(line));
+    missed.iter().for_each(|line| println!("not failed: {line}"));
+    let (reached, all) = (reached.len(), reached.len() + missed.len());
+    println!("failed {} sites, on {reached} of {all} fallible source lines", calls.len());
+    assert!(reached * 100 >= all * MIN_PERCENT, "a new kind of call needs a workload");
+}
