@@ -4,7 +4,15 @@ use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 /// Independent programs that judge the driver in `test --all` and `interop`.
-pub const JUDGES: &[&str] = &["gcc-mingw-w64-x86-64", "infiniband-diags", "libumad2sim0", "nodejs", "opensm", "tshark"];
+pub const JUDGES: &[&str] = &[
+    "gcc-mingw-w64-x86-64",
+    "infiniband-diags",
+    "libumad2sim0",
+    "nodejs",
+    "opensm",
+    "tshark",
+    "valgrind",
+];
 /// The peers and meters of the benchmarks.
 pub const BENCHMARKS: &[&str] = &["gcc", "libopensm-dev", "valgrind"];
 /// The import libraries of Windows' own DLLs.

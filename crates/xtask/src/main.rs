@@ -8,11 +8,13 @@ mod debian;
 mod files;
 mod inf;
 mod lint;
+mod memcheck;
 mod outside;
 mod package;
 mod programs;
 mod run;
 mod scripts;
+mod soak;
 mod test;
 mod toolchain;
 mod wine;
@@ -35,6 +37,8 @@ Usage: cargo xtask COMMAND
   interop                       Run OpenSM and the diagnostic programs against the driver
   wine                          Install the zip under Wine, use the driver, and remove it
   outside                       Install the tools and use the library from git, outside the checkout
+  soak --seconds N              Use, disturb and remove everything at once, and watch memory
+  memcheck                      Run the ioctl tests and the demo under valgrind
   bench [PROGRAM...]            Run the benchmarks, and write target/bench.tsv
   lint [--kernel]               Check formatting and lints; --kernel checks only the driver";
 
@@ -66,6 +70,8 @@ fn dispatch(arguments: &[&str]) -> Result<ExitCode> {
         ["interop"] => test::interop(sh)?,
         ["wine"] => wine::run(sh)?,
         ["outside"] => outside::run(sh)?,
+        ["soak", "--seconds", seconds] => soak::run(sh, seconds)?,
+        ["memcheck"] => memcheck::all(sh)?,
         ["lint"] => lint::all(sh)?,
         ["lint", "--kernel"] => lint::kernel()?,
         [] | ["help"] | [.., "-h" | "--help"] => println!("{USAGE}"),

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::build::{self, DRIVER_VARIABLE, Flavour};
-use crate::{debian, files, scripts, wine};
+use crate::{debian, files, memcheck, scripts, wine};
 
 /// Runs the tests that need only Rust. The end-to-end tests run on both builds of the driver.
 pub fn plain(sh: &Shell) -> Result<()> {
@@ -52,6 +52,7 @@ pub fn all(sh: &Shell) -> Result<()> {
     scripts::test(sh)?;
     eprintln!("The package under Wine");
     wine::run(sh)?;
+    memcheck::brief(sh)?;
 
     eprintln!("complib without assertions, where its memory tracker is other code");
     cmd!(sh, "cargo test --quiet --package complib-kmode --release").quiet().run()?;
