@@ -55,7 +55,8 @@ pub fn all(sh: &Shell) -> Result<()> {
     memcheck::brief(sh)?;
 
     eprintln!("complib without assertions, where its memory tracker is other code");
-    cmd!(sh, "cargo test --quiet --package complib-kmode --release").quiet().run()?;
+    let no_assertions = "--config=profile.dev.package.complib-kmode.debug-assertions=false";
+    cmd!(sh, "cargo test --quiet --package complib-kmode {no_assertions}").quiet().run()?;
     Ok(())
 }
 
