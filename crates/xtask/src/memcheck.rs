@@ -20,7 +20,8 @@ pub fn all(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo test --workspace --quiet --test=rules -- --ignored definedness")
         .quiet()
         .run()?;
-    ioctl_tests(sh, &[])?;
+    // Filling a quota repeats one ioctl many thousand times.
+    ioctl_tests(sh, &["--skip=quotas::"])?;
     eprintln!("The demo under valgrind");
     cmd!(sh, "cargo run {RUNNER...} --quiet --package ibtools --example demo")
         .env(DRIVER_VARIABLE, build::driver(sh, Flavour::Release)?)
