@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use bench::{cpu_nanos, report};
 use ibal::testbed::{Counters, Process};
 use ibal::{AddressVector, AvAttr, Instance};
-use system_tests::{Bed, Node};
+use system_tests::{Bed, Node, eventually};
 
 const FEW: usize = 100_000;
 const MANY: usize = 1_000_000;
@@ -63,9 +63,11 @@ fn main() -> Result<()> {
     let what = "AV among a million, against among 100,000";
     report("object_scaling", bench::ratio(what, TRIALS, || many.turnover(), || few.turnover())?);
 
-    let mut times = large.time_spin_locks(|| many.process.exit());
+    let mut times = large.time_spin_locks(|| {
+        many.process.exit();
+        eventually("the AVs are freed", || large.counters().live_bytes <= before.live_bytes);
+    });
     ensure!(times.len() >= MANY, "the exit took only {} spin locks", times.len());
-    ensure!(large.counters().live_bytes <= before.live_bytes, "the exit left AVs behind");
     times.sort_unstable();
     let (count, middle, longest) = (times.len(), times[times.len() / 2], times[times.len() - 1]);
     eprintln!("{count} stays under spin locks: median {middle:?}, longest {longest:?}");
