@@ -69,8 +69,10 @@ fn join(
 fn join_state(subnet: &Subnet, client: &Ref<Instance>) -> u8 {
     let mut wanted = member(0);
     wanted.port_gid = Gid::new(Gid::DEFAULT_PREFIX, subnet.attr(0).guid);
-    let request =
+    let mut request =
         SaMad::request(Method::GET_TABLE, McMemberRecord::MGID | McMemberRecord::PORT_GID, &wanted);
+    // Only a request with the manager's key sees members.
+    request.sa.sm_key.set(1);
     ask(subnet, client, &request).records::<McMemberRecord>().next().map_or(0, |it| it.join_state())
 }
 
