@@ -20,8 +20,8 @@ pub fn all(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo test --workspace --quiet --test=rules -- --ignored definedness")
         .quiet()
         .run()?;
-    // Filling a quota repeats one ioctl many thousand times.
-    ioctl_tests(sh, &["--skip=quotas::"])?;
+    // These fill a quota or a queue, by repeating a few ioctls thousands of times.
+    ioctl_tests(sh, &["--skip=quotas::", "--skip=falls_too_far_behind"])?;
     eprintln!("The demo under valgrind");
     cmd!(sh, "cargo run {RUNNER...} --quiet --package ibtools --example demo")
         .env(DRIVER_VARIABLE, build::driver(sh, Flavour::Release)?)
@@ -34,7 +34,7 @@ pub fn all(sh: &Shell) -> Result<()> {
 
 /// The part that `test --all` has time for.
 pub fn brief(sh: &Shell) -> Result<()> {
-    ioctl_tests(sh, &["objects::"])
+    ioctl_tests(sh, &["objects::no_single", "objects::each_destroy", "posting::each_request"])
 }
 
 fn ioctl_tests(sh: &Shell, filters: &[&str]) -> Result<()> {
