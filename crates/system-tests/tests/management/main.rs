@@ -2,6 +2,7 @@
 
 mod administrator;
 mod ioctls;
+mod partitions;
 mod services;
 
 use std::time::Duration;
