@@ -153,6 +153,11 @@ impl Caller for Sender {
         process::current()
     }
 
+    fn is_32_bit(&self) -> bool {
+        // SAFETY: the request is ours until it is pended, and the access layer does not ask after that.
+        unsafe { wdf!(WdfRequestIsFrom32BitProcess(self.request)) != 0 }
+    }
+
     fn lock(
         &self,
         passive: Passive,

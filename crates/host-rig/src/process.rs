@@ -32,6 +32,8 @@ pub struct Process {
     layer: Arc<AccessLayer>,
     id: ProcessId,
     administrator: bool,
+    /// Whether its requests are those of a 32-bit program.
+    pub is_32_bit: bool,
     memory: Mutex<AddressSpace>,
     /// Handle N is at index N - 1.
     objects: Mutex<Vec<Object>>,
@@ -49,6 +51,7 @@ impl Process {
             layer: layer.clone(),
             id,
             administrator,
+            is_32_bit: false,
             memory: Mutex::default(),
             objects: Mutex::default(),
         }
@@ -213,6 +216,11 @@ struct Thread<'a> {
 impl Caller for Thread<'_> {
     fn process(&self) -> ProcessId {
         self.process.id
+    }
+
+    fn is_32_bit(&self) -> bool {
+        assert!(!self.pended, "a pended request is used");
+        self.process.is_32_bit
     }
 
     fn lock(

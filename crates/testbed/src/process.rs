@@ -92,6 +92,11 @@ impl Process {
         }
     }
 
+    /// Makes its later requests those of a 32-bit program. Its addresses stay as they are.
+    pub fn become_32_bit(&self) {
+        self.state.is_32_bit.store(true, std::sync::atomic::Ordering::SeqCst);
+    }
+
     /// `CreateFile`, for reading and writing. `\\.\nul` is a device of some other driver.
     pub fn open(&self, name: &str, mode: Mode) -> Result<Handle, Status> {
         self.system_call(|thread| wdf::open(thread, name, mode)).map(Handle)

@@ -15,6 +15,9 @@ pub trait Caller {
     /// The process that the thread runs in.
     fn process(&self) -> ProcessId;
 
+    /// Whether that is a 32-bit process. It is not asked once the request is pended.
+    fn is_32_bit(&self) -> bool;
+
     /// Locks and maps `length` bytes of the process's memory. The range is not empty and does not wrap.
     ///
     /// A range that the process may not read, or write if `writable`, gives `InvalidPermission`.

@@ -153,6 +153,13 @@ impl HandleTable {
         slot.object.with(|entry| entry.as_ref().filter(|object| object.handle == handle).cloned())
     }
 
+    /// The handle that is in use and has these low 32 bits.
+    pub(super) fn widen(&self, low: u32) -> Option<Handle> {
+        let slot = self.slot(Handle(low.into()).slot())?;
+        let handle = slot.object.with(|entry| entry.as_ref().map(|object| object.handle));
+        handle.filter(|handle| handle.0 as u32 == low)
+    }
+
     /// Empties the handle's slot, unless that has been done. [`free`](Self::free) must follow.
     pub(super) fn withdraw(&self, handle: Handle) -> Option<Arc<Object>> {
         self.slot(handle.slot())?

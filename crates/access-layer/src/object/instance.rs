@@ -61,6 +61,11 @@ impl Ref<Instance> {
         })
     }
 
+    /// As [`lookup`](Self::lookup), for a handle that has been cut to 32 bits and so has lost its generation.
+    pub fn lookup_truncated<K: Kind>(&self, low: u32) -> Result<Ref<K>> {
+        self.lookup(self.owner.handles.widen(low).ok_or(K::INVALID)?.to_raw())
+    }
+
     /// Whether the handle is still valid.
     pub fn owns(&self, handle: Handle) -> bool {
         self.owner.handles.get(handle).is_some()

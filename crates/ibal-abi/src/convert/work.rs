@@ -109,6 +109,31 @@ impl raw::SendWr {
     }
 }
 
+impl raw::SendWr32 {
+    /// The same request in the 64-bit layout, but for the target of a datagram.
+    pub fn widen(&self) -> raw::SendWr {
+        let Self { wr_id, num_ds, wr_type, send_opt, immediate_data, .. } = *self;
+        let [vaddr, rkey, atomic1, atomic2, _] = self.target;
+        let target = [vaddr, rkey, atomic1, atomic2, 0, 0];
+        raw::SendWr {
+            wr_id,
+            num_ds,
+            wr_type,
+            send_opt,
+            immediate_data,
+            target,
+            ..Default::default()
+        }
+    }
+
+    /// As [`raw::SendWr::datagram`], with only the low half of the handle.
+    pub fn datagram(&self) -> (u32, DatagramTarget) {
+        let ud: raw::SendWrUd32 = transmute!(self.target);
+        let (remote_qp, remote_qkey) = (ud.remote_qp.get(), ud.remote_qkey.get());
+        (ud.h_av, DatagramTarget { remote_qp, remote_qkey, pkey_index: ud.pkey_index })
+    }
+}
+
 impl From<&WorkCompletion> for raw::Wc {
     #[inline]
     fn from(completion: &WorkCompletion) -> Self {

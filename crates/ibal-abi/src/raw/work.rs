@@ -24,6 +24,30 @@ layout! {
         40 target: [u64; 6],
     }
 
+    /// [`SendWr`] as a 32-bit program lays it out. No other structure of a request has unpadded pointers.
+    pub struct SendWr32[72] {
+        0 wr_id: u64,
+        8 p_next: u32,
+        12 ds_array: u32,
+        16 num_ds: u32,
+        20 wr_type: u32,
+        24 send_opt: u32,
+        28 immediate_data: Be32,
+        /// A [`SendWrUd32`], or the start of a [`SendWrRemote`].
+        32 target: [u64; 5],
+    }
+
+    /// [`SendWrUd`] as a 32-bit program lays it out.
+    pub struct SendWrUd32[40] {
+        /// The low half of the handle.
+        0 h_av: u32,
+        4 remote_qp: Be32,
+        8 remote_qkey: Be32,
+        12 rsvd: u32,
+        16 pkey_index: u16,
+        18 _pad18: [u8; 22],
+    }
+
     /// [`SendWr::target`] for an unreliable datagram (`dgrm.ud`).
     pub struct SendWrUd[48] {
         0 h_av: u64,

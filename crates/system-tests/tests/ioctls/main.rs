@@ -9,6 +9,7 @@ mod pnp;
 mod posting;
 mod quotas;
 mod shapes;
+mod wow64;
 
 /// Addresses that no process can use: null, unmapped, the kernel's, and one at which any range wraps.
 const BAD_ADDRESSES: [u64; 4] = [0, 0x1000, 0xFFFF_8000_0000_0000, u64::MAX - 7];

@@ -48,12 +48,12 @@ pub fn receive(wr_id: u64, num_ds: u32) -> raw::RecvWr {
     raw::RecvWr { wr_id, num_ds, p_next: 0xDEAD_0000, ds_array: 0xDEAD_1000, ..Default::default() }
 }
 
-fn piece(o: &Objects, offset: u64, length: u32) -> raw::LocalDs {
+pub fn piece(o: &Objects, offset: u64, length: u32) -> raw::LocalDs {
     raw::LocalDs { vaddr: o.segment.vaddr + offset, length, ..o.segment }
 }
 
 /// Waits for `count` completions, and takes them with one request that has room for 16.
-fn take(client: &Client, h_cq: u64, count: usize) -> Vec<WorkCompletion> {
+pub fn take(client: &Client, h_cq: u64, count: usize) -> Vec<WorkCompletion> {
     eventually("the work has completed", || {
         client.verb::<PeekCq>(&PeekCqIn { h_cq }).unwrap().n_cqes as usize >= count
     });

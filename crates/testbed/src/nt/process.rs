@@ -58,6 +58,7 @@ impl Region {
 pub(crate) struct Process {
     pub id: u64,
     pub account: Account,
+    pub is_32_bit: AtomicBool,
     pub handles: Handles,
     pub regions: Mutex<Vec<Arc<Region>>>,
     /// Its `EPROCESS`, once a driver has asked for that.
@@ -85,6 +86,7 @@ impl Process {
         Self {
             id,
             account,
+            is_32_bit: AtomicBool::new(false),
             handles: Handles::default(),
             regions: Mutex::default(),
             object: Mutex::default(),

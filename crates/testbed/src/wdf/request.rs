@@ -1,6 +1,7 @@
 //! Requests, from the system call that makes one to its completion.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -19,6 +20,7 @@ use crate::{IoStatus, Rule, Status, UNINITIALIZED};
 pub(super) const FUNCTIONS: &[Routine] = routines! {
     WdfRequestGetParameters: DISPATCH => parameters,
     WdfRequestGetRequestorMode: DISPATCH => requestor_mode,
+    WdfRequestIsFrom32BitProcess: DISPATCH => is_from_32_bit_process,
     WdfRequestGetFileObject: DISPATCH => file_object,
     WdfRequestRetrieveInputBuffer: DISPATCH => input_buffer,
     WdfRequestRetrieveOutputBuffer: DISPATCH => output_buffer,
@@ -110,6 +112,7 @@ pub(super) struct State {
 
 pub(crate) struct Request {
     pub process: u64,
+    is_32_bit: bool,
     /// Identifies the [`File`].
     pub file: u64,
     pub(super) device: u64,
@@ -181,6 +184,7 @@ pub(super) fn create_file(
     }
     let request = Request {
         process: thread.process.id,
+        is_32_bit: thread.process.is_32_bit.load(SeqCst),
         file: 0,
         device: device.handle,
         file_object: file.handle,
@@ -228,6 +232,7 @@ impl Ioctl {
         buffer.check_defined(kernel, self.code, "input", self.input_length);
         let request = Request {
             process: process.id,
+            is_32_bit: process.is_32_bit.load(SeqCst),
             file: key(file),
             device: device.handle,
             file_object: file_object.map_or(0, |object| object.handle),
@@ -401,6 +406,10 @@ fn parameters(thread: &Thread<'_>, handle: u64, result: Ptr<[u64; 5]>) -> Flow {
 
 fn requestor_mode(thread: &Thread<'_>, handle: u64) -> Flow<u8> {
     inspect(thread, handle, |_| Ok(USER_MODE))
+}
+
+fn is_from_32_bit_process(thread: &Thread<'_>, handle: u64) -> Flow<u8> {
+    inspect(thread, handle, |request| Ok(request.is_32_bit.into()))
 }
 
 fn file_object(thread: &Thread<'_>, handle: u64) -> Flow<u64> {

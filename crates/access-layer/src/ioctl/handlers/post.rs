@@ -4,13 +4,14 @@ use core::marker::PhantomData;
 
 use ibal_abi::request::*;
 use ibal_abi::{Plain, Request, ntstatus, raw};
-use verbs::{Payload, QpType, Result, Segment, SendRequest, Status};
+use verbs::{DatagramTarget, Payload, QpType, Result, Segment, SendRequest, Status};
 
 use crate::ioctl::Buffers;
 use crate::ioctl::call::Call;
 use crate::ioctl::dispatch::refuse;
 use crate::ioctl::shape::{Reply, conclude};
-use crate::resource::{Qp, Srq};
+use crate::object::Ref;
+use crate::resource::{Av, Qp, Srq};
 
 /// The most segments in one request, whatever the adapter allows.
 const MAX_SEGMENTS: usize = 32;
@@ -26,9 +27,45 @@ impl WorkRequest for raw::SendWr {
     }
 }
 
+impl WorkRequest for raw::SendWr32 {
+    fn num_ds(&self) -> u32 {
+        self.num_ds
+    }
+}
+
 impl WorkRequest for raw::RecvWr {
     fn num_ds(&self) -> u32 {
         self.num_ds
+    }
+}
+
+/// A send request in the layout of a 64-bit or a 32-bit program.
+trait SendLayout: WorkRequest {
+    fn wide(&self) -> raw::SendWr;
+
+    /// Where it goes, if it is a datagram.
+    fn destination(&self, call: &Call<'_>) -> Result<(Ref<Av>, DatagramTarget)>;
+}
+
+impl SendLayout for raw::SendWr {
+    fn wide(&self) -> raw::SendWr {
+        *self
+    }
+
+    fn destination(&self, call: &Call<'_>) -> Result<(Ref<Av>, DatagramTarget)> {
+        let (h_av, target) = self.datagram();
+        Ok((call.lookup(h_av)?, target))
+    }
+}
+
+impl SendLayout for raw::SendWr32 {
+    fn wide(&self) -> raw::SendWr {
+        self.widen()
+    }
+
+    fn destination(&self, call: &Call<'_>) -> Result<(Ref<Av>, DatagramTarget)> {
+        let (h_av, target) = self.datagram();
+        Ok((call.session.instance.lookup_truncated(h_av)?, target))
     }
 }
 
@@ -114,7 +151,17 @@ pub(crate) fn srq_recv(call: &mut Call<'_>, input: &PostSrqRecvIn, buffers: Buff
 }
 
 pub(crate) fn send(call: &mut Call<'_>, input: &PostSendIn, buffers: Buffers<'_>) -> Reply {
-    serve::<PostSend, raw::SendWr>(buffers, (input.num_wr, input.num_ds), |batch| {
+    if call.caller.is_32_bit() {
+        send_as::<raw::SendWr32>(call, input, buffers)
+    } else {
+        send_as::<raw::SendWr>(call, input, buffers)
+    }
+}
+
+/// The two layouts' frames stay apart.
+#[inline(never)]
+fn send_as<W: SendLayout>(call: &Call<'_>, input: &PostSendIn, buffers: Buffers<'_>) -> Reply {
+    serve::<PostSend, W>(buffers, (input.num_wr, input.num_ds), |batch| {
         let qp = call.lookup::<Qp>(input.h_qp)?;
         let qp = qp.hold()?;
         let datagrams = qp.info.qp_type == QpType::UnreliableDatagram;
@@ -122,16 +169,20 @@ pub(crate) fn send(call: &mut Call<'_>, input: &PostSendIn, buffers: Buffers<'_>
         if datagrams && input.num_wr > 1 {
             batch
                 .requests()
-                .try_for_each(|request| qp.route(&call.lookup(request.datagram().0)?).map(drop))?;
+                .try_for_each(|request| qp.route(&request.destination(call)?.0).map(drop))?;
         }
         batch.post(|raw, segments| {
-            let request = SendRequest::try_from(raw)?;
-            let (h_av, target) = raw.datagram();
-            let av = datagrams.then(|| call.lookup(h_av)).transpose()?;
+            let wide = raw.wide();
+            let request = SendRequest::try_from(&wide)?;
+            let destination = datagrams.then(|| raw.destination(call)).transpose()?;
             let post = |payload: Payload<'_>| {
-                qp.post_send(&request, payload, av.as_ref().map(|av| (av, target)))
+                qp.post_send(
+                    &request,
+                    payload,
+                    destination.as_ref().map(|(av, target)| (av, *target)),
+                )
             };
-            if raw.is_inline() {
+            if wide.is_inline() {
                 post_inline(call, segments, post)
             } else {
                 post(Payload::Segments(segments))
