@@ -16,6 +16,7 @@ pub fn all(sh: &Shell) -> Result<()> {
     cmd!(sh, "eslint --format=unix debugger").env("NODE_PATH", "/usr/share/nodejs").run()?;
     scripts::lint(sh)?;
     cmd!(sh, "cargo fmt --all --check").run()?;
+    cmd!(sh, "cargo fmt --check --manifest-path fuzz/Cargo.toml").run()?;
     cmd!(
         sh,
         "rustfmt --check --edition=2024 {ENTRY_STUB} {STARTUP} crates/xtask/cross/stand_in.rs"

@@ -1,0 +1,59 @@
+//! What the fuzzers in `fuzz/` do with an input. Each target panics if it finds a fault.
+//!
+//! An input is a list of choices. A step builds a well-formed request or datagram from the handles,
+//! keys and addresses seen so far, and may then damage a few of its words.
+
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
+mod client;
+mod input;
+mod machine;
+mod mads;
+mod peer;
+mod registry;
+mod seen;
+mod steps;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+
+use crate::input::Input;
+use crate::machine::Machine;
+use crate::peer::Peer;
+pub use crate::registry::registry;
+
+/// The names of the ioctls that have succeeded, which show how deep an input went.
+pub type Reached = BTreeSet<&'static str>;
+
+/// A process sends ioctls, while allocations fail and adapters come and go.
+pub fn ioctls(data: &[u8]) -> Reached {
+    ioctls_on(Machine::start(), data)
+}
+
+fn ioctls_on(mut machine: Machine, data: &[u8]) -> Reached {
+    let mut input = Input::new(data);
+    while !input.is_empty() {
+        match input.byte() {
+            ..252 => machine.client.step(&mut input, steps::ALL),
+            _ => machine.upheaval(&mut input),
+        }
+    }
+    machine.finish()
+}
+
+/// Another adapter sends packets and MADs to the switch, and to an adapter that a process is using.
+pub fn packets(data: &[u8]) -> Reached {
+    let (mut machine, mut input) = (Machine::start(), Input::new(data));
+    let mut peer = Peer::new(machine.take_spare_adapter(), &mut machine.client);
+    while !input.is_empty() {
+        match input.byte() {
+            ..176 => peer.step(&mut input, &mut machine.client.seen),
+            176..255 => machine.client.step(&mut input, steps::NETWORK),
+            255 => machine.upheaval(&mut input),
+        }
+    }
+    peer.destroy();
+    machine.finish()
+}

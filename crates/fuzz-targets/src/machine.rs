@@ -1,0 +1,115 @@
+//! The access layer, a fabric and two processes, made anew for each input.
+
+use std::time::{Duration, Instant};
+
+use complib_kmode::host::{attach_debugger, fail_allocation, passive};
+use complib_kmode::mem::Arc;
+use host_rig::Rig;
+use soft_hca::Fabric;
+use verbs::{Access, Adapter};
+
+use crate::Reached;
+use crate::client::{Client, DATA_SIZE};
+use crate::input::Input;
+use crate::seen::{Kind, Port};
+
+pub struct Machine {
+    pub client: Client,
+    /// Its region allows everything, but no QP is in its domain, so nothing may change it.
+    pub bystander: Client,
+    pub rig: Rig,
+    fabric: Fabric,
+    adapters: Vec<Arc<dyn Adapter>>,
+    /// How many of `adapters` the access layer has.
+    added: usize,
+    /// How long the threads may take to free the last block.
+    pub patience: Duration,
+}
+
+impl Machine {
+    pub fn start() -> Self {
+        attach_debugger(|_| ());
+        let quiet = complib_kmode::Config { debug_level: 0, ..Default::default() };
+        complib_kmode::start(passive(), quiet).expect("the library starts");
+        let mut rig = Rig::start(access_layer::Config {
+            max_locked_bytes: 1 << 20,
+            max_queue_bytes: 8 << 20,
+            ..Default::default()
+        });
+        let config = soft_hca::Config { adapters: 2, ..Default::default() };
+        let fabric = Fabric::start(passive(), config).expect("the fabric starts");
+        let adapters: Vec<_> = fabric.adapters().collect();
+        let ports: Vec<_> = adapters.iter().flat_map(|adapter| ports_of(&**adapter)).collect();
+        rig.add(adapters[0].clone()).expect("the adapter is added");
+
+        let mut bystander = Client::new(&rig.layer, &ports);
+        (bystander.open_domain(0).and_then(|()| bystander.register(Access::all())))
+            .expect("the bystander has its region");
+        let mut client = Client::new(&rig.layer, &ports);
+        client.seen.note(Kind::Key, bystander.seen.newest(Kind::Key));
+        client.furnish().expect("the process has its objects");
+        client.reached.clear();
+        let patience = Duration::from_secs(30);
+        Self { client, bystander, rig, fabric, adapters, added: 1, patience }
+    }
+
+    /// The second adapter, which the access layer then never gets.
+    pub fn take_spare_adapter(&mut self) -> Arc<dyn Adapter> {
+        self.adapters.pop().expect("there are two")
+    }
+
+    /// Adds or removes an adapter, or replaces the process or its objects. An allocation may fail.
+    pub fn upheaval(&mut self, input: &mut Input) {
+        let choice = input.below(6);
+        if choice == 5 {
+            self.client.restart(&self.rig.layer);
+        }
+        let _failure = input.one_in(3).then(|| fail_allocation(input.byte().into()));
+        if matches!(choice, 3 | 4) && self.rig.remove() {
+            self.added -= 1;
+        }
+        if matches!(choice, 1..=3)
+            && let Some(adapter) = self.adapters.get(self.added)
+        {
+            self.added += usize::from(self.rig.add(adapter.clone()).is_ok());
+        }
+        if choice != 4 {
+            self.client.furnish();
+        }
+    }
+
+    /// Ends everything, and checks that nothing was harmed and nothing is left.
+    pub fn finish(self) -> Reached {
+        let Self { client, bystander, rig, fabric, adapters, patience, .. } = self;
+        let reached = client.exit();
+        let memory = bystander.process.read(bystander.data, DATA_SIZE as usize);
+        assert!(memory == [0; DATA_SIZE as usize], "another process's memory has changed");
+        bystander.exit();
+        let ledger = rig.stop();
+        drop(adapters);
+        fabric.stop(passive());
+        let start = Instant::now();
+        while let blocks @ 1.. = ledger.live_blocks() {
+            assert!(start.elapsed() < patience, "{blocks} blocks have leaked");
+            pause();
+        }
+        reached
+    }
+}
+
+/// Lets the other threads take up what has been sent.
+pub fn pause() {
+    std::thread::sleep(Duration::from_micros(20));
+}
+
+fn ports_of(adapter: &dyn Adapter) -> Vec<Port> {
+    let attributes = adapter.query(passive(), None).expect("the adapter has attributes");
+    let ports = attributes.ports.iter().map(|port| Port {
+        node_guid: adapter.guid().get(),
+        guid: port.attr.guid.get(),
+        number: port.attr.number,
+        lid: port.attr.lid,
+        gid: port.gids[0],
+    });
+    ports.collect()
+}

@@ -1,0 +1,251 @@
+//! Another machine on the fabric. It drives its adapter directly, so no access layer corrects what it sends.
+
+use complib_kmode::host::passive;
+use complib_kmode::mem::{Arc, Box, SharedBuffer, SharedBytes, Tag};
+use complib_kmode::unsize;
+use iba::mad::{GSI_QKEY, Mad};
+use verbs::*;
+use zerocopy::IntoBytes;
+
+use crate::client::{Client, DATA_SIZE};
+use crate::input::Input;
+use crate::machine::pause;
+use crate::mads;
+use crate::seen::{BROADCAST, BROADCAST_LID, Kind, Port, QKEY, Seen};
+use crate::steps::{Link, PSN};
+
+const TAG: Tag = Tag::new(b"Peer");
+const GRH_SIZE: usize = 40;
+/// Room for a datagram. Each datagram QP has a few such slots, and other data follows them.
+const SLOT: u32 = 512;
+const SLOTS: u64 = 8;
+const TYPES: [QpType; 5] = [
+    QpType::Qp0,
+    QpType::Qp1,
+    QpType::UnreliableDatagram,
+    QpType::UnreliableConnected,
+    QpType::ReliableConnected,
+];
+const DATA_OFFSET: u64 = 3 * SLOTS * SLOT as u64;
+
+struct Deaf;
+
+impl EventSink for Deaf {
+    fn event(&self, _: AsyncEvent) {}
+}
+
+struct Bytes(SharedBuffer);
+
+impl Memory for Bytes {
+    fn bytes(&self) -> SharedBytes<'_> {
+        self.0.bytes()
+    }
+}
+
+pub struct Peer {
+    adapter: Arc<dyn Adapter>,
+    port: Port,
+    ca: Box<dyn Ca>,
+    pd: Box<dyn Pd>,
+    cq: Box<dyn Cq>,
+    region: Region,
+    mr: Box<dyn Mr>,
+    key: u32,
+    /// One of each of `TYPES`, with the terms that the process's end expects.
+    qps: Vec<(Box<dyn Qp>, Link)>,
+}
+
+impl Peer {
+    /// Brings up a QP of each type, and connects two of them to new ones of `client`.
+    pub fn new(adapter: Arc<dyn Adapter>, client: &mut Client) -> Self {
+        Self::try_new(adapter, client).expect("the peer has its objects")
+    }
+
+    fn try_new(adapter: Arc<dyn Adapter>, client: &mut Client) -> Result<Self> {
+        let (passive, port, target) = (passive(), client.seen.ports[2], client.seen.ports[0]);
+        let sink = unsize!(Arc::try_new(TAG, Deaf).or_no_memory()? => dyn EventSink);
+        adapter.attach(passive, sink.clone())?;
+        let ca = adapter.open(passive, None)?;
+        let pd = ca.alloc_pd(passive, PdType::Normal, None)?;
+        let cq = ca.create_cq(passive, 1024, sink.clone(), None)?;
+        let bytes = Bytes(SharedBuffer::try_zeroed(TAG, 2 * DATA_SIZE as usize).or_no_memory()?);
+        let memory = unsize!(Arc::try_new(TAG, bytes).or_no_memory()? => dyn Memory);
+        // At this address, the process's reads and writes land beyond the slots.
+        let address = client.data - DATA_OFFSET;
+        let region = Region { memory, address, access: Access::all() - Access::NOT_CACHABLE };
+        let mr = pd.register(passive, region.clone())?;
+        let key = mr.query(passive)?.keys.lkey;
+        client.seen.note(Kind::WindowKey, key.into());
+        let mut peer = Self { adapter, port, ca, pd, cq, region, mr, key, qps: Vec::new() };
+        for qp_type in TYPES {
+            let create = QpCreate {
+                qp_type,
+                sq_max_inline: 512,
+                sq_depth: 64,
+                rq_depth: 16,
+                sq_sge: 1,
+                rq_sge: 1,
+                sq_signaled: true,
+            };
+            let queues = QpQueues { send_cq: &*peer.cq, recv_cq: &*peer.cq, srq: None };
+            let qp = match qp_type {
+                QpType::Qp0 | QpType::Qp1 => {
+                    peer.pd.create_special_qp(passive, port.number, &create, queues, sink.clone())
+                }
+                _ => peer.pd.create_qp(passive, &create, queues, sink.clone(), None),
+            }?;
+            let mut link = Link::new(port, target, 0);
+            if matches!(qp_type, QpType::ReliableConnected | QpType::UnreliableConnected) {
+                let back = Link::new(target, port, qp.query(passive, None)?.number);
+                let h_qp;
+                (h_qp, link.remote_qp) = client.create_qp(qp_type, 0).ok_or(Status::Error)?;
+                client.bring_up(h_qp, qp_type, back).ok_or(Status::Error)?;
+            }
+            peer.qps.push((qp, link));
+            peer.restart(peer.qps.len() - 1, link)?;
+        }
+        Ok(peer)
+    }
+
+    pub fn step(&mut self, input: &mut Input, seen: &mut Seen) {
+        // The adapter may refuse any of these.
+        _ = match input.below(32) {
+            0..22 => self.send_mad(input, seen),
+            22..28 => self.transfer(input, seen),
+            28 => self.send_datagram(input, seen),
+            29 | 30 => self.change_terms(input, seen),
+            _ => self.disturb(input),
+        };
+        if input.one_in(3) {
+            pause();
+        }
+        self.listen(seen);
+    }
+
+    fn send_mad(&self, input: &mut Input, seen: &mut Seen) -> Result<()> {
+        let (mad, lid) = mads::compose(seen, input, self.port);
+        let number = usize::from(mad.header.class.is_subnet() == input.one_in(64));
+        let mut bytes = mad.as_bytes().to_vec();
+        let mut route = AvAttr::new(self.port.number, lid);
+        match input.below(32) {
+            28 => bytes.resize(usize::from(input.byte()) * 2, 0),
+            29 => route.dlid = input.edge() as u16,
+            30 | 31 => {
+                route.grh =
+                    Some(GlobalRoute { dest_gid: seen.port(input).gid, ..Default::default() })
+            }
+            _ => {}
+        }
+        let target =
+            DatagramTarget { remote_qp: number as u32, remote_qkey: GSI_QKEY, pkey_index: 0 };
+        self.post_datagram(number, &route, target, &bytes)
+    }
+
+    fn send_datagram(&self, input: &mut Input, seen: &Seen) -> Result<()> {
+        let (to, number) = (seen.own_port(input), input.pick(seen.all(Kind::QpNumber)) as u32);
+        let (dlid, dest_gid, remote_qp) = input.pick(&[
+            (to.lid, to.gid, number),
+            (BROADCAST_LID, BROADCAST, iba::packet::MULTICAST_QP),
+        ]);
+        let grh = input.any::<bool>().then_some(GlobalRoute { dest_gid, ..Default::default() });
+        let route = AvAttr { grh, ..AvAttr::new(self.port.number, dlid) };
+        let target = DatagramTarget {
+            remote_qp: input.mostly(remote_qp),
+            remote_qkey: input.mostly(QKEY),
+            pkey_index: 0,
+        };
+        self.post_datagram(2, &route, target, &[1; 512][..usize::from(input.byte()) * 2])
+    }
+
+    fn post_datagram(
+        &self,
+        qp: usize,
+        route: &AvAttr,
+        target: DatagramTarget,
+        bytes: &[u8],
+    ) -> Result<()> {
+        let av = self.pd.create_av(route, None)?;
+        let operation = Operation::Send { immediate: None };
+        let request = SendRequest { wr_id: 0, operation, flags: SendFlags::empty() };
+        self.qps[qp].0.post_send(
+            &request,
+            Payload::Inline(bytes),
+            Some(Destination { av: &*av, target }),
+        )
+    }
+
+    fn transfer(&self, input: &mut Input, seen: &Seen) -> Result<()> {
+        let (request, length) = seen.operation(input);
+        let segment = Segment { address: self.region.address, length, lkey: self.key };
+        self.qps[input.pick(&[4, 4, 3])].0.post_send(&request, Payload::Segments(&[segment]), None)
+    }
+
+    /// Starts a connected QP anew without telling the process, so that its packets come out of turn.
+    fn change_terms(&self, input: &mut Input, seen: &Seen) -> Result<()> {
+        let index = input.pick(&[4, 4, 3]);
+        let mut link = self.qps[index].1;
+        link.psn = input.mostly(PSN - 2).wrapping_add(input.below(32).into()) & 0xFF_FFFF;
+        link.depth = input.pick(&[2, 0, 16]);
+        link.route.path_mtu = input.pick(&[1, 1, 2, 5]);
+        if input.one_in(4) {
+            link.remote_qp = seen.draw(Kind::QpNumber, input) as u32;
+        }
+        self.restart(index, link)
+    }
+
+    fn disturb(&self, input: &mut Input) -> Result<()> {
+        let fabric = self.adapter.fabric().ok_or(Status::Unsupported)?;
+        if input.one_in(4) {
+            fabric.set_link(passive(), self.port.number, false)?;
+            return fabric.set_link(passive(), self.port.number, true);
+        }
+        let [loss, duplication, reordering] = [(); 3].map(|()| input.pick(&[0, 0, 250_000]));
+        fabric.set_faults(
+            passive(),
+            Faults { seed: input.byte().into(), loss, duplication, reordering },
+        )
+    }
+
+    fn restart(&self, index: usize, link: Link) -> Result<()> {
+        let qp = &self.qps[index].0;
+        for change in [QpModify::Reset].iter().chain(&link.transitions(TYPES[index])) {
+            qp.modify(passive(), change, None)?;
+        }
+        (0..SLOTS).try_for_each(|slot| self.offer(index as u64 * SLOTS + slot))
+    }
+
+    fn offer(&self, slot: u64) -> Result<()> {
+        let (offset, length) = match slot * u64::from(SLOT) {
+            offset @ ..DATA_OFFSET => (offset, SLOT),
+            _ => (DATA_OFFSET, DATA_SIZE),
+        };
+        let segment = Segment { address: self.region.address + offset, length, lkey: self.key };
+        self.qps[(slot / SLOTS) as usize].0.post_recv(slot, &[segment])
+    }
+
+    /// Remembers the MADs that have come, and offers their slots again.
+    fn listen(&self, seen: &mut Seen) {
+        while let Ok(Some(done)) = self.cq.poll() {
+            if done.status != CompletionStatus::Success || done.kind != CompletionType::Recv {
+                continue;
+            }
+            if done.wr_id < 2 * SLOTS {
+                let (mut mad, offset) = (Mad::default(), done.wr_id as usize * SLOT as usize);
+                let slot = self.region.memory.bytes().slice(offset + GRH_SIZE, size_of::<Mad>());
+                slot.expect("the slot is in the region").read(mad.as_mut_bytes());
+                seen.heard.push((mad, done.source.remote_lid));
+            }
+            _ = self.offer(done.wr_id);
+        }
+    }
+
+    pub fn destroy(self) {
+        let passive = passive();
+        self.qps.iter().for_each(|(qp, _)| qp.destroy(passive));
+        self.mr.destroy(passive);
+        self.cq.destroy(passive);
+        self.pd.destroy(passive);
+        self.ca.destroy(passive);
+        self.adapter.detach(passive);
+    }
+}

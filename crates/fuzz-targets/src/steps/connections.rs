@@ -1,0 +1,199 @@
+//! Connection endpoints.
+
+use host_rig::Process;
+use iba::mad::cm::{PathStatus, RejectReason};
+use iba::mad::sa::{PathRecord, Selected};
+use ibal_abi::raw;
+use ibal_abi::request::*;
+use verbs::QpType;
+
+use super::Step;
+use crate::client::Client;
+use crate::input::Input;
+use crate::machine::pause;
+use crate::seen::{Kind, Port, SERVICE_ID};
+
+pub const STEPS: &[Step] = &[
+    |c, i| connect(c, i).map(drop),
+    accept,
+    accept,
+    |c, i| confirm(c, endpoint(c, i)),
+    converse,
+    converse,
+    |c, i| c.poll(endpoint(c, i)).map(drop),
+    |c, i| {
+        c.listen(SERVICE_ID + u64::from(i.below(3)), i.pick(&[0, c.seen.ports[1].guid]), i.below(3))
+    },
+    |c, i| {
+        let cid = endpoint(c, i);
+        if i.any() { offer_path(c, i, cid) } else { answer_path(c, i, cid) }
+    },
+    |c, i| {
+        let (cid, pdata_len) = (endpoint(c, i), i.mostly(4) as u8);
+        match i.below(5) {
+            0 => verb!(c, CepDreq { cid, pdata_len }).map(drop),
+            1 => verb!(c, CepDrep { cid, pdata_len }).map(drop),
+            2 => {
+                let (rej_status, ari_len) = (RejectReason::CONSUMER, i.mostly(0) as u8);
+                verb!(c, CepRej { cid, rej_status, ari_len, pdata_len }).map(drop)
+            }
+            3 => {
+                let cm_mra = raw::CmMra { svc_timeout: timeout(i), ..Default::default() };
+                verb!(c, CepMra { cid, cm_mra }).map(drop)
+            }
+            _ => c.call::<DestroyCep>(Process::MAIN, &Cid { cid }),
+        }
+    },
+    |c, i| {
+        let kind = if i.one_in(4) { Kind::Listener } else { Kind::Endpoint };
+        let cid = c.seen.draw(kind, i) as u32;
+        match i.below(6) {
+            0 => c.call::<CepGetEvent>(c.files.cm, &Cid { cid }),
+            1 => c.call::<CepWaitAny>(c.files.cm, &()).map(drop),
+            2 => c.call::<CepGetPdata>(Process::MAIN, &Cid { cid }).map(drop),
+            3 => verb!(c, CepGetTimewait { cid }).map(drop),
+            4 => verb!(c, CepSendRep { cid }).map(drop),
+            _ => c.call::<DestroyCep>(Process::MAIN, &Cid { cid }),
+        }
+    },
+];
+
+impl Client {
+    /// Listens, comparing `cmp_len` bytes of private data.
+    pub(super) fn listen(&mut self, service_id: u64, port_guid: u64, cmp_len: u8) -> Option<()> {
+        let cid = self.verb::<CreateCep>(&())?.cid;
+        let cep_listen = raw::CepListen {
+            svc_id: service_id.into(),
+            port_guid: port_guid.into(),
+            p_cmp_buf: cmp_len.into(),
+            cmp_len,
+            ..Default::default()
+        };
+        verb!(self, CepListen { cid, cep_listen })?;
+        self.note(Kind::Listener, cid.into())
+    }
+
+    /// The next event, which may be on its way.
+    fn poll(&mut self, cid: u32) -> Option<CepPollOut> {
+        (0..8).find_map(|attempt| {
+            if attempt > 0 {
+                pause();
+            }
+            verb!(self, CepPoll { cid })
+        })
+    }
+}
+
+/// A connection between the process's own ports, which may get a new path and may end.
+fn converse(c: &mut Client, i: &mut Input) -> Option<()> {
+    let active = connect(c, i)?;
+    accept(c, i)?;
+    let passive = c.seen.newest(Kind::Endpoint) as u32;
+    confirm(c, active)?;
+    c.poll(passive);
+    if !i.one_in(3) && offer_path(c, i, active).is_some() {
+        answer_path(c, i, passive);
+    }
+    if !i.one_in(2) {
+        verb!(c, CepDreq { cid: active })?;
+        c.poll(passive);
+        verb!(c, CepDrep { cid: passive })?;
+    }
+    Some(())
+}
+
+fn endpoint(c: &Client, i: &mut Input) -> u32 {
+    c.seen.draw(Kind::Endpoint, i) as u32
+}
+
+/// One that expires within a run, or one that does not.
+fn timeout(i: &mut Input) -> u8 {
+    i.pick(&[20, 20, 20, 20, 20, 0, 8, 31])
+}
+
+fn path(from: Port, to: Port) -> PathRecord {
+    let mut path = PathRecord::default();
+    (path.sgid, path.slid, path.dgid, path.dlid) =
+        (from.gid, from.lid.into(), to.gid, to.lid.into());
+    (path.pkey, path.mtu, path.rate) = (0xFFFF.into(), Selected(1), Selected(3));
+    path
+}
+
+fn connect(c: &mut Client, i: &mut Input) -> Option<u32> {
+    let qp_type = if i.one_in(8) { QpType::UnreliableConnected } else { QpType::ReliableConnected };
+    let (h_qp, _) = c.create_qp(qp_type, 0)?;
+    let cid = if i.one_in(8) { endpoint(c, i) } else { c.verb::<CreateCep>(&())?.cid };
+    c.seen.note(Kind::Endpoint, cid.into());
+    let cm_req = raw::CmReq {
+        svc_id: u64::from(i.mostly(SERVICE_ID as u32)).into(),
+        max_cm_retries: i.below(3),
+        qp_type: qp_type.to_raw(),
+        h_qp,
+        resp_res: 2,
+        init_depth: 2,
+        remote_resp_timeout: timeout(i),
+        local_resp_timeout: timeout(i),
+        p_primary_path: 1,
+        p_alt_path: i.below(2).into(),
+        ..Default::default()
+    };
+    // The second adapter has ports 2 and 3.
+    let (ports, to) = (&c.seen.ports, i.pick(&[0, 1, 0, 1, 2]));
+    let paths = [path(ports[0], ports[to]), path(ports[1], ports[to ^ 1])];
+    let init = verb!(c, CepPreReq { cid, cm_req, paths })?.qp_mod;
+    c.modify_qp(h_qp, init)?;
+    verb!(c, CepSendReq { cid }).map(|_| cid)
+}
+
+fn accept(c: &mut Client, i: &mut Input) -> Option<()> {
+    let cid = c.poll(c.seen.draw(Kind::Listener, i) as u32)?.new_cid;
+    c.seen.note(Kind::Endpoint, cid.into());
+    if i.one_in(6) {
+        return Some(());
+    }
+    let (h_qp, _) = c.create_qp(QpType::ReliableConnected, 0)?;
+    let cm_rep = raw::CmRep { h_qp, init_depth: 2, ..Default::default() };
+    let init = verb!(c, CepPreRep { cid, cm_rep })?.qp_mod;
+    c.modify_qp(h_qp, init)?;
+    make_ready(c, cid, h_qp)?;
+    verb!(c, CepSendRep { cid }).map(drop)
+}
+
+fn confirm(c: &mut Client, cid: u32) -> Option<()> {
+    c.poll(cid);
+    // The QP is another endpoint's as often as not, and then refuses the changes.
+    make_ready(c, cid, c.seen.newest(Kind::Qp));
+    verb!(c, CepRtu { cid }).map(drop)
+}
+
+fn make_ready(c: &mut Client, cid: u32, h_qp: u64) -> Option<()> {
+    let (rtr, rts) = (verb!(c, CepGetRtr { cid })?, verb!(c, CepGetRts { cid })?);
+    c.modify_qp(h_qp, rtr.qp_mod)?;
+    c.modify_qp(h_qp, rts.qp_mod)
+}
+
+fn offer_path(c: &mut Client, i: &mut Input, cid: u32) -> Option<()> {
+    let (h_qp, remote_resp_timeout) = (c.seen.newest(Kind::Qp), timeout(i));
+    let cm_lap = raw::CmLap { h_qp, remote_resp_timeout, ..Default::default() };
+    let alt_path = path(c.seen.own_port(i), c.seen.port(i));
+    verb!(c, CepLap { cid, cm_lap, alt_path }).map(drop)
+}
+
+fn answer_path(c: &mut Client, i: &mut Input, cid: u32) -> Option<()> {
+    c.poll(cid);
+    let (h_qp, apr_status) = (c.seen.draw(Kind::Qp, i), PathStatus(i.mostly(0) as u8));
+    let cm_apr = raw::CmApr { h_qp, apr_status, ..Default::default() };
+    let change = verb!(c, CepPreApr { cid, cm_apr })?.qp_mod;
+    c.modify_qp(h_qp, change);
+    verb!(c, CepSendApr { cid }).map(drop)
+}
+
+#[test]
+fn undamaged_steps_take_a_connection_through_its_whole_life() {
+    host_rig::eventually("each message has come in time", || {
+        let mut machine = crate::machine::Machine::start();
+        converse(&mut machine.client, &mut Input::new(&[]));
+        let reached = machine.finish();
+        ["CEP_RTU", "CEP_SEND_APR", "CEP_DREP"].iter().all(|name| reached.contains(name))
+    });
+}

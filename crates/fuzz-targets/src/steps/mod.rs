@@ -1,0 +1,74 @@
+//! The steps that a process can take. Each sends one well-formed request, or a few that belong together.
+
+/// Sends a verb. The fields of its input that are not named are zero.
+macro_rules! verb {
+    ($client:expr, $request:ident { $($field:ident $(: $value:expr)?),* $(,)? }) => {{
+        type In = <$request as ibal_abi::Request>::Input;
+        #[allow(clippy::needless_update)]
+        let input = In { $($field $(: $value)?,)* ..Default::default() };
+        $client.verb::<$request>(&input)
+    }};
+}
+
+mod connections;
+mod management;
+mod objects;
+mod session;
+mod work;
+
+use ibal_abi::mad::Mode;
+use verbs::{Access, QpType};
+
+use crate::client::Client;
+use crate::input::Input;
+use crate::mads::{LONG, PLAIN};
+use crate::seen::SERVICE_ID;
+pub use objects::{Link, PSN};
+
+/// Gives `None` if one of its requests fails.
+pub type Step = fn(&mut Client, &mut Input) -> Option<()>;
+
+/// Every step. A group that is listed twice is drawn twice as often.
+pub const ALL: &[&[Step]] = &[
+    work::STEPS,
+    work::STEPS,
+    objects::CREATIONS,
+    objects::CHANGES,
+    objects::CHANGES,
+    management::STEPS,
+    management::STEPS,
+    connections::STEPS,
+    connections::STEPS,
+    connections::STEPS,
+    session::STEPS,
+];
+
+/// The steps that give a peer something to answer.
+pub const NETWORK: &[&[Step]] = &[work::STEPS, management::STEPS, connections::STEPS];
+
+impl Client {
+    /// Makes one object of most kinds: QPs that are ready, MAD services and a listen among them.
+    pub fn furnish(&mut self) -> Option<()> {
+        let (near, far) = (self.seen.ports[0], self.seen.ports[1]);
+        self.open_domain(0)?;
+        self.register(Access::all())?;
+        self.create_window()?;
+        self.create_cq(256, 0)?;
+        self.create_srq(8)?;
+        self.create_av(&verbs::AvAttr::new(near.number, far.lid))?;
+        for port in [near, far] {
+            self.datagram_qp(port)?;
+        }
+        self.connected_pair(QpType::UnreliableConnected, 0)?;
+        self.connected_pair(QpType::ReliableConnected, 0)?;
+        self.open_pool()?;
+        self.create_alias(near, QpType::Qp0Alias)?;
+        self.serve(iba::mad::Class::SUBNET, Mode::Default, 1 << 5)?;
+        for port in [far, near] {
+            self.create_alias(port, QpType::Qp1Alias)?;
+            self.serve(PLAIN, Mode::Default, 0x7E)?;
+            self.serve(LONG, Mode::Rmpp, 0x7E)?;
+        }
+        self.listen(SERVICE_ID, 0, 0)
+    }
+}

@@ -1,0 +1,106 @@
+//! Files, PnP registrations and the administrator's requests.
+
+use host_rig::Process;
+use ibal_abi::diagnostics::*;
+use ibal_abi::request::*;
+use ibal_abi::{Request, VERSION};
+use zerocopy::IntoBytes;
+
+use super::Step;
+use crate::client::Client;
+use crate::input::Input;
+use crate::seen::Kind;
+
+pub const STEPS: &[Step] = &[
+    |c, i| {
+        let flags = i.pick(&[0, PNP_REG_SYNC, PNP_REG_COMPLETE]);
+        let input = RegPnpIn {
+            pnp_class: flags | i.pick(&[1, 2]),
+            sync_event: c.files.event,
+            p_status: c.scratch + 8,
+            p_hdl: c.scratch,
+            ..Default::default()
+        };
+        c.call::<RegPnp>(c.files.pnp, &input);
+        c.note(Kind::Pnp, c.read(c.scratch))
+    },
+    answer_pnp,
+    answer_pnp,
+    |c, i| c.call::<DeregPnp>(c.files.pnp, &DeregPnpIn { h_pnp: c.seen.draw(Kind::Pnp, i) }),
+    |c, i| {
+        let requests: Vec<_> = c.pended.iter().map(|(_, _, sent)| sent).collect();
+        i.recent(&requests).map(|sent| sent.cancel())
+    },
+    |c, i| {
+        let (h_file, main) = (c.process.open().ok()?, Process::MAIN);
+        match i.below(4) {
+            0 => c.call::<Bind>(h_file, &BindIn { version: VERSION }),
+            1 => c.call::<BindNd>(main, &BindFileIn { h_file }),
+            2 => c.call::<BindDestroy>(main, &BindFileIn { h_file }),
+            _ => c.call::<BindMisc>(main, &BindFileIn { h_file }),
+        }
+    },
+    |c, i| verb!(c, GetVendorLibcfg { ca_guid: c.seen.port(i).node_guid.into() }).map(drop),
+    |c, i| {
+        let (port_guid, pkey_num) = (c.seen.port(i).guid.into(), i.mostly(1) as u16);
+        let request = PkeyArray { port_guid, pkey_num, ..Default::default() };
+        c.call::<ReqCreatePdo>(Process::MAIN, &request);
+        c.call::<ReqRemovePdo>(Process::MAIN, &request)
+    },
+    |c, i| {
+        i.pick::<Step>(&[
+            list::<ListObjects>,
+            list::<ListSites>,
+            list::<ListBudget>,
+            list::<ListTrace>,
+        ])(c, i)
+    },
+    |c, i| {
+        let input = ControlTraceIn {
+            set_level: 1,
+            level: i.below(6).into(),
+            set_flags: 1,
+            flags: i.mostly(0),
+        };
+        c.call::<ControlTrace>(Process::MAIN, &input).map(drop)
+    },
+    |c, i| {
+        let port_guid = c.seen.port(i).guid.into();
+        i.pick::<&[u32]>(&[&[0, 1], &[1], &[0]])
+            .iter()
+            .try_for_each(|&up| verb!(c, SetLink { port_guid, up }).map(drop))
+    },
+    |c, i| {
+        let [loss, duplication, reordering] = [(); 3].map(|()| i.pick(&[0, 200_000, 1_000_000]));
+        let (ca_guid, seed) = (c.seen.ports[0].node_guid.into(), i.byte().into());
+        verb!(c, SetFaults { ca_guid, seed, loss: loss / 2, duplication, reordering }).map(drop)
+    },
+    |c, i| {
+        let input = CaptureIn { h_capture: c.seen.draw(Kind::Capture, i) };
+        match i.below(4) {
+            0 => {
+                let started = verb!(c, StartCapture { h_ca: c.seen.draw(Kind::Ca, i) })?;
+                c.note(Kind::Capture, started.h_capture)
+            }
+            1 => c.verb::<StopCapture>(&input).map(drop),
+            _ => c.long_verb::<ReadCapture>(input.as_bytes(), 32 * usize::from(i.byte())).map(drop),
+        }
+    },
+];
+
+fn answer_pnp(c: &mut Client, i: &mut Input) -> Option<()> {
+    let evt_hdl = c.seen.draw(Kind::PnpEvent, i);
+    c.send::<PollPnp>(Process::MAIN, evt_hdl.as_bytes(), 4096);
+    let input = RearmPnpIn {
+        pnp_hdl: c.seen.draw(Kind::Pnp, i),
+        last_evt_hdl: evt_hdl,
+        last_evt_status: i.one_in(8).into(),
+        ..Default::default()
+    };
+    c.call::<RearmPnp>(c.files.pnp, &input).map(drop)
+}
+
+fn list<R: Request<Input = Cursor>>(c: &mut Client, i: &mut Input) -> Option<()> {
+    let cursor = Cursor { group: i.mostly(0).into(), position: i.mostly(0).into() };
+    c.send::<R>(Process::MAIN, cursor.as_bytes(), 8 * usize::from(i.byte())).map(drop)
+}

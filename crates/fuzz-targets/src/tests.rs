@@ -1,0 +1,102 @@
+//! A short seeded pass of each target, and the faults that their checks must catch.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use access_layer::Bus;
+use complib_kmode::mem::{Arc, Box, Tag};
+use complib_kmode::{Passive, unsize};
+use ibal_abi::request::PkeyArray;
+
+use crate::machine::Machine;
+use crate::{Reached, ioctls, ioctls_on, packets, registry};
+
+const TAG: Tag = Tag::new(b"Test");
+
+fn inputs(count: u64, length: usize) -> impl Iterator<Item = Vec<u8>> {
+    (0..count).map(move |seed| {
+        let mut bytes = vec![0; length];
+        fastrand::Rng::with_seed(seed).fill(&mut bytes);
+        bytes
+    })
+}
+
+/// Only requests that wait for no other thread are named, so that this holds on a busy machine.
+#[track_caller]
+fn assert_reached(reached: Reached, names: &[&str]) {
+    println!("these requests have succeeded: {reached:?}");
+    let missed: Vec<_> = names.iter().filter(|name| !reached.contains(*name)).collect();
+    assert!(missed.is_empty(), "{missed:?} never succeeded");
+}
+
+#[test]
+fn seeded_ioctls_go_deep_and_break_nothing() {
+    let reached = inputs(40, 3000).flat_map(|input| ioctls(&input)).collect();
+    assert_reached(reached, &["POST_SEND", "BIND_MW", "MODIFY_MR", "MAD_SEND", "CEP_SEND_REQ"]);
+}
+
+#[test]
+fn seeded_packets_go_deep_and_break_nothing() {
+    let reached = inputs(40, 3000).flat_map(|input| packets(&input)).collect();
+    assert_reached(reached, &["POLL_CQ", "MAD_SEND", "CEP_SEND_REQ"]);
+}
+
+#[test]
+fn seeded_registry_values_give_children_with_good_ids() {
+    let most = inputs(300, 300).map(|input| registry(&input)).max();
+    assert!(most > Some(16), "at most {most:?} children");
+}
+
+#[test]
+#[should_panic(expected = "out of range")]
+fn a_planted_unchecked_count_is_found() {
+    struct Trusting;
+    impl Bus for Trusting {
+        fn create_children(&self, _: Passive, request: &PkeyArray) -> Result<(), i32> {
+            std::hint::black_box(&request.pkey_array[..request.pkey_num.into()]);
+            Ok(())
+        }
+        fn remove_children(&self, _: Passive, _: &PkeyArray) -> Result<(), i32> {
+            Ok(())
+        }
+    }
+    for input in inputs(200, 3000) {
+        let machine = Machine::start();
+        machine.rig.layer.set_bus(unsize!(Arc::try_new(TAG, Trusting).unwrap() => dyn Bus));
+        ioctls_on(machine, &input);
+    }
+}
+
+#[test]
+#[should_panic(expected = "blocks have leaked")]
+fn a_planted_leak_is_found() {
+    let mut machine = Machine::start();
+    machine.patience = Duration::ZERO;
+    std::mem::forget(Box::try_new(TAG, 0_u64));
+    machine.finish();
+}
+
+#[test]
+#[should_panic(expected = "another process's memory has changed")]
+fn a_planted_write_to_another_process_is_found() {
+    let machine = Machine::start();
+    machine.bystander.process.write(machine.bystander.data + 100, &[1]);
+    machine.finish();
+}
+
+#[test]
+#[should_panic(expected = "read-only memory has changed")]
+fn a_planted_write_to_read_only_memory_is_found() {
+    let machine = Machine::start();
+    machine.client.process.write(machine.client.read_only, &[1]);
+    machine.finish();
+}
+
+#[test]
+#[should_panic(expected = "a repeated ID")]
+fn ids_that_differ_only_in_case_are_found() {
+    let mut paths = BTreeSet::new();
+    for instance_id in ["8001-ipoib", "8001-IPoIB"] {
+        crate::registry::check_path(&mut paths, r"IBA\IPoIB", instance_id);
+    }
+}
