@@ -1,5 +1,7 @@
 //! `cargo xtask outside`: uses the last commit as someone without a checkout would.
 
+use std::path::Path;
+
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
@@ -9,6 +11,7 @@ use crate::files;
 /// Installs the tools from git and runs them, and then builds the README's example in a new crate.
 pub fn run(sh: &Shell) -> Result<()> {
     let built = build::driver(sh, Flavour::Release)?;
+    build_from_a_subfolder(sh, &built)?;
     let (sh, root) = (Shell::new()?, files::root());
     let folder = sh.create_temp_dir()?;
     let (url, driver) = (format!("file://{}", root.display()), folder.path().join("ibbus.sys"));
@@ -31,5 +34,18 @@ pub fn run(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo add --quiet --git {url} ibal").run()?;
     let output = cmd!(sh, "cargo run --quiet").env(DRIVER_VARIABLE, driver).read()?;
     ensure!(output.contains("hello, RDMA"), "the example printed {output:?}");
+    Ok(())
+}
+
+/// The documented command makes the same driver in any folder of the checkout, and packages no other crate.
+fn build_from_a_subfolder(sh: &Shell, driver: &Path) -> Result<()> {
+    let from_the_root = sh.read_binary_file(driver)?;
+    sh.remove_path(files::target("package"))?;
+    let _inside = sh.push_dir("driver");
+    cmd!(sh, "cargo xtask build").run()?;
+    ensure!(sh.read_binary_file(driver)? == from_the_root, "the driver depends on the folder");
+    let mut images = sh.read_dir(files::target("package"))?;
+    images.retain(|path| path.extension().is_some_and(|kind| kind == "sys" || kind == "dll"));
+    ensure!(images == [driver], "the package holds {images:?}");
     Ok(())
 }
