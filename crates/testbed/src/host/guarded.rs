@@ -114,6 +114,9 @@ pub(crate) fn compare_exchange(address: u64, expected: u64, new: u64) -> Option<
 /// Whether every page of a range can be read, and written too if `write`. Changes nothing.
 pub(crate) fn probe(address: u64, length: usize, write: bool) -> bool {
     let Some(end) = address.checked_add(length as u64) else { return false };
+    if !valgrind::is_addressable(address, length) {
+        return false;
+    }
     valgrind::unreported(|| {
         let mut at = address;
         while at < end {

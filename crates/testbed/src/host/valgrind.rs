@@ -9,6 +9,7 @@ const CHANGE_ERROR_DISABLEMENT: u64 = 0x1801;
 const MAKE_NO_ACCESS: u64 = 0x4D43_0000;
 const MAKE_UNDEFINED: u64 = 0x4D43_0001;
 const MAKE_DEFINED: u64 = 0x4D43_0002;
+const CHECK_ADDRESSABLE: u64 = 0x4D43_0004;
 const CHECK_DEFINED: u64 = 0x4D43_0005;
 
 fn request(code: u64, first: u64, second: u64) -> u64 {
@@ -47,6 +48,11 @@ pub(crate) fn allow(bytes: Range<u64>) {
 /// Makes the bytes count as never written, whatever they hold.
 pub(crate) fn mark_undefined(bytes: Range<u64>) {
     request(MAKE_UNDEFINED, bytes.start, bytes.end - bytes.start);
+}
+
+/// Whether the bytes are the program's. Valgrind's own memory is mapped too, and is not.
+pub(crate) fn is_addressable(address: u64, length: usize) -> bool {
+    unreported(|| request(CHECK_ADDRESSABLE, address, length as u64) == 0)
 }
 
 /// The offset of the first undefined byte, which valgrind also reports as an error.
