@@ -1,5 +1,6 @@
 //! How model code ends early, and how it reaches memory that the driver names.
 
+use std::fmt;
 use std::marker::PhantomData;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -34,6 +35,13 @@ impl Exit {
         Self::BugCheck(Box::new(Violation { rule, detail: detail.into() }))
     }
 
+    /// Keeps the formatting out of its callers, which are small enough to inline without it.
+    #[cold]
+    #[inline(never)]
+    pub fn formatted(rule: Rule, detail: fmt::Arguments<'_>) -> Self {
+        Self::bug_check(rule, detail.to_string())
+    }
+
     #[cold]
     fn bad_pointer(access: &str, address: u64) -> Self {
         Self::bug_check(Rule::Exception, format!("cannot {access} {address:#x}"))
@@ -43,7 +51,7 @@ impl Exit {
 /// Returns from the enclosing function with a bug check.
 macro_rules! bug_check {
     ($rule:ident, $($detail:tt)*) => {
-        return Err($crate::flow::Exit::bug_check($crate::Rule::$rule, format!($($detail)*)))
+        return Err($crate::flow::Exit::formatted($crate::Rule::$rule, format_args!($($detail)*)))
     };
 }
 pub(crate) use bug_check;
@@ -114,6 +122,7 @@ impl<T> Ptr<T> {
         read.then_some(bytes).ok_or_else(|| Exit::bad_pointer("read", self.0))
     }
 
+    #[inline]
     pub fn write_bytes(self, bytes: &[u8]) -> Flow {
         guarded::write(self.0, bytes)
             .then_some(())
@@ -123,6 +132,7 @@ impl<T> Ptr<T> {
 
 impl Ptr<u64> {
     /// Atomically stores `new` if the word is `expected`. Returns what the word was.
+    #[inline]
     pub fn compare_exchange(self, expected: u64, new: u64) -> Flow<u64> {
         guarded::compare_exchange(self.0, expected, new)
             .ok_or_else(|| Exit::bad_pointer("write", self.0))

@@ -7,6 +7,9 @@ use crate::host::{self, Frame, Gate};
 use crate::nt::{self, Irql, Thread};
 use crate::{Rule, Status, native, wdf};
 
+/// A call's result, or `None` to abandon the driver's frames. Unlike a [`Flow`], it travels in registers.
+type Answer = Option<u64>;
+
 /// A kernel or KMDF routine.
 pub(crate) struct Routine {
     pub name: &'static str,
@@ -14,7 +17,7 @@ pub(crate) struct Routine {
     pub max_irql: Irql,
     /// Whether Windows can fail it for lack of resources.
     pub fallible: bool,
-    pub model: fn(&Thread<'_>, Frame<'_>, bool) -> Flow<u64>,
+    pub model: fn(&Thread<'_>, Frame<'_>, bool) -> Answer,
 }
 
 /// Builds a table from lines of `Name: MAX_IRQL => model [fallible]`.
@@ -113,7 +116,7 @@ impl Returned for Status {
 /// A function with a routine's own parameters, after the calling thread.
 pub(crate) trait Model<'call, Signature> {
     /// With `fail`, the routine runs out of resources before it does anything.
-    fn run(&self, thread: &Thread<'_>, frame: Frame<'call>, fail: bool) -> Flow<u64>;
+    fn run(&self, thread: &Thread<'_>, frame: Frame<'call>, fail: bool) -> Answer;
 }
 
 macro_rules! models {
@@ -122,14 +125,14 @@ macro_rules! models {
         where
             F: Fn(&Thread<'_>, $($type),*) -> Flow<R>,
         {
-            fn run(&self, thread: &Thread<'_>, _frame: Frame<'call>, fail: bool) -> Flow<u64> {
+            #[inline]
+            fn run(&self, thread: &Thread<'_>, frame: Frame<'call>, fail: bool) -> Answer {
                 if fail {
-                    return Ok(R::failure(Status::INSUFFICIENT_RESOURCES));
+                    return Some(R::failure(Status::INSUFFICIENT_RESOURCES));
                 }
-                match self(thread, $($type::take(_frame, $index)),*) {
-                    Ok(result) => Ok(result.register()),
-                    Err(Exit::Failed(status)) => Ok(R::failure(status)),
-                    Err(exit) => Err(exit),
+                match self(thread, $($type::take(frame, $index)),*) {
+                    Ok(result) => Some(result.register()),
+                    Err(exit) => thread.answer_exit(exit, frame, R::failure),
                 }
             }
         }
@@ -198,42 +201,65 @@ pub(crate) fn native_address(index: usize) -> u64 {
 }
 
 impl Thread<'_> {
-    fn run_entry(&self, index: usize, frame: Frame<'_>) -> Flow<u64> {
-        self.kernel.check_running()?;
+    #[inline]
+    fn run_entry(&self, index: usize, frame: Frame<'_>) -> Answer {
+        if self.kernel.is_halted() {
+            return None;
+        }
         match ENTRIES.get(index) {
             Some(Entry::Export { routine, .. }) => self.run_routine(routine, frame),
             Some(Entry::Framework { routine: Some(routine), .. }) => {
-                self.driver
-                    .set(self.kernel.framework.driver_with(routine.name, frame.argument(0))?);
+                let driver = self.kernel.framework.driver_with(routine.name, frame.argument(0));
+                self.driver.set(self.or_conclude(driver)?);
                 self.run_routine(routine, frame.skip(1))
             }
-            Some(Entry::Framework { name, routine: None }) => {
-                bug_check!(Unmodelled, "the testbed does not model {name}")
-            }
-            None => native::run(self, index - ENTRIES.len(), frame),
+            Some(Entry::Framework { name, routine: None }) => self.or_conclude(unmodelled(name)),
+            None => self.or_conclude(native::run(self, index - ENTRIES.len(), frame)),
         }
     }
 
-    fn run_routine(&self, routine: &'static Routine, frame: Frame<'_>) -> Flow<u64> {
+    #[inline]
+    fn run_routine(&self, routine: &'static Routine, frame: Frame<'_>) -> Answer {
         self.call_site.set((routine.name, frame.stack_pointer()));
         if self.irql() > routine.max_irql {
-            let detail = format!("called at IRQL {}, above {}", self.irql(), routine.max_irql);
-            self.report(Rule::Irql, detail);
+            self.report_irql_above(routine.max_irql);
         }
         let fail = routine.fallible && self.must_fail(routine.name);
-        match (routine.model)(self, frame, fail) {
-            Err(Exit::Raised(status)) => nt::exception::raise(self, frame, status),
-            result => result,
-        }
+        (routine.model)(self, frame, fail)
+    }
+
+    #[cold]
+    fn report_irql_above(&self, max_irql: Irql) {
+        self.report(Rule::Irql, format!("called at IRQL {}, above {max_irql}", self.irql()));
+    }
+
+    /// Answers for a model that ended early. `failure` is what it returns for a status.
+    #[cold]
+    fn answer_exit(&self, exit: Exit, frame: Frame<'_>, failure: fn(Status) -> u64) -> Answer {
+        self.or_conclude(match exit {
+            Exit::Failed(status) => Ok(failure(status)),
+            Exit::Raised(status) => nt::exception::raise(self, frame, status),
+            exit => Err(exit),
+        })
+    }
+
+    #[inline]
+    fn or_conclude<T>(&self, result: Flow<T>) -> Option<T> {
+        result.map_err(|exit| self.conclude(exit)).ok()
     }
 }
 
+#[cold]
+fn unmodelled(name: &str) -> Flow<u64> {
+    bug_check!(Unmodelled, "the testbed does not model {name}")
+}
+
 impl Gate for Thread<'_> {
-    fn dispatch(&self, index: usize, frame: Frame<'_>) -> Option<u64> {
+    fn dispatch(&self, index: usize, frame: Frame<'_>) -> Answer {
         let outer = (self.call_site.replace(("", frame.stack_pointer())), self.driver.get());
-        let result = self.run_entry(index, frame).map_err(|exit| self.conclude(exit));
+        let answer = self.run_entry(index, frame);
         self.call_site.set(outer.0);
         self.driver.set(outer.1);
-        result.ok()
+        answer
     }
 }

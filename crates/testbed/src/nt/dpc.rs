@@ -134,7 +134,13 @@ fn flush(thread: &Thread<'_>) -> Flow {
 
 impl Thread<'_> {
     /// Empties the queue of the processor that this thread owns.
+    #[inline]
     pub(super) fn run_dpcs(&self) -> Flow {
+        let pending = self.processor().dpcs.pending.load(Ordering::Acquire);
+        if pending { self.run_pending_dpcs() } else { Ok(()) }
+    }
+
+    fn run_pending_dpcs(&self) -> Flow {
         let processor = self.processor();
         while processor.dpcs.pending.load(Ordering::Acquire) {
             let Some((address, dpc)) = self.next_dpc()? else { break };

@@ -81,10 +81,12 @@ impl HeldLocks {
         self.entries().iter().map(|entry| entry.lock.load(Relaxed))
     }
 
+    #[inline]
     pub fn has_spin_lock(&self) -> bool {
         self.entries().iter().any(|entry| entry.mode.load(Relaxed) == Mode::Spin as u8)
     }
 
+    #[inline]
     pub fn add(&self, kernel: &Kernel, lock: u64, mode: Mode, frames: Range<u64>) -> Flow {
         if self.locks().any(|held| held == lock) {
             bug_check!(Lock, "the thread already holds the lock at {lock:#x}")
@@ -98,6 +100,7 @@ impl HeldLocks {
         Ok(())
     }
 
+    #[inline]
     pub fn remove(&self, lock: u64, mode: Mode) -> Flow {
         let entries = self.entries();
         let is_it = |entry: &Entry| {
@@ -114,6 +117,7 @@ impl HeldLocks {
     }
 
     /// Shows `lock` as wanted, not held, for the length of `wait`.
+    #[inline]
     pub fn awaiting<R>(&self, lock: u64, wait: impl FnOnce() -> R) -> R {
         self.awaited.store(lock, Relaxed);
         let result = wait();

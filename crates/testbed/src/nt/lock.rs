@@ -45,6 +45,7 @@ impl SpinTimes {
 }
 
 impl Thread<'_> {
+    #[inline]
     fn note_acquiring(&self, lock: Ptr<u64>, mode: Mode) -> Flow {
         self.held().add(self.kernel, lock.0, mode, self.frames(self.call_site.get().1))?;
         if let Some(order) = &self.kernel.lock_order {

@@ -69,6 +69,7 @@ impl Thread<'_> {
     }
 
     /// Returns the previous IRQL.
+    #[inline]
     pub fn raise(&self, irql: Irql) -> Flow<Irql> {
         let old = self.irql();
         if irql < old || irql > super::HIGH {
@@ -112,6 +113,7 @@ impl Thread<'_> {
     }
 
     /// On the way below dispatch level, the processor's queued DPCs interrupt the thread.
+    #[inline]
     pub fn lower(&self, irql: Irql) -> Flow {
         let old = self.irql();
         if irql > old {

@@ -67,6 +67,7 @@ impl Framework {
     }
 
     /// The driver that `globals` belong to.
+    #[inline]
     pub fn driver_with(&self, function: &str, globals: u64) -> Flow<usize> {
         match self.drivers.iter().position(|driver| driver.globals.get() == Some(&globals)) {
             Some(driver) => Ok(driver),

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use zerocopy::{FromBytes, FromZeros};
@@ -161,7 +161,8 @@ pub(crate) struct Object {
     pub(super) handle: u64,
     pub(super) body: Body,
     attributes: Attributes,
-    context: u64,
+    /// Zero until it is allocated. A request's waits for its first use, which most never see.
+    context: AtomicU64,
     life: Mutex<Life>,
     /// Whether the handle is still in the table.
     valid: AtomicBool,
@@ -196,14 +197,19 @@ impl Table {
 }
 
 /// The object behind a handle from the driver.
+#[inline]
 pub(super) fn look_up<'t>(thread: &Thread<'t>, handle: u64) -> Flow<Cow<'t, Arc<Object>>> {
     let is_it =
         |object: &&&Arc<Object>| object.handle == handle && object.valid.load(Ordering::Acquire);
-    if let Some(&object) = thread.near.iter().find(is_it) {
-        return Ok(Cow::Borrowed(object));
+    match thread.near.iter().find(is_it) {
+        Some(&object) => Ok(Cow::Borrowed(object)),
+        None => look_up_in_table(thread.kernel, handle).map(Cow::Owned),
     }
-    match thread.kernel.framework.objects.get(handle) {
-        Some(object) => Ok(Cow::Owned(object)),
+}
+
+fn look_up_in_table(kernel: &Kernel, handle: u64) -> Flow<Arc<Object>> {
+    match kernel.framework.objects.get(handle) {
+        Some(object) => Ok(object),
         None if was_handle(handle) => bug_check!(WdfHandle, "{handle:#x} has been destroyed"),
         None => bug_check!(WdfHandle, "{handle:#x} is not a handle"),
     }
@@ -237,10 +243,10 @@ impl Object {
             parent.as_ref().is_none_or(|life| life.stage == Stage::Live),
             Status::DELETE_PENDING,
         )?;
-        let context = match attributes.context_type {
-            0 => 0,
+        let context = AtomicU64::new(match (attributes.context_type, &body) {
+            (0, _) | (_, Body::Request(_)) => 0,
             _ => kernel.pool.allocate_system(attributes.context_size)?,
-        };
+        });
 
         let home = shard();
         let mut shard = table.0[home].lock();
@@ -253,6 +259,19 @@ impl Object {
             parent.children.insert(handle);
         }
         Ok(object)
+    }
+
+    /// The address of the context, of an object whose attributes give it one.
+    fn context(&self, kernel: &Kernel) -> Flow<u64> {
+        let address = || self.context.load(Ordering::Acquire);
+        if address() == 0 {
+            let _life = self.life.lock();
+            if address() == 0 {
+                let new = kernel.pool.allocate_system(self.attributes.context_size)?;
+                self.context.store(new, Ordering::Release);
+            }
+        }
+        Ok(address())
     }
 
     /// Whether its deletion has not begun.
@@ -342,7 +361,10 @@ impl Object {
         if let Body::ChildList(list) = &self.body {
             list.free_descriptions(kernel)?;
         }
-        if self.context == 0 { Ok(()) } else { kernel.pool.free_system(kernel, self.context) }
+        match self.context.load(Ordering::Acquire) {
+            0 => Ok(()),
+            context => kernel.pool.free_system(kernel, context),
+        }
     }
 }
 
@@ -351,7 +373,11 @@ fn typed_context(thread: &Thread<'_>, handle: u64, context_type: u64) -> Flow<u6
     if context_type == 0 {
         bug_check!(Parameter, "the context type is null")
     }
-    Ok(if object.attributes.context_type == context_type { object.context } else { 0 })
+    if object.attributes.context_type == context_type {
+        object.context(thread.kernel)
+    } else {
+        Ok(0)
+    }
 }
 
 fn reference(thread: &Thread<'_>, handle: u64) -> Flow {

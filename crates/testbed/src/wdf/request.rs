@@ -123,6 +123,7 @@ pub(crate) struct Request {
 }
 
 impl Object {
+    #[inline]
     pub(super) fn request(&self) -> Flow<&Request> {
         match &self.body {
             Body::Request(request) => Ok(request),
@@ -164,6 +165,7 @@ impl Object {
     }
 }
 
+#[inline]
 fn new_request(kernel: &Kernel, device: &Object, request: Request) -> Flow<Arc<Object>> {
     Object::create(kernel, Body::Request(request), device.device()?.init.requests, 0)
 }
@@ -378,6 +380,7 @@ fn complete_with_information(
 }
 
 /// Runs `read` on a request that the driver owns.
+#[inline]
 fn inspect<R>(thread: &Thread<'_>, handle: u64, read: impl FnOnce(&Request) -> Flow<R>) -> Flow<R> {
     let object = look_up(thread, handle)?;
     let request = object.request()?;
@@ -416,6 +419,7 @@ fn file_object(thread: &Thread<'_>, handle: u64) -> Flow<u64> {
     inspect(thread, handle, |request| Ok(request.file_object))
 }
 
+#[inline]
 fn retrieve_buffer(
     thread: &Thread<'_>,
     handle: u64,
