@@ -11,6 +11,7 @@ mod buffer;
 mod checked;
 mod fifo;
 mod holders;
+mod prefetch;
 mod ring;
 mod shared;
 mod sites;
@@ -26,6 +27,7 @@ pub use boxed::Box;
 pub use fifo::Fifo;
 pub(crate) use holders::Hold;
 pub use holders::Holder;
+pub use prefetch::prefetch;
 pub use ring::Ring;
 pub use shared::{SharedBuffer, SharedBytes};
 #[doc(hidden)]

@@ -15,7 +15,7 @@ use crate::table::Cache;
 /// Further processors share an engine.
 const MAX_ENGINES: usize = 64;
 /// The rounds that a post makes itself at passive level, where the IRQL drops after each: about 2 MiB.
-const PASSIVE_ROUNDS: usize = 72;
+const PASSIVE_ROUNDS: usize = 20;
 /// The rounds that a post makes itself at dispatch level, on its caller's DPC budget.
 const DISPATCH_ROUNDS: usize = 1;
 

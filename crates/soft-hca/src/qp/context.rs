@@ -1,6 +1,6 @@
 //! Everything that a QP's lock guards, and what its two halves have in common.
 
-use complib_kmode::mem::Arc;
+use complib_kmode::mem::{Arc, prefetch};
 use complib_kmode::trace::{AL_DBG_QP, trace_warn};
 use iba::packet::{Headers, Transport};
 use verbs::{
@@ -310,6 +310,7 @@ impl Qp {
         reply: &mut Headers,
     ) -> (bool, bool) {
         this.context.with(|context| {
+            prefetch::<Context>(context);
             let was_busy = context.has_work();
             let replied = context.accept(arrival, packet, reply);
             // A requester drives the responder that it waits for, so that a slow DPC never looks like a loss.

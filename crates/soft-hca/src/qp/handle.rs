@@ -1,7 +1,7 @@
 //! The verbs of a QP.
 
 use complib_kmode::map::MapItem;
-use complib_kmode::mem::{Arc, Box};
+use complib_kmode::mem::{Arc, Box, prefetch};
 use complib_kmode::sync::SpinLock;
 use complib_kmode::{Dpc, Passive, Progress, Timer};
 use iba::packet::MULTICAST_QP;
@@ -90,6 +90,7 @@ impl QpHandle {
     #[inline]
     fn post<R>(&self, post: impl FnOnce(&mut Context) -> Result<R> + Send) -> Result<R> {
         let (result, woken) = self.qp.context.with(|context| {
+            prefetch::<Context>(context);
             let was_busy = context.has_work();
             (post(context), !was_busy && context.has_work())
         });

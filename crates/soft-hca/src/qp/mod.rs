@@ -25,8 +25,8 @@ use crate::fabric::Subnet;
 use crate::memory::KeyCache;
 use crate::network::LinkId;
 
-/// The most payload in a train, which takes a few microseconds to copy.
-const TRAIN_BYTES: u32 = 32 * 1024;
+/// The most payload in a train, which is copied under spin locks: 4 us from a cache, and 16 us at 8 GB/s.
+const TRAIN_BYTES: u32 = 128 * 1024;
 
 /// The key in the table of the QP that `number` names on `link`. Ordinary numbers are unique in the fabric.
 pub fn key_of(link: LinkId, number: u32) -> u32 {

@@ -2,6 +2,7 @@
 
 use core::sync::atomic::Ordering::SeqCst;
 
+use complib_kmode::mem::prefetch;
 use complib_kmode::trace::{AL_DBG_QP, trace_warn};
 use iba::packet::{Headers, Nak, Operation, Psn, Syndrome};
 use verbs::{Access, CompletionStatus, CompletionType, EventCode, WorkCompletion};
@@ -11,6 +12,7 @@ use super::responses::Answer;
 use crate::limits::MAX_MESSAGE;
 use crate::memory::{KeyCache, RemoteRange, total_length};
 use crate::network::Packet;
+use crate::queue::CompletionQueue;
 
 /// The message whose first packet has come, but not its last.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -213,6 +215,7 @@ impl Context {
 
     #[inline]
     fn execute_send(&mut self, keys: &mut KeyCache, packet: &Packet<'_>) -> Result<(), Refusal> {
+        prefetch::<CompletionQueue>(&self.recv_cq);
         if !self.take_receive() {
             return Err(Refusal::NoReceive);
         }

@@ -1,5 +1,8 @@
 //! Completion queues.
 
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::Relaxed;
+
 use complib_kmode::Passive;
 use complib_kmode::mem::Arc;
 use complib_kmode::sync::{Mutex, SpinLock};
@@ -15,8 +18,11 @@ use crate::adapter::{Claim, Hca, Owned, kind};
 use crate::limits::MAX_CQ_ENTRIES;
 use crate::notifier::Notifier;
 
-#[repr(align(64))]
+#[repr(C, align(64))]
 pub struct CompletionQueue {
+    /// Whether a poll would find a completion or an overflow. It is written under the lock and read without, so
+    /// that a thread that polls an empty queue does not hold up the one that fills it.
+    has_news: AtomicBool,
     state: SpinLock<State>,
     notifier: Notifier,
 }
@@ -33,6 +39,7 @@ impl CompletionQueue {
     #[inline]
     pub fn push(&self, completion: WorkCompletion, solicited: bool) -> bool {
         self.state.with(|state| {
+            self.has_news.store(true, Relaxed);
             if state.overflowed || !state.entries.push(completion) {
                 if !core::mem::replace(&mut state.overflowed, true) {
                     trace_error!(
@@ -72,8 +79,11 @@ impl CqHandle {
         let hca = Claim::new(hca)?;
         let state =
             State { entries: Elastic::new(check_size(size)?)?, armed: None, overflowed: false };
-        let queue =
-            CompletionQueue { state: SpinLock::new(state), notifier: Notifier::new(events)? };
+        let queue = CompletionQueue {
+            has_news: AtomicBool::new(false),
+            state: SpinLock::new(state),
+            notifier: Notifier::new(events)?,
+        };
         Ok(Self { hca, queue: Arc::try_new(TAG, queue).or_no_memory()?, resizing: Mutex::new(()) })
     }
 }
@@ -113,9 +123,16 @@ impl Cq for CqHandle {
     }
 
     fn poll(&self) -> Result<Option<WorkCompletion>> {
-        self.queue.state.with(|state| match state.entries.pop() {
+        let queue = &self.queue;
+        if !queue.has_news.load(Relaxed) {
+            return Ok(None);
+        }
+        queue.state.with(|state| match state.entries.pop() {
             None if state.overflowed => Err(Status::Overflow),
-            completion => Ok(completion),
+            completion => {
+                queue.has_news.store(state.overflowed || state.entries.len() != 0, Relaxed);
+                Ok(completion)
+            }
         })
     }
 

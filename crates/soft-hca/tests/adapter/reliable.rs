@@ -6,7 +6,7 @@ use complib_kmode::sync::SpinLock;
 use crate::rig::*;
 
 /// Around each packet boundary, and long enough for several windows and trains.
-const LENGTHS: [usize; 10] = [0, 1, 255, 256, 257, 512, 513, 4096, 4097, 200_003];
+const LENGTHS: [usize; 10] = [0, 1, 255, 256, 257, 512, 513, 4096, 4097, 400_003];
 
 #[test]
 fn sends_writes_and_reads_of_every_length_arrive_intact() {
