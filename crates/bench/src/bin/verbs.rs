@@ -7,7 +7,7 @@ use std::sync::Barrier;
 use std::thread;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use bench::{median, ratio, report};
 use ibal::{Access, CompletionStatus, QueuePair, Work};
 use ibtools::ibctl::Script;
@@ -37,6 +37,14 @@ fn time_each(count: usize, mut work: impl FnMut() -> Result<()>) -> Result<f64> 
     let start = Instant::now();
     (0..count).try_for_each(|_| work())?;
     Ok(start.elapsed().as_nanos() as f64 / count as f64)
+}
+
+/// Keeps this thread on one processor. Left to the scheduler, two busy threads may take turns on the same one.
+fn pin(index: usize) -> Result<()> {
+    let cores = core_affinity::get_core_ids().unwrap_or_default();
+    let core = cores.get(index).context("this benchmark needs two processors")?;
+    ensure!(core_affinity::set_for_current(*core), "cannot keep a thread on processor {}", core.id);
+    Ok(())
 }
 
 /// Polls without sleeping until `count` requests have succeeded.
@@ -84,7 +92,7 @@ fn write_vs_memcpy(bed: &Bed) -> Result<f64> {
 
 /// The median nanoseconds of an exchange, while another thread answers.
 fn round_trip(
-    mut ask: impl FnMut() -> Result<()>,
+    mut ask: impl FnMut() -> Result<()> + Send,
     mut answer: impl FnMut() -> Result<()> + Send,
 ) -> Result<f64> {
     const COUNT: usize = 2000;
@@ -96,8 +104,11 @@ fn round_trip(
                 std::process::exit(1)
             })
         };
-        scope.spawn(move || or_exit(time_each(COUNT, &mut answer)));
-        Ok(median((0..COUNT).map(|_| or_exit(time_each(1, &mut ask)))))
+        scope.spawn(move || or_exit(pin(1).and_then(|()| time_each(COUNT, &mut answer))));
+        let mut asks =
+            move || (0..COUNT).map(|_| time_each(1, &mut ask)).collect::<Result<Vec<_>>>();
+        let asker = scope.spawn(move || or_exit(pin(0).and_then(|()| asks()).map(median)));
+        Ok(asker.join().expect("the asker panicked"))
     })
 }
 
@@ -184,13 +195,15 @@ fn message_time(bed: &Bed, threads: usize) -> Result<f64> {
     const COUNT: usize = 30_000;
     let (flows, start) =
         (Vec::from_iter((0..threads).map(|_| Flow::new(bed))), Barrier::new(threads));
-    let run = |flow: &Flow| {
+    let run = |index: usize| {
+        let (flow, pinned) = (&flows[index], pin(index));
         start.wait();
+        pinned?;
         let began = Instant::now();
         time_each(COUNT, || flow.message()).map(|_| (began, Instant::now()))
     };
     let spans = thread::scope(|scope| {
-        let running = Vec::from_iter(flows.iter().map(|flow| scope.spawn(|| run(flow))));
+        let running = Vec::from_iter((0..threads).map(|index| scope.spawn(move || run(index))));
         running
             .into_iter()
             .map(|thread| thread.join().expect("a sender panicked"))
@@ -206,17 +219,16 @@ fn dpc_p999_us() -> Result<f64> {
         config.measure_dpcs().dword("IbalDebugLevel", 5).dword("IbalDebugFlags", u32::MAX)
     });
     let instance = bed.instance();
-    let mut times = Vec::new();
-    for _ in 0..20 {
-        for operation in ["write", "read", "send"] {
-            Script::parse(["bw", "--op", operation, "--iters", "2000"])?
-                .run(&instance, &mut std::io::sink())?;
-        }
-        times.extend(bed.take_dpc_times());
-        if times.len() >= 10_000 {
-            break;
-        }
+    bed.take_dpc_times();
+    // A post moves about 2 MiB itself, so smaller messages cause next to no DPCs. Each of these leaves
+    // a DPC more than its budget allows, which is the worst case.
+    for operation in ["write", "read", "send"] {
+        Script::parse([
+            "bw", "--op", operation, "--size", "4M", "--depth", "1", "--iters", "2000",
+        ])?
+        .run(&instance, &mut std::io::sink())?;
     }
+    let mut times = bed.take_dpc_times();
     ensure!(times.len() >= 1000, "{} DPCs are too few for a 99.9th percentile", times.len());
     times.sort_unstable();
     let (count, middle, longest) = (times.len(), times[times.len() / 2], times[times.len() - 1]);
