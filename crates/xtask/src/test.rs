@@ -25,6 +25,8 @@ pub fn plain(sh: &Shell) -> Result<()> {
         .run()?;
 
     eprintln!("The README's example");
+    let source = sh.read_file("crates/ibal/examples/rdma.rs")?;
+    ensure!(sh.read_file("README.md")?.contains(&source), "the README shows another example");
     let example = cmd!(sh, "cargo run --quiet --example rdma").env(DRIVER_VARIABLE, release);
     let output = example.read()?;
     ensure!(output.contains("hello, RDMA"), "the example printed {output:?}");
