@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use ibal::diagnostics::TraceState;
-use ibal::{Instance, Notify, Work};
+use ibal::{Instance, Notify, PnpClass, PnpEvent, Work};
 use ibal_abi::Request;
 use ibal_abi::request::Bind;
-use system_tests::{Bed, Node, connect, eventually};
+use system_tests::{Bed, Node, PATIENCE, connect, eventually};
 use testbed::Mode;
 
 /// Does what `ed ibbus!name value` does in the debugger.
@@ -106,8 +106,17 @@ fn level_5_under_load_behind_a_serial_debugger_trips_no_watchdog() {
         stop.store(true, Ordering::Relaxed);
         traced.unwrap();
     });
+    // A call that passed the filter just before the level fell may not have its record yet. So the
+    // load's queues end, the PnP thread begins a new pass, and the poll timer runs again.
+    drop(pairs);
+    for _ in 0..2 {
+        let mut watch = observer.watch(PnpClass::Ca).unwrap();
+        while watch.next(PATIENCE).unwrap().unwrap().event != PnpEvent::RegComplete {}
+    }
+    let before = dpcs();
+    eventually("the timer has run again", || dpcs() > before + 4);
     let written = state(&observer).written;
-    drop((pairs, observer));
+    drop(observer);
     let report = bed.shutdown();
     assert!(report.is_clean(), "{report}");
 
