@@ -23,8 +23,8 @@ const LAYOUTS: [&str; 8] = [
 ];
 
 /// The structures that only ioctls carry.
-const NOT_IN_THE_HEADER: [&str; 6] =
-    ["UmvBuf", "MiscPnpRec", "MadSendRec", "MadRecvRec", "CepListen", "SendWr32"];
+const NOT_IN_THE_HEADER: [&str; 7] =
+    ["UmvBuf", "MiscPnpRec", "MadSendRec", "MadRecvRec", "CepListen", "SendWr32", "SendWrUd32"];
 
 /// The C type of a Rust structure, and the member at which it begins if it is only a part.
 fn c_type(rust: &str) -> (String, &'static str) {
