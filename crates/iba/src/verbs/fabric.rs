@@ -6,7 +6,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 /// Faults that the switch injects. Each rate counts packets per million.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Faults {
-    /// The same seed and the same traffic give the same faults.
+    /// The same seed and packets, in the same order, give the same faults.
     pub seed: u64,
     /// Packets that are dropped.
     pub loss: u32,

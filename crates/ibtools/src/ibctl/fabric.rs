@@ -33,7 +33,7 @@ pub struct FaultOptions {
     /// Packets that arrive after a later one
     #[arg(long, value_name = "PERCENT", default_value = "0", value_parser = parse::rate)]
     reorder: u32,
-    /// The same seed and the same traffic give the same faults
+    /// The same seed and packets, in the same order, give the same faults
     #[arg(long, default_value = "1", value_parser = parse::number::<u64>)]
     seed: u64,
 }
