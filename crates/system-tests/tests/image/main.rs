@@ -98,7 +98,7 @@ fn no_instruction_uses_registers_that_the_kernel_does_not_save() {
 /// Each is a bug check if its guard is wrong. Lower the limit when the count falls.
 #[test]
 fn the_release_driver_has_no_new_places_that_can_panic() {
-    const LIMIT: usize = 200;
+    const LIMIT: usize = 185;
     const PANICS: [&str; 2] = ["panic", "_fail"];
     let bytes = fs::read(driver_path()).unwrap();
     let image = Image::parse(&bytes);
