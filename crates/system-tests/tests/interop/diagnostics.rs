@@ -117,7 +117,9 @@ fn perfquery_reads_and_clears_the_counters() {
 #[ignore = "needs opensm and infiniband-diags"]
 fn ibping_is_answered_by_its_own_server_on_another_adapter() {
     under_each_manager(|subnet, ports| {
-        let mut server = subnet.spawn("1/2+0x32", "ibping --Server");
+        let mut server = subnet.spawn("1/2+0x32", "ibping --Server -d -d");
+        // The simulator's library crashes on a MAD that comes before the program has registered its class.
+        eventually("the server is ready", || server.output().contains("umad_recv"));
         let (lid, port_guid) = (&ports[3]["port_lid"], guid(&ports[3]["port_guid"]));
         eventually("the server answers", || {
             server.assert_running();
