@@ -81,13 +81,21 @@ fn ibleaks_shows_the_sites_that_the_driver_reports() {
     let bed = Bed::boot();
     let (a, b) = bed.nodes();
     let _routes: Vec<_> = (0..50).map(|_| a.route_to(&b)).collect();
-    let reported = a.instance.allocation_sites().unwrap();
-    let dump = Dump::capture(&bed, "leaks");
+    // The request's own memory is in its answer, and is one or two blocks.
+    let lasting_sites = || {
+        let mut sites = a.instance.allocation_sites().unwrap();
+        sites.retain(|site| site.blocks > 2);
+        sites
+    };
+    // The PnP thread may still be letting go of what the start-up closed.
+    let attempt = || {
+        let (before, dump) = (lasting_sites(), Dump::capture(&bed, "leaks"));
+        (before == lasting_sites()).then_some((before, dump))
+    };
+    let (lasting, dump) = (0..100).find_map(|_| attempt()).expect("the memory never settles");
 
     let lines = dump.run(&["ibleaks"]);
     let shown: BTreeSet<_> = lines.iter().map(|line| columns(line).join(" ")).collect();
-    // The request's own memory is in its answer, and is one or two blocks.
-    let lasting: Vec<_> = reported.iter().filter(|site| site.blocks > 2).collect();
     for site in &lasting {
         let (tag, file) = (text(&site.tag), text(&site.file));
         let line = format!("{} {} {} {file}:{}", tag.trim(), site.blocks, site.bytes, site.line);
