@@ -203,8 +203,10 @@ impl Transfers {
             }
             alive
         });
-        if let Some(oldest) = self.list.iter().map(|transfer| transfer.touched).min() {
-            Timer::trim(agent, oldest + PATIENCE - now);
+        match self.list.iter().map(|transfer| transfer.touched).min() {
+            Some(oldest) => Timer::trim(agent, oldest + PATIENCE - now),
+            // A port's own agents live as long as it does, and would keep the room of their largest burst.
+            None => drop(self.list.take()),
         }
     }
 }
