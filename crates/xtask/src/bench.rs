@@ -1,4 +1,4 @@
-//! `cargo xtask bench`: runs the programs of `crates/bench`, and gathers their figures.
+//! `cargo xtask bench`: runs the programs of `crates/test/bench`, and gathers their figures.
 
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
@@ -8,7 +8,7 @@ use crate::{debian, files};
 
 /// Runs the `chosen` programs, or all if there are none. Prints a table and writes `bench.tsv`.
 pub fn run(sh: &Shell, chosen: &[&str]) -> Result<()> {
-    let mut programs = files::cargo_targets(sh, "crates/bench/src/bin")?;
+    let mut programs = files::cargo_targets(sh, "crates/test/bench/src/bin")?;
     for name in chosen {
         let known = programs.iter().any(|program| program == name);
         ensure!(known, "there is no benchmark `{name}`: try {}", programs.join(", "));

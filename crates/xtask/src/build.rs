@@ -59,7 +59,7 @@ pub fn driver(sh: &Shell, flavour: Flavour) -> Result<PathBuf> {
 
 /// Builds `libtestbed.so`, and puts it with its header in `target/testbed`.
 pub fn testbed_library(sh: &Shell) -> Result<()> {
-    let header = files::root().join("crates/testbed/include/testbed.h");
+    let header = files::root().join("include/testbed.h");
     cmd!(sh, "cargo build --package testbed --lib").quiet().run()?;
     let folder = files::target("testbed");
     files::copy(&files::cargo_output("debug/libtestbed.so")?, &folder.join("libtestbed.so"))?;

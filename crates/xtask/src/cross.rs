@@ -14,7 +14,8 @@ use crate::toolchain::{TARGET, Toolchain};
 use crate::{bindings, files};
 
 /// What the staged workspace links to.
-const SOURCES: [&str; 6] = ["build.rs", "complib-kmode", "crates", "debugger", "driver", "inf"];
+const SOURCES: [&str; 7] =
+    ["build.rs", "complib-kmode", "crates", "debugger", "driver", "inf", "samples"];
 
 /// The build dependencies that `cross/stand_in.rs` replaces, with versions that their users accept.
 const STAND_INS: [(&str, &str); 3] =

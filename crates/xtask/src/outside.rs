@@ -30,7 +30,7 @@ pub fn run(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo new --quiet --vcs none newcomer").run()?;
     sh.change_dir("newcomer");
     sh.copy_file(root.join("Cargo.lock"), "Cargo.lock")?;
-    sh.copy_file(root.join("crates/ibal/examples/rdma.rs"), "src/main.rs")?;
+    sh.copy_file(root.join("crates/user/ibal/examples/rdma.rs"), "src/main.rs")?;
     cmd!(sh, "cargo add --quiet --git {url} ibal").run()?;
     let output = cmd!(sh, "cargo run --quiet").env(DRIVER_VARIABLE, driver).read()?;
     ensure!(output.contains("hello, RDMA"), "the example printed {output:?}");

@@ -25,7 +25,7 @@ pub fn plain(sh: &Shell) -> Result<()> {
         .run()?;
 
     eprintln!("The README's example");
-    let source = sh.read_file("crates/ibal/examples/rdma.rs")?;
+    let source = sh.read_file("crates/user/ibal/examples/rdma.rs")?;
     ensure!(sh.read_file("README.md")?.contains(&source), "the README shows another example");
     let example = cmd!(sh, "cargo run --quiet --example rdma").env(DRIVER_VARIABLE, release);
     let output = example.read()?;
@@ -79,10 +79,10 @@ pub fn interop(sh: &Shell) -> Result<()> {
 
 /// Cargo's options for the end-to-end test programs whose names begin with `prefix`.
 fn system_tests(sh: &Shell, prefix: &str) -> Result<Vec<String>> {
-    let names = files::cargo_targets(sh, "crates/system-tests/tests")?;
+    let names = files::cargo_targets(sh, "crates/test/system-tests/tests")?;
     let options: Vec<String> = (names.iter().filter(|name| name.starts_with(prefix)))
         .map(|name| format!("--test={name}"))
         .collect();
-    ensure!(!options.is_empty(), "crates/system-tests has no test named {prefix}*");
+    ensure!(!options.is_empty(), "crates/test/system-tests has no test named {prefix}*");
     Ok(options)
 }

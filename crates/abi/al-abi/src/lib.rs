@@ -1,0 +1,28 @@
+//! `GUID_IB_AL_INTERFACE` byte for byte as WinOFED 3.2 defines it, shared by the driver and its kernel clients.
+//!
+//! The checkout's `include/` has the same for C. The structures that ioctls carry too are in [`ibal_abi::raw`]. As there, a
+//! field that holds a pointer is a `u64`.
+
+#![no_std]
+#![forbid(unsafe_code)]
+
+mod child;
+mod connection;
+mod records;
+mod table;
+
+pub use child::*;
+pub use connection::*;
+pub use records::*;
+pub use table::*;
+
+/// `GUID_IB_AL_INTERFACE`, as it lies in memory.
+pub const GUID: [u8; 16] = guid(0x96234e89_496f_4dfb_aa90_fce82bcec8a8);
+/// `AL_INTERFACE_VERSION`.
+pub const VERSION: u16 = 19;
+
+/// The bytes of a Windows GUID, whose first three groups are little-endian.
+pub const fn guid(written: u128) -> [u8; 16] {
+    let [a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p] = written.to_be_bytes();
+    [d, c, b, a, f, e, h, g, i, j, k, l, m, n, o, p]
+}
