@@ -23,6 +23,7 @@
 #[cfg(not(all(windows, feature = "kernel")))]
 extern crate std;
 
+pub mod bug;
 pub mod debugger;
 pub mod defer;
 #[cfg(not(all(windows, feature = "kernel")))]
@@ -39,6 +40,7 @@ pub mod thread;
 pub mod time;
 pub mod trace;
 
+pub use bug::OrBug;
 pub use defer::{Deferred, Dpc, Progress, Timeout, Timer, Work, WorkItem, Worker};
 pub use passive::Passive;
 pub use runtime::{Config, start, stop};
