@@ -5,7 +5,6 @@
 //! | [`request`] | A marker type per ioctl, with its input and output |
 //! | [`raw`] | The C structures that they embed |
 //! | [`attr_block`] | The variable-length description of an adapter |
-//! | [`mad`], [`sa`] | The values of MAD services, and the requests to the subnet administrator |
 //! | [`diagnostics`] | The ioctls that ibbus adds |
 //! | [`ntstatus`] | How a request as a whole ends |
 //!
@@ -40,11 +39,9 @@ pub mod attr_block;
 mod convert;
 pub mod diagnostics;
 mod macros;
-pub mod mad;
 pub mod ntstatus;
 pub mod raw;
 pub mod request;
-pub mod sa;
 
 use iba::verbs::Status;
 pub use zerocopy::big_endian::{U16 as Be16, U32 as Be32, U64 as Be64};

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use iba::mad::sa::requests::{self as sa, Query};
 use iba::mad::sa::{McMemberRecord, NodeRecord, PathRecord, SaMad, ServiceRecord};
 use iba::mad::{Attribute, Method};
 use iba::verbs::Status;
 use iba::{Gid, Guid, PortNumber};
 use ibal_abi::HasStatus;
 use ibal_abi::request::{self, CancelSaReq, SendSaReq, SendSaReqOut};
-use ibal_abi::sa::{self, Query};
 
 use crate::management::millis;
 use crate::session::{Pending, Session, address_of, failed};

@@ -5,10 +5,9 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use iba::PortNumber;
-use iba::mad::{MAD_SIZE, Mad};
+use iba::mad::{Address, Claim, Interface, MAD_SIZE, Mad, Mode};
 use iba::packet::Grh;
 use iba::verbs::{CompletionStatus, DatagramSource, PdType, QpType, Status};
-use ibal_abi::mad::{Address, Claim, Interface, Mode};
 use ibal_abi::raw;
 use ibal_abi::request::{
     self, AllocPd, CancelMad, DeallocPd, DeregMadPool, DeregMadSvc, DestroyQp, GetMiscCbInfo,

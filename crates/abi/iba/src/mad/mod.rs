@@ -2,11 +2,16 @@
 //!
 //! A datagram is a [`Mad`]. Each class has a layout of the same size, which [`Mad::view`] lays over it.
 
+mod address;
 pub mod cm;
 pub mod perf;
 pub mod rmpp;
 pub mod sa;
+mod service;
 pub mod smp;
+
+pub use address::{Address, Interface};
+pub use service::{Claim, Mode};
 
 use crate::Gid;
 use crate::wire::{Be16, Be32, Be64, bit_fields, layouts, open_enum};

@@ -9,6 +9,8 @@ pub const CLASS_VERSION: u8 = 1;
 pub const RETURNING: u16 = 0x8000;
 /// The longest directed route.
 pub const MAX_HOPS: u8 = 63;
+/// Unicast LIDs are below it. Multicast LIDs run from here to just below [`PERMISSIVE_LID`].
+pub const FIRST_MULTICAST_LID: u16 = 0xc000;
 /// The LID that every port answers to on QP0.
 pub const PERMISSIVE_LID: u16 = 0xffff;
 /// The trap with which a switch reports that a link came or went.

@@ -1,6 +1,7 @@
 //! Conversions between raw structures and the typed values of [`iba::verbs`].
 
 mod adapter;
+mod mad;
 mod memory;
 mod qp;
 mod route;

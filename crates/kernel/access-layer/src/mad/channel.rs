@@ -162,9 +162,8 @@ impl Channel {
                 return Err(Status::InvalidState);
             }
             if let Some(claim) = &claim {
-                // The original's status for a clash, which its clients may look for.
                 if state.claims.iter().any(|(other, _)| other.overlaps(claim)) {
-                    return Err(Status::InsufficientMemory);
+                    return Err(Status::ResourceBusy);
                 }
                 if state.claims.len() == MAX_CLAIMS {
                     return Err(Status::InsufficientResources);
@@ -172,7 +171,10 @@ impl Channel {
                 state.claims.try_reserve(1).or_no_memory()?;
             }
             let entry = ListArc::claim(agent.clone()).map_err(|_| Status::InvalidState)?;
-            state.agents.insert(agent.id.into(), entry).map_err(|_| Status::ResourceBusy)?;
+            state
+                .agents
+                .insert(agent.id.into(), entry)
+                .map_err(|_| Status::InsufficientResources)?;
             claim.inspect(|claim| drop(state.claims.push_within_capacity((*claim, agent.clone()))));
             Ok(())
         })

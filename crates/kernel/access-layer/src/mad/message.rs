@@ -5,7 +5,6 @@ use core::time::Duration;
 use complib_kmode::mem::Vec;
 use iba::mad::{Class, MAD_SIZE, Mad};
 use iba::packet::Grh;
-use ibal_abi::raw::MadElement;
 use verbs::{CompletionStatus, DatagramSource, OrNoMemory, Result, Status};
 use zerocopy::{FromBytes, IntoBytes, transmute_ref};
 
@@ -174,11 +173,6 @@ impl Incoming {
     pub(crate) fn made_up(mad: &Mad) -> Result<Self> {
         let (message, source) = (Message::copy_of(mad)?, DatagramSource::default());
         Ok(Self { message, source, grh: None, immediate: None })
-    }
-
-    /// What a client is told of it, without pointers or contexts.
-    pub fn element(&self) -> MadElement {
-        MadElement::received(self.bytes().len() as u32, &self.source).with_immediate(self.immediate)
     }
 
     /// The whole message, with its headers once. Only RMPP makes it longer or shorter than a datagram.

@@ -38,6 +38,6 @@ pub use self::objects::{Alias, PoolKey, Service};
 pub use self::port::Port;
 pub(crate) use self::port::Ports;
 pub use self::send::{Identified, Prepared};
-pub use ibal_abi::mad::{Address, Claim, Interface, Mode};
+pub use iba::mad::{Address, Claim, Interface, Mode};
 
 const TAG: Tag = Tag::new(b"IbMd");

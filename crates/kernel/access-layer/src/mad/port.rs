@@ -27,7 +27,7 @@ impl Port {
     /// Opens an agent, which gets the requests that `claim` names. [`Agent::close`] must follow.
     ///
     /// `receive` runs at up to dispatch level, possibly on several processors at once. A claim that overlaps
-    /// another gives `InsufficientMemory`, as in the original.
+    /// another gives `ResourceBusy`.
     pub fn open(
         &self,
         interface: Interface,

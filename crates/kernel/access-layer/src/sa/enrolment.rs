@@ -7,8 +7,7 @@ use complib_kmode::sync::SpinLock;
 use complib_kmode::trace::AL_DBG_MCAST;
 use complib_kmode::{Passive, Work, WorkItem, trace_scope};
 use iba::Gid;
-use iba::mad::sa::{McMemberRecord, SaMad, ServiceRecord};
-use ibal_abi::sa;
+use iba::mad::sa::{McMemberRecord, SaMad, ServiceRecord, requests};
 use verbs::{Guid, OrNoMemory, Result, Status};
 
 use super::exchange::{Ending, Exchange};
@@ -132,7 +131,7 @@ fn enrol<P: Kind, R: Enrolled>(
 }
 
 impl Ref<Instance> {
-    /// Prepares to register a service. `mask` names the components that count, as for [`sa::register`].
+    /// Prepares to register a service. `mask` names the components that count, as for [`requests::register`].
     ///
     /// This works at dispatch level. `done` must not block.
     pub fn register_service(
@@ -144,7 +143,7 @@ impl Ref<Instance> {
         done: impl FnOnce(Answer) + Send + 'static,
     ) -> Result<Unsent<Enrolment<ServiceRecord>>> {
         let instance = self.hold()?;
-        let set = &sa::register(service, mask);
+        let set = &requests::register(service, mask);
         enrol(&instance, Terms { layer: &instance.layer, port, set, retry, attach: None }, done)
     }
 
@@ -168,7 +167,7 @@ impl Ref<Instance> {
         member.port_gid = Gid::new(first_gid.map_or(Gid::DEFAULT_PREFIX, Gid::prefix), port);
         let receives =
             member.join_state() & (McMemberRecord::FULL_MEMBER | McMemberRecord::NON_MEMBER) != 0;
-        let (set, attach) = (&sa::join(&member, create), qp.filter(|_| receives));
+        let (set, attach) = (&requests::join(&member, create), qp.filter(|_| receives));
         let terms = Terms { layer: &instance.layer, port, set, retry, attach };
         match qp.map(Ref::hold).transpose()? {
             Some(qp) if !Arc::ptr_eq(&qp.device, &own.device) => Err(Status::InvalidGuid),

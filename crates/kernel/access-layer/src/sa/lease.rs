@@ -11,9 +11,8 @@ use complib_kmode::map_adapter;
 use complib_kmode::mem::Arc;
 use complib_kmode::sync::SpinLock;
 use iba::Gid;
-use iba::mad::sa::{McMemberRecord, SaMad, ServiceRecord};
+use iba::mad::sa::{McMemberRecord, SaMad, ServiceRecord, requests};
 use iba::mad::{Attribute, overlay, overlay_mut};
-use ibal_abi::sa;
 use verbs::{OrNoMemory, Result, Status};
 
 use super::{Answer, Client, TAG};
@@ -124,8 +123,8 @@ impl Lease {
     pub(crate) fn begin(client: &Arc<Client>, set: &SaMad) -> Result<Arc<Self>> {
         let member = Member::of(client, set);
         let delete = match set.header.attribute_id.get() {
-            ServiceRecord::ID => sa::unregister(overlay(&set.data)),
-            _ => sa::leave(overlay(&set.data)),
+            ServiceRecord::ID => requests::unregister(overlay(&set.data)),
+            _ => requests::leave(overlay(&set.data)),
         };
         let state = State {
             member,

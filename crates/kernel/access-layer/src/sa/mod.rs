@@ -1,6 +1,6 @@
 //! The client of the subnet administrator: queries, service records and multicast memberships.
 //!
-//! [`ibal_abi::sa`] builds the requests. Each attempt goes to where the port's subnet manager is at that time,
+//! [`requests`] builds the requests. Each attempt goes to where the port's subnet manager is at that time,
 //! and nothing is cached.
 
 mod enrolment;
@@ -11,7 +11,7 @@ use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use complib_kmode::mem::{Arc, Tag};
 use iba::mad::Attribute;
-use iba::mad::sa::SaMad;
+use iba::mad::sa::{SaMad, requests};
 use verbs::{CompletionStatus, Guid, OrNoMemory, Result, Status};
 use zerocopy::transmute_ref;
 
@@ -38,7 +38,7 @@ pub struct Answer {
 impl Answer {
     /// The records of a successful response.
     pub fn records<R: Attribute>(&self) -> impl Iterator<Item = R> {
-        ibal_abi::sa::records(self.response.as_ref().map_or(&[], Incoming::bytes))
+        requests::records(self.response.as_ref().map_or(&[], Incoming::bytes))
     }
 }
 

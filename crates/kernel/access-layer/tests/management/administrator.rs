@@ -11,10 +11,10 @@ use complib_kmode::mem::{Arc, Tag};
 use complib_kmode::unsize;
 use host_rig::eventually;
 use iba::Gid;
+use iba::mad::sa::requests::Query;
 use iba::mad::sa::{self, McMemberRecord, PathRecord, SaMad, ServiceRecord};
 use iba::mad::{Class, Method};
 use ibal_abi::diagnostics::ObjectType;
-use ibal_abi::sa::Query;
 use verbs::{AsyncEvent, EventSink, OrNoMemory, PdType, QpCreate, QpType, Result, Status};
 
 use crate::subnet::*;

@@ -39,16 +39,10 @@ fn a_claim_is_exclusive_by_class_version_and_method_until_its_agent_closes() {
         subnet.ports[0].open(Interface::of(class), Mode::Default, claim, |_, _| {})
     };
     let first = open(PLAIN, 1, &[Method::GET, Method::SET]).unwrap();
-    assert_eq!(
-        open(PLAIN, 1, &[Method::SET, Method::TRAP]).err(),
-        Some(Status::InsufficientMemory)
-    );
+    assert_eq!(open(PLAIN, 1, &[Method::SET, Method::TRAP]).err(), Some(Status::ResourceBusy));
     assert!(open(PLAIN, 1, &[Method::TRAP]).is_ok() && open(PLAIN, 2, &[Method::GET]).is_ok());
     assert!(open(Class::SUBNET, 1, &[Method::GET]).is_ok());
-    assert_eq!(
-        open(Class::SUBNET_DIRECTED, 1, &[Method::GET]).err(),
-        Some(Status::InsufficientMemory)
-    );
+    assert_eq!(open(Class::SUBNET_DIRECTED, 1, &[Method::GET]).err(), Some(Status::ResourceBusy));
     first.close(passive());
     assert!(open(PLAIN, 1, &[Method::SET]).is_ok());
     subnet.finish(first);

@@ -112,10 +112,11 @@ impl Elements {
     ) -> Result<u64> {
         let message = incoming.bytes();
         let element = self.issue(client, message.len(), None)?;
+        let arrived = MadElement::received(message.len() as u32, &incoming.source)
+            .with_immediate(incoming.immediate);
         element.edit_head(|head| {
             let MadElement { p_grh, p_mad_buf, .. } = *head;
-            *head =
-                MadElement { p_grh, p_mad_buf, send_context1, send_context2, ..incoming.element() };
+            *head = MadElement { p_grh, p_mad_buf, send_context1, send_context2, ..arrived };
         });
         let write = |offset, part: &[u8]| {
             element.memory.bytes().slice(offset, part.len()).map(|place| place.write(part))

@@ -94,7 +94,8 @@ pub(crate) fn register(
                     );
                 }
             }
-        })?;
+        });
+    let service = service.map_err(MadSvc::reported_status)?;
     h_service.write(Node::bind(&node, &service));
     Ok(())
 }

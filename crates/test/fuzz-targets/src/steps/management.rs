@@ -2,8 +2,7 @@
 
 use host_rig::Process;
 use iba::mad::sa::SaMad;
-use iba::mad::{Class, Mad};
-use ibal_abi::mad::{Address, Claim, Mode};
+use iba::mad::{Address, Claim, Class, Mad, Mode};
 use ibal_abi::raw;
 use ibal_abi::request::*;
 use verbs::{PdType, QpType};

@@ -16,7 +16,7 @@ mod objects;
 mod session;
 mod work;
 
-use ibal_abi::mad::Mode;
+use iba::mad::Mode;
 use verbs::{Access, AvAttr, GlobalRoute, QpType};
 
 use crate::client::Client;

@@ -43,7 +43,7 @@ impl Service {
         let mut request =
             MadSvc { mad_svc_context: 3, pfn_mad_send_cb, pfn_mad_recv_cb, ..Default::default() };
         if serves_gets {
-            request.set_claim(&ibal_abi::mad::Claim::new(VENDOR, 1, &[Method::GET]));
+            request.set_claim(&iba::mad::Claim::new(VENDOR, 1, &[Method::GET]));
         }
         Self { h_qp, handle: make!(k, reg_mad_svc(h_qp, &request)), key, calls }
     }

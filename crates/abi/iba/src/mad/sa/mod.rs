@@ -10,6 +10,7 @@ macro_rules! components {
 
 mod events;
 mod multipath;
+pub mod requests;
 mod topology;
 
 pub use events::*;

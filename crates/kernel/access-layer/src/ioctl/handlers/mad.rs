@@ -104,8 +104,8 @@ pub(crate) fn register(
                 );
             }
         },
-    )?;
-    output.h_mad_svc = service.handle().to_raw();
+    );
+    output.h_mad_svc = service.map_err(raw::MadSvc::reported_status)?.handle().to_raw();
     Ok(())
 }
 
@@ -224,12 +224,13 @@ fn copy_out(call: &Call<'_>, input: &MadRecvCompIn, message: &Ref<Unfetched>) ->
         call.write(input.p_grh, grh.as_bytes())?;
     }
     call.write(input.p_mad_buf, incoming.bytes())?;
+    let arrived = raw::MadElement::received(incoming.bytes().len() as u32, &incoming.source);
     let element = raw::MadElement {
         p_mad_buf: input.p_mad_buf,
         p_grh: input.p_grh,
         send_context1,
         send_context2,
-        ..incoming.element()
+        ..arrived.with_immediate(incoming.immediate)
     };
     call.write(input.p_user_mad, element.as_bytes())
 }

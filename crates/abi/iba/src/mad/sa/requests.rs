@@ -1,19 +1,18 @@
-//! The original's requests to the subnet administrator, which the driver and the library build alike.
+//! The usual requests to the subnet administrator, built as WinOFED builds them.
 
-use iba::Gid;
-use iba::mad::sa::{
-    self, McMemberRecord, NodeRecord, PathRecord, PortInfoRecord, SaMad, Selector, ServiceRecord,
-};
-use iba::mad::{Attribute, Class, ClassPortInfo, Header, MAD_SIZE, Method};
-use iba::verbs::Status;
 use zerocopy::FromBytes;
 
-use crate::raw;
+use super::{
+    DATA_SIZE, McMemberRecord, NodeRecord, PathRecord, PortInfoRecord, SaHeader, SaMad, Selector,
+    ServiceRecord,
+};
+use crate::Gid;
+use crate::mad::{Attribute, ClassPortInfo, Header, MAD_SIZE, Method};
 
 /// The size of the headers before the first record.
-const HEADERS: usize = MAD_SIZE - sa::DATA_SIZE;
+const HEADERS: usize = MAD_SIZE - DATA_SIZE;
 
-/// `ib_query_type_t` with its input. Any other request is the original's user-defined type.
+/// `ib_query_type_t` with its input. Any other request is WinOFED's user-defined type.
 ///
 /// GUIDs are plain numbers, since it is for the administrator to say that it knows no such node or port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -134,8 +133,7 @@ pub fn unregister(service: &ServiceRecord) -> SaMad {
 pub fn records<R: Attribute>(response: &[u8]) -> impl Iterator<Item = R> {
     let layout = Header::ref_from_prefix(response).ok().and_then(|(header, _)| {
         let (sa, _) =
-            sa::SaHeader::ref_from_prefix(response.get(HEADERS - size_of::<sa::SaHeader>()..)?)
-                .ok()?;
+            SaHeader::ref_from_prefix(response.get(HEADERS - size_of::<SaHeader>()..)?).ok()?;
         let stride = match header.method {
             Method::GET_TABLE_RESPONSE | Method::GET_MULTI_RESPONSE => {
                 usize::from(sa.attribute_offset.get()) * 8
@@ -150,48 +148,10 @@ pub fn records<R: Attribute>(response: &[u8]) -> impl Iterator<Item = R> {
     pieces.filter_map(|piece| R::read_from_prefix(piece).ok().map(|(record, _)| record))
 }
 
-impl raw::UserQuery {
-    /// The datagram that asks this, with `attribute` in place of the pointer.
-    ///
-    /// An attribute that does not fit, or a method that is no request, gives `InvalidSetting`.
-    pub fn request(&self, attribute: &[u8]) -> Result<SaMad, Status> {
-        let (method, size) = (Method(self.method), self.attr_size as usize);
-        if self.method == 0 || method.is_response() {
-            return Err(Status::InvalidSetting);
-        }
-        let header = Header::new(
-            Class::SUBNET_ADMINISTRATION,
-            sa::CLASS_VERSION,
-            method,
-            self.attr_id.get(),
-        );
-        let mut mad = SaMad { header, ..SaMad::default() };
-        let (to, from) =
-            mad.data.get_mut(..size).zip(attribute.get(..size)).ok_or(Status::InvalidSetting)?;
-        to.copy_from_slice(from);
-        mad.sa.attribute_offset.set(size.div_ceil(8) as u16);
-        mad.sa.component_mask = self.comp_mask;
-        Ok(mad)
-    }
-}
-
-impl From<&SaMad> for raw::UserQuery {
-    fn from(mad: &SaMad) -> Self {
-        Self {
-            method: mad.header.method.0,
-            attr_id: mad.header.attribute_id,
-            attr_size: u32::from(mad.sa.attribute_offset.get()) * 8,
-            comp_mask: mad.sa.component_mask,
-            ..Self::default()
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use iba::mad::sa::Selected;
-
     use super::*;
+    use crate::mad::sa::Selected;
 
     #[test]
     fn a_join_that_asks_for_the_best_mtu_names_no_mtu() {
