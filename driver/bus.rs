@@ -213,7 +213,7 @@ impl Buses {
     }
 }
 
-impl access_layer::Bus for Buses {
+impl al_ioctl::Bus for Buses {
     fn create_children(&self, passive: Passive, request: &PkeyArray) -> Result<(), NTSTATUS> {
         self.serve(passive, request, ChildTable::with)
     }

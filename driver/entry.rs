@@ -1,7 +1,7 @@
 //! Load and unload.
 
 use access_layer::AccessLayer;
-use access_layer::ioctl::ProcessId;
+use al_ioctl::{ProcessId, Server};
 use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box, unsize};
 use complib_kmode::trace::{AL_DBG_DEV, trace_error};
@@ -24,6 +24,7 @@ use crate::{TAG, device, event_log};
 pub struct Driver {
     pub parameters: Parameters,
     pub layer: Arc<AccessLayer>,
+    pub server: Arc<Server>,
     pub buses: Arc<Buses>,
     pub control: ControlDevice,
 }
@@ -91,9 +92,12 @@ unsafe fn load(passive: Passive, object: PDRIVER_OBJECT, path: PCUNICODE_STRING)
     complib_kmode::start(passive, parameters.complib)?;
     let buses = Arc::try_new(TAG, Buses::new())?;
     let layer = AccessLayer::start(passive, parameters.access_layer)?;
-    layer.set_bus(unsize!(buses.clone() => dyn access_layer::Bus));
-    let driver = Driver { parameters, layer: layer.clone(), buses, control: ControlDevice::new() };
-    let driver = Box::try_new(TAG, driver).inspect_err(|_| layer.stop(passive))?;
+    let driver = Server::try_new(&layer).map_err(Failure::from).and_then(|server| {
+        server.set_bus(unsize!(buses.clone() => dyn al_ioctl::Bus));
+        let (layer, control) = (layer.clone(), ControlDevice::new());
+        Ok(Box::try_new(TAG, Driver { parameters, layer, server, buses, control })?)
+    });
+    let driver = driver.inspect_err(|_| layer.stop(passive))?;
     // SAFETY: the driver was made with this context, and no callback can run yet.
     unsafe { DRIVER.put(created, driver) };
     // SAFETY: `unload` removes the routine before the image goes.
@@ -128,6 +132,6 @@ unsafe extern "C" fn process_changed(_parent: HANDLE, process: HANDLE, created: 
     // SAFETY: the kernel calls this at passive level, and only between `load` and `unload`.
     let (passive, driver) = unsafe { (Passive::assume(), Driver::get()) };
     if let (0, Ok(driver)) = (created, driver) {
-        driver.layer.process_exited(passive, ProcessId(process.addr() as u64));
+        driver.server.process_exited(passive, ProcessId(process.addr() as u64));
     }
 }

@@ -1,6 +1,6 @@
 //! The files of the control device.
 
-use access_layer::ioctl::{File, HasWaiters};
+use al_ioctl::{File, HasWaiters};
 use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box, Vec, unsize};
 use complib_kmode::sync::Mutex;
@@ -106,7 +106,7 @@ unsafe extern "C" fn open(device: WDFDEVICE, request: WDFREQUEST, object: WDFFIL
         let passive = Passive::assume();
         let administrator = process::is_administrator(passive);
         let opened = Driver::get().and_then(|driver| {
-            let file = File::open(&driver.layer, process::current(), administrator)?;
+            let file = File::open(&driver.server, process::current(), administrator)?;
             file.watch_waiters(waiters_of(object)?);
             driver.control.files.add(passive, device)?;
             FILE.put(object, file);

@@ -5,7 +5,7 @@ use core::ptr::{self, null_mut};
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
-use access_layer::ioctl::PendedRequest;
+use al_ioctl::PendedRequest;
 use wdk_sys::_WDF_IO_QUEUE_DISPATCH_TYPE::WdfIoQueueDispatchManual;
 use wdk_sys::_WDF_REQUEST_TYPE::WdfRequestTypeDeviceControl;
 use wdk_sys::_WDF_TRI_STATE::WdfFalse;

@@ -2,7 +2,7 @@
 
 use core::ptr::{self, NonNull, null_mut};
 
-use access_layer::ioctl::{ProcessId, UserEvent};
+use al_ioctl::{ProcessId, UserEvent};
 use complib_kmode::Passive;
 use complib_kmode::mem::{Box, unsize};
 use verbs::{OrNoMemory, Status};

@@ -5,7 +5,7 @@
 //! is refused at once, and WinOFED's library would then clean up twice: after the refusal, and when
 //! the completion arrives at its port.
 
-use access_layer::ioctl::{Buffers, Caller, File, Outcome, PendedRequest, ProcessId, UserEvent};
+use al_ioctl::{Buffers, Caller, File, Outcome, PendedRequest, ProcessId, UserEvent};
 use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box, unsize};
 use verbs::{Memory, Status};

@@ -2,7 +2,7 @@
 
 use core::ptr::{self, null_mut};
 
-use access_layer::ioctl::ProcessId;
+use al_ioctl::ProcessId;
 use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box, Vec};
 use complib_kmode::sync::Mutex;

@@ -7,7 +7,7 @@
 use core::sync::atomic::Ordering::SeqCst;
 use core::sync::atomic::{AtomicBool, AtomicU32};
 
-use access_layer::ioctl::ProcessId;
+use al_ioctl::ProcessId;
 use complib_kmode::list::ListItem;
 use complib_kmode::mem::Arc;
 use complib_kmode::sync::{Once, SpinLock};

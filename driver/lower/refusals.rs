@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use access_layer::ioctl::ProcessId;
+use al_ioctl::ProcessId;
 use complib_kmode::list::QList;
 use complib_kmode::mem::{AllocError, Arc};
 use complib_kmode::sync::{Event, Mutex, SpinLock};

@@ -2,14 +2,10 @@
 
 use core::time::Duration;
 
+use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Tag};
-use complib_kmode::sync::SpinLock;
-use complib_kmode::trace::AL_DBG_ERROR;
-use complib_kmode::{Passive, trace_error};
-use ibal_abi::request::PkeyArray;
 use verbs::{Adapter, Guid, OrNoMemory, PortNumber, Result};
 
-use crate::ioctl::{NtStatus, ProcessId, Sessions};
 use crate::mad::{Port, Ports};
 use crate::pnp::Pnp;
 use crate::roster::Roster;
@@ -37,27 +33,16 @@ impl Default for Config {
     }
 }
 
-/// The owner of the child devices, for the two ioctls that change them.
-pub trait Bus: Send + Sync {
-    /// Adds partition children to a port. The request comes from an administrator, unchecked.
-    fn create_children(&self, passive: Passive, request: &PkeyArray) -> Result<(), NtStatus>;
-
-    /// Removes partition children from a port.
-    fn remove_children(&self, passive: Passive, request: &PkeyArray) -> Result<(), NtStatus>;
-}
-
 /// The access layer. A driver has one, for all its adapters.
 pub struct AccessLayer {
-    pub(crate) config: Config,
+    config: Config,
     pub(crate) pnp: Arc<Pnp>,
     pub(crate) ports: Ports,
     pub(crate) cm: Arc<cm::Manager>,
-    pub(crate) sessions: Sessions,
     /// Unlike PnP's list, this has an adapter until its last object has ended.
     attached: Roster<(Arc<Device>, Arc<dyn Adapter>)>,
     /// Finishes asynchronous destroys. It is not the PnP thread, since a destroy may wait for a PnP callback.
     pub(crate) destroyer: Thread,
-    pub(crate) bus: SpinLock<Option<Arc<dyn Bus>>>,
 }
 
 impl AccessLayer {
@@ -69,10 +54,8 @@ impl AccessLayer {
             pnp,
             ports: Ports::try_new()?,
             cm: cm::Manager::try_new()?,
-            sessions: Sessions::new(),
             attached: Roster::new(),
             destroyer: Thread::new(),
-            bus: SpinLock::new(None),
         };
         let layer = Arc::try_new(Tag::new(b"IbAl"), layer).or_no_memory()?;
         layer.destroyer.start(passive, "AL_OBJ")?;
@@ -83,15 +66,14 @@ impl AccessLayer {
 
     /// Ends the threads, once every adapter is removed and every file and instance is closed.
     pub fn stop(&self, passive: Passive) {
-        drop(self.bus.with(Option::take));
         self.destroyer.stop(passive);
         self.ports.stop(passive);
         self.pnp.stop(passive);
     }
 
-    /// Says who serves the ioctls for child devices, until [`stop`](Self::stop).
-    pub fn set_bus(&self, bus: Arc<dyn Bus>) {
-        self.bus.with(|slot| *slot = Some(bus));
+    /// The settings that it was started with.
+    pub fn config(&self) -> &Config {
+        &self.config
     }
 
     /// Puts an adapter to use, and returns once the PnP registrations have been told.
@@ -125,26 +107,10 @@ impl AccessLayer {
         self.attached.sweep(passive, |(other, _)| !Arc::ptr_eq(other, device));
     }
 
-    /// Frees all that a process has made, although another may keep its files open.
-    ///
-    /// Windows stops if a process ends with pages locked. So this waits while an adapter refuses to let go
-    /// of some, until it does or is removed.
-    pub fn process_exited(&self, passive: Passive, process: ProcessId) {
-        self.sessions.close_all(passive, process);
-        let is_locked = || {
-            let locks = |adapter: &dyn Adapter| adapter.locks_pages_of(passive, process.0);
-            self.attached.find(passive, |(_, adapter)| locks(&**adapter).then_some(())).is_some()
-        };
-        if is_locked() {
-            trace_error!(
-                AL_DBG_ERROR,
-                "process {} cannot end until an adapter lets go of its pages, or is removed",
-                process.0
-            );
-            while is_locked() {
-                complib_kmode::thread::sleep(passive, Duration::from_millis(100));
-            }
-        }
+    /// Whether an adapter still locks pages of the process with this ID, for an object that it refused to destroy.
+    pub fn locks_pages_of(&self, passive: Passive, process: u64) -> bool {
+        let locks = |adapter: &dyn Adapter| adapter.locks_pages_of(passive, process);
+        self.attached.find(passive, |(_, adapter)| locks(&**adapter).then_some(())).is_some()
     }
 
     /// The adapter with this node GUID.

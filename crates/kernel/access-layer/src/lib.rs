@@ -1,8 +1,8 @@
-//! The InfiniBand access layer: objects and handles, PnP registration, management datagrams, and the ioctls
-//! that reach them.
+//! The InfiniBand access layer: objects and handles, PnP registration, management datagrams and connections.
 //!
-//! It knows adapters only through [`verbs`], and the operating system only through complib and
-//! [`ioctl::Caller`], so it runs unchanged in the driver and in host tests.
+//! Its front ends are `al-ioctl`, for processes, and `al-interface`, for other drivers. It knows adapters only
+//! through [`verbs`], and the operating system only through complib, so it runs unchanged in the driver and in
+//! host tests.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -20,7 +20,6 @@
 
 pub mod cm;
 mod device;
-pub mod ioctl;
 mod layer;
 pub mod mad;
 pub mod object;
@@ -31,4 +30,4 @@ pub mod sa;
 mod thread;
 
 pub use device::Device;
-pub use layer::{AccessLayer, Bus, Config};
+pub use layer::{AccessLayer, Config};

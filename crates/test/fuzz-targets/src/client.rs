@@ -1,6 +1,6 @@
 //! A process that sends requests, damages some, and learns from their outputs.
 
-use access_layer::AccessLayer;
+use al_ioctl::Server;
 use complib_kmode::host::fail_allocation;
 use complib_kmode::mem::Arc;
 use host_rig::{Process, Sent};
@@ -51,8 +51,8 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(layer: &Arc<AccessLayer>, ports: &[Port]) -> Self {
-        let process = Process::bound(layer);
+    pub fn new(server: &Arc<Server>, ports: &[Port]) -> Self {
+        let process = Process::bound(server);
         let files = Files {
             completions: process.open_as::<BindCq>(),
             misc: process.open_as::<BindMisc>(),
@@ -178,8 +178,8 @@ impl Client {
     }
 
     /// Exits with everything open, and goes on as a new process that remembers the old one's values.
-    pub fn restart(&mut self, layer: &Arc<AccessLayer>) {
-        let mut old = std::mem::replace(self, Self::new(layer, &self.seen.ports));
+    pub fn restart(&mut self, server: &Arc<Server>) {
+        let mut old = std::mem::replace(self, Self::new(server, &self.seen.ports));
         self.seen = std::mem::take(&mut old.seen);
         self.reached = old.exit();
     }

@@ -42,10 +42,10 @@ impl Machine {
         let ports: Vec<_> = adapters.iter().flat_map(|adapter| ports_of(&**adapter)).collect();
         rig.add(adapters[0].clone()).expect("the adapter is added");
 
-        let mut bystander = Client::new(&rig.layer, &ports);
+        let mut bystander = Client::new(&rig.server, &ports);
         (bystander.open_domain(0).and_then(|()| bystander.register(Access::all())))
             .expect("the bystander has its region");
-        let mut client = Client::new(&rig.layer, &ports);
+        let mut client = Client::new(&rig.server, &ports);
         client.seen.note(Kind::Key, bystander.seen.newest(Kind::Key));
         client.furnish().expect("the process has its objects");
         client.reached.clear();
@@ -62,7 +62,7 @@ impl Machine {
     pub fn upheaval(&mut self, input: &mut Input) {
         let choice = input.below(6);
         if choice == 5 {
-            self.client.restart(&self.rig.layer);
+            self.client.restart(&self.rig.server);
         }
         let _failure = input.one_in(3).then(|| fail_allocation(input.byte().into()));
         if matches!(choice, 3 | 4) && self.rig.remove() {

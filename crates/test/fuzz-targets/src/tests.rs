@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use access_layer::Bus;
+use al_ioctl::Bus;
 use complib_kmode::mem::{Arc, Box, Tag};
 use complib_kmode::{Passive, unsize};
 use ibal_abi::request::PkeyArray;
@@ -65,7 +65,7 @@ fn a_planted_unchecked_count_is_found() {
     }
     for input in inputs(200, 3000) {
         let machine = Machine::start();
-        machine.rig.layer.set_bus(unsize!(Arc::try_new(TAG, Trusting).unwrap() => dyn Bus));
+        machine.rig.server.set_bus(unsize!(Arc::try_new(TAG, Trusting).unwrap() => dyn Bus));
         ioctls_on(machine, &input);
     }
 }

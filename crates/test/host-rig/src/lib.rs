@@ -12,6 +12,7 @@ mod request;
 use std::time::{Duration, Instant};
 
 use access_layer::{AccessLayer, Config, Device};
+use al_ioctl::Server;
 use complib_kmode::host::{Ledger, passive};
 use complib_kmode::mem::Arc;
 use verbs::Adapter;
@@ -40,6 +41,8 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
 pub struct Rig {
     /// The access layer.
     pub layer: Arc<AccessLayer>,
+    /// Its ioctls.
+    pub server: Arc<Server>,
     devices: Vec<Arc<Device>>,
     /// Counts what this thread and the access layer's threads allocate.
     pub ledger: Ledger,
@@ -49,11 +52,9 @@ impl Rig {
     /// Starts an access layer with no adapter.
     pub fn start(config: Config) -> Self {
         let ledger = Ledger::open();
-        Self {
-            layer: AccessLayer::start(passive(), config).expect("start"),
-            devices: Vec::new(),
-            ledger,
-        }
+        let layer = AccessLayer::start(passive(), config).expect("start");
+        let server = Server::try_new(&layer).expect("start");
+        Self { layer, server, devices: Vec::new(), ledger }
     }
 
     /// Adds an adapter.

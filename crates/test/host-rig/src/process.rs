@@ -4,9 +4,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc as StdArc, Mutex};
 
-use access_layer::AccessLayer;
-use access_layer::ioctl::{
-    Buffers, Caller, File, NtStatus, Outcome, PendedRequest, ProcessId, UserEvent,
+use al_ioctl::{
+    Buffers, Caller, File, NtStatus, Outcome, PendedRequest, ProcessId, Server, UserEvent,
 };
 use complib_kmode::host::passive;
 use complib_kmode::mem::{Arc, Box, Tag};
@@ -29,7 +28,7 @@ enum Object {
 
 /// A process with its memory and handles. It exits when it is dropped.
 pub struct Process {
-    layer: Arc<AccessLayer>,
+    server: Arc<Server>,
     id: ProcessId,
     administrator: bool,
     /// Whether its requests are those of a 32-bit program.
@@ -44,11 +43,11 @@ impl Process {
     pub const MAIN: u64 = 1;
 
     /// A process with nothing open.
-    pub fn new(layer: &Arc<AccessLayer>, administrator: bool) -> Self {
+    pub fn new(server: &Arc<Server>, administrator: bool) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(4);
         let id = ProcessId(NEXT_ID.fetch_add(4, SeqCst));
         Self {
-            layer: layer.clone(),
+            server: server.clone(),
             id,
             administrator,
             is_32_bit: false,
@@ -58,8 +57,8 @@ impl Process {
     }
 
     /// An administrator's process whose file [`MAIN`](Self::MAIN) is bound.
-    pub fn bound(layer: &Arc<AccessLayer>) -> Self {
-        let process = Self::new(layer, true);
+    pub fn bound(server: &Arc<Server>) -> Self {
+        let process = Self::new(server, true);
         process
             .send::<Bind>(process.open().expect("open"), &BindIn { version: VERSION })
             .wait()
@@ -70,7 +69,7 @@ impl Process {
     /// Opens a file.
     pub fn open(&self) -> verbs::Result<u64> {
         Ok(self.insert(Object::File(
-            File::open(&self.layer, self.id, self.administrator)?,
+            File::open(&self.server, self.id, self.administrator)?,
             Vec::new(),
         )))
     }
@@ -194,7 +193,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        self.layer.process_exited(passive(), self.id);
+        self.server.process_exited(passive(), self.id);
         assert!(
             self.locked_ranges() == 0 || std::thread::panicking(),
             "a process exits with pages locked"

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Condvar, Mutex};
 
-use access_layer::ioctl::{NtStatus, PendedRequest};
+use al_ioctl::{NtStatus, PendedRequest};
 use ibal_abi::{Plain, ntstatus};
 
 use crate::PATIENCE;

@@ -38,7 +38,7 @@ impl Ref<Qp> {
     }
 
     /// The present attributes, with the handles of the objects that it uses.
-    pub(crate) fn describe(&self, passive: Passive, vendor: Vendor<'_>) -> Result<raw::QpAttr> {
+    pub fn describe(&self, passive: Passive, vendor: Vendor<'_>) -> Result<raw::QpAttr> {
         let (attr, QpInfo { pd, queues, .. }) = self.query(passive, vendor)?;
         Ok(raw::QpAttr {
             h_pd: pd.to_raw(),

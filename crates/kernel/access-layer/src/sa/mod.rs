@@ -5,6 +5,7 @@
 
 mod enrolment;
 mod exchange;
+mod joins;
 mod lease;
 
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -17,8 +18,8 @@ use zerocopy::transmute_ref;
 
 pub use self::enrolment::{Enrolled, Enrolment};
 pub use self::exchange::{SaRequest, Unsent};
-use self::lease::Members;
-pub(crate) use self::lease::{Lease, Member};
+pub use self::joins::{Joins, Plan};
+use self::lease::{Lease, Member, Members};
 use crate::AccessLayer;
 use crate::mad::{
     Agent, Destination, Finished, Incoming, Interface, Mode, Outgoing, Port, Prepared, Retry,
@@ -57,7 +58,7 @@ impl From<Finished> for Answer {
 }
 
 /// One port's client, which all instances share. It closes with the port.
-pub(crate) struct Client {
+pub struct Client {
     port: Guid,
     agent: Arc<Agent>,
     next_transaction: AtomicU32,
@@ -76,7 +77,7 @@ impl Client {
     }
 
     /// The client of the port with this GUID. A port that carries Ethernet has none.
-    pub(crate) fn of(layer: &AccessLayer, port: Guid) -> Result<Arc<Self>> {
+    pub fn of(layer: &AccessLayer, port: Guid) -> Result<Arc<Self>> {
         layer.mad_port(port).and_then(|port| port.sa.get().cloned()).ok_or(Status::InvalidGuid)
     }
 

@@ -213,7 +213,7 @@ fn the_m_key_guards_a_port_from_peers_and_from_processes_that_are_not_administra
     assert!(own.received.try_recv().is_err());
 
     for (administrator, m_key) in [(true, 0x5EC2E7), (false, 0)] {
-        let process = Process::new(&subnet.rig.layer, administrator);
+        let process = Process::new(&subnet.rig.server, administrator);
         process.send::<Bind>(process.open().unwrap(), &BindIn { version: VERSION }).wait().unwrap();
         let guid = subnet.ports[0].device.guid().get().into();
         let h_ca = process.verb::<OpenCa>(&OpenCaIn { guid, ..Default::default() }).unwrap().h_ca;

@@ -15,7 +15,7 @@ fn context(request: &Sent) -> Result<u64, i32> {
 #[test]
 fn records_come_in_order_and_never_for_a_destroyed_object() {
     let (rig, logger) = rig();
-    let process = Process::bound(&rig.layer);
+    let process = Process::bound(&rig.server);
     let file = process.open_as::<BindCq>();
     let ca = open_ca(&process).unwrap();
     let cqs = [1, 2, 3].map(|context| create_cq(&process, ca, context).unwrap());
@@ -36,7 +36,7 @@ fn records_come_in_order_and_never_for_a_destroyed_object() {
 #[test]
 fn a_lost_record_fails_one_request_in_its_place() {
     let (rig, logger) = rig();
-    let process = Process::bound(&rig.layer);
+    let process = Process::bound(&rig.server);
     let file = process.open_as::<BindCq>();
     create_cq(&process, open_ca(&process).unwrap(), 7).unwrap();
     let cq = logger.sink("CQ 1");
@@ -57,7 +57,7 @@ fn a_lost_record_fails_one_request_in_its_place() {
 #[test]
 fn cancelled_requests_do_not_use_up_the_queue() {
     let (rig, logger) = rig();
-    let process = Process::bound(&rig.layer);
+    let process = Process::bound(&rig.server);
     let file = process.open_as::<BindCq>();
     create_cq(&process, open_ca(&process).unwrap(), 7).unwrap();
     let next = || process.send::<GetCompCbInfo>(file, &());
@@ -80,7 +80,7 @@ fn cancelled_requests_do_not_use_up_the_queue() {
 #[test]
 fn a_destroy_that_may_come_from_the_callback_waits_for_a_second() {
     let (rig, logger) = rig();
-    let process = Process::bound(&rig.layer);
+    let process = Process::bound(&rig.server);
     let file = process.open_as::<BindCq>();
     let cq = create_cq(&process, open_ca(&process).unwrap(), 7).unwrap();
     logger.sink("CQ 1").completion();
@@ -98,7 +98,7 @@ fn a_destroy_that_may_come_from_the_callback_waits_for_a_second() {
 #[test]
 fn a_port_event_reaches_an_open_ca_after_the_pnp_records() {
     let (rig, logger) = rig();
-    let process = Process::bound(&rig.layer);
+    let process = Process::bound(&rig.server);
     let file = process.open_as::<BindMisc>();
     let next = || process.send::<GetMiscCbInfo>(file, &()).output::<GetMiscCbInfoOut>().unwrap();
     let pnp_event = || PnpEvent::from_raw(next().record::<raw::MiscPnpRec>().pnp_event);

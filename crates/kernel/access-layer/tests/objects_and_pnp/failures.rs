@@ -38,7 +38,7 @@ fn a_creation_that_fails_leaves_nothing_and_a_teardown_needs_no_memory() {
     rig.remove();
     let adapter = logger.adapter();
     until_it_succeeds(|| rig.add(adapter.clone()));
-    let process = Process::new(&rig.layer, true);
+    let process = Process::new(&rig.server, true);
     let file = until_it_succeeds(|| process.open());
     until_it_succeeds(|| process.send::<Bind>(file, &BindIn { version: ibal_abi::VERSION }).wait());
     let ca = until_it_succeeds(|| open_ca(&process));

@@ -10,7 +10,7 @@ use crate::client::*;
 #[test]
 fn a_cascade_ends_windows_first_and_then_the_newest_child() {
     let (rig, logger) = rig();
-    let process = Process::bound(&rig.layer);
+    let process = Process::bound(&rig.server);
     let ca = open_ca(&process).unwrap();
     let cq = create_cq(&process, ca, 0).unwrap();
     let pd = alloc_pd(&process, ca).unwrap();
@@ -31,7 +31,7 @@ fn a_cascade_ends_windows_first_and_then_the_newest_child() {
 #[test]
 fn a_cq_takes_along_just_the_qps_that_use_it() {
     let (rig, logger) = rig();
-    let process = Process::bound(&rig.layer);
+    let process = Process::bound(&rig.server);
     let ca = open_ca(&process).unwrap();
     let pd = alloc_pd(&process, ca).unwrap();
     let [doomed, other] = [0, 1].map(|context| create_cq(&process, ca, context).unwrap());
@@ -50,7 +50,7 @@ fn a_cq_takes_along_just_the_qps_that_use_it() {
 #[test]
 fn a_handle_is_void_in_a_reused_slot_and_in_another_instance() {
     let (rig, _) = rig();
-    let processes = [Process::bound(&rig.layer), Process::bound(&rig.layer)];
+    let processes = [Process::bound(&rig.server), Process::bound(&rig.server)];
     let pds =
         processes.each_ref().map(|process| alloc_pd(process, open_ca(process).unwrap()).unwrap());
     assert_eq!(pds[0] as u32, pds[1] as u32, "the two differ only in their generation");
@@ -71,7 +71,7 @@ fn a_handle_is_void_in_a_reused_slot_and_in_another_instance() {
 #[test]
 fn a_removal_ends_the_adapters_objects_and_leaves_the_handles_to_their_owner() {
     let (mut rig, logger) = rig();
-    let process = Process::bound(&rig.layer);
+    let process = Process::bound(&rig.server);
     let ca = open_ca(&process).unwrap();
     let pd = alloc_pd(&process, ca).unwrap();
     let cq = create_cq(&process, ca, 0).unwrap();
@@ -99,7 +99,7 @@ fn a_removal_ends_the_adapters_objects_and_leaves_the_handles_to_their_owner() {
 #[test]
 fn creation_destruction_and_removal_may_all_race() {
     let (mut rig, logger) = rig();
-    let process = Process::bound(&rig.layer);
+    let process = Process::bound(&rig.server);
     for round in 0..200 {
         let ca = open_ca(&process).unwrap();
         let (pd, cq) = (alloc_pd(&process, ca).unwrap(), create_cq(&process, ca, 0).unwrap());
@@ -152,7 +152,7 @@ fn only_an_administrator_may_give_a_datagram_qp_the_management_key() {
         (false, QpType::ReliableConnected, Status::Unsupported),
         (true, QpType::UnreliableDatagram, Status::Unsupported),
     ] {
-        let process = Process::new(&rig.layer, administrator);
+        let process = Process::new(&rig.server, administrator);
         bind(&process).unwrap();
         let ca = open_ca(&process).unwrap();
         let (h_pd, cq) = (alloc_pd(&process, ca).unwrap(), create_cq(&process, ca, 0).unwrap());

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use access_layer::ioctl::{Buffers, Caller, File, NtStatus, PendedRequest, ProcessId, UserEvent};
+use al_ioctl::{Buffers, Caller, File, NtStatus, PendedRequest, ProcessId, UserEvent};
 use complib_kmode::host::passive;
 use complib_kmode::mem::{Arc, Box, SharedBuffer, SharedBytes, Tag};
 use complib_kmode::{Passive, unsize};
@@ -150,7 +150,7 @@ fn interrupted(faults: usize, request: impl FnOnce(&Slow, Handles) -> Result<()>
         adapter.query(passive(), None).unwrap().ports[0].attr.guid.get(),
     );
     rig.add(adapter).unwrap();
-    let file = File::open(&rig.layer, PROCESS, true).unwrap();
+    let file = File::open(&rig.server, PROCESS, true).unwrap();
     let process = Slow {
         file,
         rig: RefCell::new(Some(rig)),

@@ -13,7 +13,7 @@ use crate::client::*;
 #[test]
 fn the_files_of_one_process_share_its_quota_of_queue_memory() {
     let (rig, _) = rig();
-    let (process, other) = (Process::bound(&rig.layer), Process::bound(&rig.layer));
+    let (process, other) = (Process::bound(&rig.server), Process::bound(&rig.server));
     let second = bind(&process).unwrap();
     let huge_cq = |process: &Process, file| {
         let ca: OpenCaOut = process
@@ -37,7 +37,7 @@ fn the_files_of_one_process_share_its_quota_of_queue_memory() {
 #[test]
 fn a_handle_table_is_charged_for_as_long_as_any_file_keeps_it() {
     let (rig, _) = rig_with_quota(32 << 10);
-    let process = Process::bound(&rig.layer);
+    let process = Process::bound(&rig.server);
     let keeper = process.open_as::<BindCq>();
     let pd = alloc_pd(&process, open_ca(&process).unwrap()).unwrap();
     let refusal = (0..2048).find_map(|_| create_av(&process, pd).err());

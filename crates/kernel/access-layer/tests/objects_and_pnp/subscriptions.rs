@@ -71,7 +71,7 @@ impl<'a> Subscriber<'a> {
 fn contexts_follow_each_guid_and_a_failure_ends_its_events() {
     use PnpEvent::*;
     let (mut rig, _) = rig();
-    let process = Process::bound(&rig.layer);
+    let process = Process::bound(&rig.server);
     let (event, sets) = process.event();
     let mut client =
         Subscriber::new(&process, PnpClass::Port.to_raw() | PNP_REG_SYNC | PNP_REG_COMPLETE, event);
@@ -96,7 +96,7 @@ fn contexts_follow_each_guid_and_a_failure_ends_its_events() {
 #[test]
 fn an_event_survives_a_cancelled_request_and_a_wrong_answer() {
     let (mut rig, _) = rig();
-    let process = Process::bound(&rig.layer);
+    let process = Process::bound(&rig.server);
     let mut client = Subscriber::new(&process, PnpClass::Ca.to_raw(), 0);
     client.take(Some(0)).unwrap();
     client.request.cancel();
@@ -114,7 +114,7 @@ fn an_event_survives_a_cancelled_request_and_a_wrong_answer() {
 
 /// How many events a client gets that has slept through thousands, before it is told of the loss.
 fn events_kept((mut rig, logger): (Rig, Logger)) -> usize {
-    let process = Process::bound(&rig.layer);
+    let process = Process::bound(&rig.server);
     let mut slow = Subscriber::new(&process, PnpClass::Port.to_raw(), 0);
     slow.peek().unwrap();
     for _ in 0..400 {
@@ -143,7 +143,7 @@ fn a_long_backlog_counts_against_the_quota() {
 #[test]
 fn deregistering_cancels_the_waiting_request_and_releases_a_sync_waiter() {
     let (rig, _) = rig();
-    let process = Process::bound(&rig.layer);
+    let process = Process::bound(&rig.server);
     let (event, sets) = process.event();
     let mut idle = Subscriber::new(&process, PnpClass::Ca.to_raw(), 0);
     idle.take(Some(0)).unwrap();

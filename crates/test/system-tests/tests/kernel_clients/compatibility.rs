@@ -46,7 +46,7 @@ fn check(heading: &str, served: impl FnOnce(Names) -> Names) {
 }
 
 fn served_ioctls(_: Names) -> Names {
-    let originals = access_layer::ioctl::served().filter(|(code, _)| *code < 0x003B_2000);
+    let originals = al_ioctl::served().filter(|(code, _)| *code < 0x003B_2000);
     originals.map(|(_, name)| name.into()).collect()
 }
 

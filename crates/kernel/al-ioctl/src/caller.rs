@@ -1,4 +1,4 @@
-//! What the access layer needs from the operating system to serve a request.
+//! What the front end needs from the operating system to serve a request.
 
 use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box};
@@ -10,7 +10,7 @@ use super::{File, NtStatus};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ProcessId(pub u64);
 
-/// The thread that sent a request. The access layer uses it only on that thread, before the request returns.
+/// The thread that sent a request. It is used only on that thread, before the request returns.
 pub trait Caller {
     /// The process that the thread runs in.
     fn process(&self) -> ProcessId;

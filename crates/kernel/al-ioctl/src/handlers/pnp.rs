@@ -1,17 +1,17 @@
 //! PnP registration.
 
+use access_layer::object::{Destroyed, LateDestroy, Ref};
+use access_layer::pnp::{Interest, Listener, Registration};
 use complib_kmode::mem::Box;
 use complib_kmode::{Passive, unsize};
 use ibal_abi::ntstatus;
 use ibal_abi::request::*;
 use verbs::{OrNoMemory, PnpClass, Result, Status};
 
-use crate::ioctl::call::Call;
-use crate::ioctl::shape::{Reply, Results, done};
-use crate::ioctl::subscription::{Answer, Shown, Subscription};
-use crate::ioctl::{Buffers, Outcome, PendedRequest, TAG};
-use crate::object::{Destroyed, LateDestroy, Ref};
-use crate::pnp::{Interest, Listener, Registration};
+use crate::call::Call;
+use crate::shape::{Reply, Results, done};
+use crate::subscription::{Answer, Shown, Subscription};
+use crate::{Buffers, Outcome, PendedRequest, TAG};
 
 /// The classes of I/O units and their controllers.
 const UNSUPPORTED_CLASSES: [u32; 2] = [4, 8];
@@ -82,7 +82,7 @@ pub(crate) fn deregister(call: &mut Call<'_>, input: &DeregPnpIn, _: Buffers<'_>
         call.lookup(input.h_pnp).ok().filter(own).ok_or(ntstatus::INVALID_PARAMETER)?;
     let destroy = LateDestroy::prepare(&registration).map_err(|_| ntstatus::NO_MEMORY)?;
     if let Err((_, Deregistering(mut request))) =
-        destroy.start(&call.file.layer, Deregistering(call.caller.pend(call.passive)?))
+        destroy.start(&call.file.server.layer, Deregistering(call.caller.pend(call.passive)?))
     {
         request.complete(ntstatus::INVALID_PARAMETER, &[]);
     }

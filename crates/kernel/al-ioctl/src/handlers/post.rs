@@ -2,15 +2,15 @@
 
 use core::marker::PhantomData;
 
+use access_layer::object::Ref;
+use access_layer::resource::{Av, Qp, Srq};
 use ibal_abi::request::*;
 use ibal_abi::{Plain, Request, ntstatus, raw};
 use verbs::{DatagramTarget, Payload, QpType, Result, Segment, SendRequest, Status};
 
-use crate::ioctl::Buffers;
-use crate::ioctl::call::Call;
-use crate::ioctl::shape::{Reply, conclude, refuse};
-use crate::object::Ref;
-use crate::resource::{Av, Qp, Srq};
+use crate::Buffers;
+use crate::call::Call;
+use crate::shape::{Reply, conclude, refuse};
 
 /// The most segments in one request, whatever the adapter allows.
 const MAX_SEGMENTS: usize = 32;

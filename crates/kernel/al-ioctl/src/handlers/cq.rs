@@ -1,15 +1,15 @@
 //! Completion queues.
 
+use access_layer::resource::{Ca, Cq};
 use ibal_abi::request::*;
 use ibal_abi::{HasStatus, ntstatus, raw};
 use verbs::{Notify, Result, Status, Vendor};
 use zerocopy::IntoBytes;
 
-use crate::ioctl::Buffers;
-use crate::ioctl::call::Call;
-use crate::ioctl::callbacks::Callbacks;
-use crate::ioctl::shape::{Reply, refuse};
-use crate::resource::{Ca, Cq};
+use crate::Buffers;
+use crate::call::Call;
+use crate::callbacks::Callbacks;
+use crate::shape::{Reply, refuse};
 
 const ENTRY: usize = size_of::<raw::Wc>();
 

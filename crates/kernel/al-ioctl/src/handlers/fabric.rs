@@ -1,22 +1,26 @@
 //! The software adapter's fault controls and packet capture.
 
+use access_layer::Device;
+use access_layer::resource::{Ca, Capture};
 use ibal_abi::diagnostics::*;
 use ibal_abi::request::StatusOut;
 use verbs::{FabricControl, Faults, Result, Status};
 
-use crate::Device;
-use crate::ioctl::Buffers;
-use crate::ioctl::call::{Call, guid};
-use crate::ioctl::shape::{Reply, conclude};
-use crate::resource::{Ca, Capture};
+use crate::Buffers;
+use crate::call::{Call, guid};
+use crate::shape::{Reply, conclude};
 
 fn control(device: &Device, action: impl FnOnce(&dyn FabricControl) -> Result<()>) -> Result<()> {
     action(device.adapter().map_err(|_| Status::InvalidGuid)?.fabric().ok_or(Status::Unsupported)?)
 }
 
 pub(crate) fn set_link(call: &Call<'_>, input: &SetLinkIn, _: &mut StatusOut) -> Result<()> {
-    let (device, port) =
-        call.file.layer.port(call.passive, guid(input.port_guid)?).ok_or(Status::InvalidGuid)?;
+    let (device, port) = call
+        .file
+        .server
+        .layer
+        .port(call.passive, guid(input.port_guid)?)
+        .ok_or(Status::InvalidGuid)?;
     control(&device, |fabric| fabric.set_link(call.passive, port, input.up != 0))?;
     // No event tells of a port that has reached INIT.
     device.poll();
@@ -24,8 +28,12 @@ pub(crate) fn set_link(call: &Call<'_>, input: &SetLinkIn, _: &mut StatusOut) ->
 }
 
 pub(crate) fn set_faults(call: &Call<'_>, input: &SetFaultsIn, _: &mut StatusOut) -> Result<()> {
-    let device =
-        call.file.layer.device(call.passive, guid(input.ca_guid)?).ok_or(Status::InvalidGuid)?;
+    let device = call
+        .file
+        .server
+        .layer
+        .device(call.passive, guid(input.ca_guid)?)
+        .ok_or(Status::InvalidGuid)?;
     let faults = Faults {
         seed: input.seed,
         loss: input.loss,

@@ -1,5 +1,6 @@
 //! What a handler has at hand.
 
+use access_layer::object::{Kind, Ref};
 use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Vec};
 use ibal_abi::Be64;
@@ -8,7 +9,6 @@ use verbs::{Attributes, Gid, Guid, Memory, OrNoMemory, Result, Status};
 
 use super::session::Session;
 use super::{Caller, File, TAG};
-use crate::object::{Kind, Ref};
 
 /// A request that has passed the dispatch table's checks, on a bound file.
 pub(super) struct Call<'a> {

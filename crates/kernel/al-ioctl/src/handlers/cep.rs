@@ -1,15 +1,15 @@
 //! Connection endpoints.
 
+use access_layer::cm::{Compare, Endpoint, Event, LocalQp, Reply, Request, Service};
+use access_layer::resource::Qp;
 use ibal_abi::request::*;
 use ibal_abi::{ntstatus, raw};
 use verbs::{CompletionStatus, Guid, QpModify, Result, Status};
 use zerocopy::transmute;
 
-use crate::cm::{Compare, Endpoint, Event, LocalQp, Reply, Request, Service};
-use crate::ioctl::call::Call;
-use crate::ioctl::shape::{self, done};
-use crate::ioctl::{Buffers, Outcome};
-use crate::resource::Qp;
+use crate::call::Call;
+use crate::shape::{self, done};
+use crate::{Buffers, Outcome};
 
 /// Makes a call on the endpoint with this number.
 fn on<R>(call: &Call<'_>, cid: u32, work: impl FnOnce(&Endpoint) -> Result<R>) -> Result<R> {

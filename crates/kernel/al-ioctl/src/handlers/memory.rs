@@ -1,11 +1,11 @@
 //! Memory regions and windows.
 
+use access_layer::resource::{Mr, MrChange, Mw, Pd, Range};
 use ibal_abi::raw::{self, MR_MOD_ACCESS, MR_MOD_ADDR, MR_MOD_PD};
 use ibal_abi::request::*;
 use verbs::{Access, Result, Status, Vendor};
 
-use crate::ioctl::call::Call;
-use crate::resource::{Mr, MrChange, Mw, Pd, Range};
+use crate::call::Call;
 
 fn access(bits: u32) -> Result<Access> {
     Access::from_bits(bits).ok_or(Status::InvalidPermission)

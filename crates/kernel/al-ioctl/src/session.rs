@@ -1,5 +1,8 @@
 //! What BIND makes: an instance for a process, with its two callback queues.
 
+use access_layer::AccessLayer;
+use access_layer::object::{Instance, Quotas, Ref};
+use access_layer::sa::Joins;
 use complib_kmode::mem::{Arc, Vec};
 use complib_kmode::sync::Mutex;
 use complib_kmode::trace::AL_DBG_DEV;
@@ -9,11 +12,8 @@ use verbs::{OrNoMemory, Result};
 
 use super::destroys::Destroys;
 use super::endpoints::Endpoints;
-use super::joins::Joins;
 use super::mailbox::Mailbox;
 use super::{ProcessId, TAG, callbacks};
-use crate::AccessLayer;
-use crate::object::{Instance, Quotas, Ref};
 
 pub(super) struct Session {
     pub(super) process: ProcessId,
@@ -47,7 +47,7 @@ impl Session {
             completions: Mailbox::new(instance)?,
             misc: Mailbox::new(instance)?,
             destroys: Destroys::try_new()?,
-            joins: Joins::new(),
+            joins: Joins::default(),
             endpoints: Endpoints::try_new()?,
         };
         Arc::try_new(TAG, session).or_no_memory()
@@ -94,7 +94,7 @@ impl Sessions {
         sessions.try_reserve(1).or_no_memory()?;
         let quotas = match sessions.iter().find(|it| it.session.process == process) {
             Some(sibling) => sibling.session.instance.quotas().clone(),
-            None => Quotas::try_new(&layer.config)?,
+            None => Quotas::try_new(layer.config())?,
         };
         let session = Session::open(layer, passive, process, quotas)?;
         drop(sessions.push_within_capacity(Listed { session: session.clone(), files: 1 }));

@@ -4,11 +4,11 @@
 //! one request on each queue. Any thread of a pool takes the answer from a completion port, runs the callback, and
 //! then sends the next request. So a request says that a callback has returned, but nothing says where one runs.
 
+use access_layer::object::Handle;
 use complib_kmode::mem::{AllocError, Vec};
 use complib_kmode::thread::ThreadId;
 
 use super::TAG;
-use crate::object::Handle;
 
 /// Names one destroy of a session.
 #[derive(Clone, Copy, PartialEq, Eq)]

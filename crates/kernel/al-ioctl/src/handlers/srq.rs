@@ -1,11 +1,11 @@
 //! Shared receive queues.
 
+use access_layer::resource::{Pd, Srq};
 use ibal_abi::request::*;
 use verbs::{Result, Vendor};
 
-use crate::ioctl::call::Call;
-use crate::ioctl::callbacks::Callbacks;
-use crate::resource::{Pd, Srq};
+use crate::call::Call;
+use crate::callbacks::Callbacks;
 
 pub(crate) fn create(
     call: &Call<'_>,

@@ -1,5 +1,7 @@
 //! A session's connection endpoints: their numbers, and the requests that wait for their events.
 
+use access_layer::cm::{Endpoint, Wake};
+use access_layer::object::{Kind, Ref};
 use complib_kmode::list::{ListArc, ListItem, QList};
 use complib_kmode::map::{MapItem, QMap};
 use complib_kmode::mem::{Arc, Box, Weak};
@@ -9,8 +11,6 @@ use ibal_abi::ntstatus;
 use verbs::{OrNoMemory, Result, Status};
 
 use super::{PendedRequest, TAG};
-use crate::cm::{Endpoint, Wake};
-use crate::object::{Kind, Ref};
 
 /// The original's library indexes an array with an endpoint's number, so numbers are small. It also uses one once
 /// more after the destroy, so they are given out in rotation.

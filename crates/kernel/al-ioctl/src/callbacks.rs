@@ -1,5 +1,9 @@
 //! Turns the events of a session's objects into records in its callback queues.
 
+use access_layer::mad::{Alias, Service};
+use access_layer::object::{Handle, Held, Kind};
+use access_layer::pnp::{Interest, Listener, Notice, Registration};
+use access_layer::resource::{MakeSink, Pd};
 use complib_kmode::mem::{Arc, Box};
 use complib_kmode::trace::AL_DBG_PROXY_CB;
 use complib_kmode::{Passive, trace_info, unsize};
@@ -12,10 +16,6 @@ use verbs::{
 use super::mailbox::Record;
 use super::session::Session;
 use super::{TAG, UserEvent};
-use crate::mad::{Alias, Service};
-use crate::object::{Handle, Held, Kind};
-use crate::pnp::{Interest, Listener, Notice, Registration};
-use crate::resource::{MakeSink, Pd};
 
 impl Record for GetCompCbInfoOut {}
 

@@ -1,15 +1,15 @@
 //! The administrators' view into the driver.
 
+use access_layer::object::{Handle, Object};
 use complib_kmode::defer::budget;
 use complib_kmode::mem::{Arc, tracker};
 use complib_kmode::trace::{self, Text};
 use ibal_abi::diagnostics::*;
 use ibal_abi::{Plain, ntstatus};
 
-use crate::ioctl::Buffers;
-use crate::ioctl::call::Call;
-use crate::ioctl::shape::Reply;
-use crate::object::{Handle, Object};
+use crate::Buffers;
+use crate::call::Call;
+use crate::shape::Reply;
 
 /// The output of a listing, as it fills.
 struct Listing<'a> {
@@ -63,7 +63,7 @@ pub(crate) fn objects(call: &mut Call<'_>, start: &Cursor, buffers: Buffers<'_>)
     let mut lowest = start.group;
     while let Some(session) = call
         .file
-        .layer
+        .server
         .sessions
         .lowest(call.passive, |session| session.instance.handle().to_raw() >= lowest)
     {

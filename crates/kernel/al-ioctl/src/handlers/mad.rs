@@ -2,6 +2,12 @@
 
 use core::sync::atomic::AtomicU32;
 
+use access_layer::mad::{
+    Agent, Alias, Destination, Finished, Incoming, Interface, MAX_MESSAGE, Mode, Outgoing, PoolKey,
+    Retry, SendId, Service,
+};
+use access_layer::object::{Charge, Ref, Resource};
+use access_layer::resource::{Ca, Pd};
 use complib_kmode::mem::Arc;
 use complib_kmode::trace::AL_DBG_ERROR;
 use complib_kmode::trace_error;
@@ -12,17 +18,11 @@ use ibal_abi::{Plain, raw};
 use verbs::{CompletionStatus, OrNoMemory, PortNumber, QpType, Result, Status, Vendor};
 use zerocopy::{IntoBytes, transmute_mut, transmute_ref};
 
-use crate::ioctl::call::{Call, guid};
-use crate::ioctl::session::Session;
-use crate::ioctl::shape::{Reply, conclude, done};
-use crate::ioctl::unfetched::{Place, Unfetched, footprint};
-use crate::ioctl::{Buffers, TAG};
-use crate::mad::{
-    Agent, Alias, Destination, Finished, Incoming, Interface, MAX_MESSAGE, Mode, Outgoing, PoolKey,
-    Retry, SendId, Service,
-};
-use crate::object::{Charge, Ref, Resource};
-use crate::resource::{Ca, Pd};
+use crate::call::{Call, guid};
+use crate::session::Session;
+use crate::shape::{Reply, conclude, done};
+use crate::unfetched::{Place, Unfetched, footprint};
+use crate::{Buffers, TAG};
 
 /// Only Get is served. As in the original, another method or a bad handle gets no output at all.
 pub(crate) fn local(call: &mut Call<'_>, input: &LocalMadIn, mut buffers: Buffers<'_>) -> Reply {
@@ -55,7 +55,8 @@ pub(crate) fn alias(
         Some(QpType::Qp1Alias) => Interface::General,
         _ => return Err(Status::InvalidSetting),
     };
-    let port = call.file.layer.mad_port(guid(input.port_guid)?).ok_or(Status::InvalidGuid)?;
+    let port =
+        call.file.server.layer.mad_port(guid(input.port_guid)?).ok_or(Status::InvalidGuid)?;
     output.h_qp = pd.create_alias(port, interface)?.handle().to_raw();
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! A callback queue: records on one side, and the requests that wait for them on the other.
 
+use access_layer::object::{Charge, Handle, Instance, Ref, Resource};
 use complib_kmode::mem::{Box, Fifo};
 use complib_kmode::sync::SpinLock;
 use complib_kmode::thread::ThreadId;
@@ -10,7 +11,6 @@ use verbs::Result;
 
 use super::running::{Obstacle, Running, Ticket};
 use super::{NtStatus, PendedRequest, TAG};
-use crate::object::{Charge, Handle, Instance, Ref, Resource};
 
 const MAX_RECORDS: usize = 1 << 18;
 const MAX_WAITERS: usize = 256;

@@ -1,7 +1,24 @@
-//! The ioctls of `\\.\ibal`.
+//! The ioctls of `\\.\ibal`: the access layer's front end for processes.
 //!
 //! A request goes from [`File::ioctl`] through the dispatch table in `table.rs`, which checks its code, file,
 //! privilege and sizes, to a handler, which turns its raw layout into a call on an object.
+//!
+//! It knows the operating system only through complib and [`Caller`], so it runs unchanged in the driver and
+//! in host tests.
+
+#![no_std]
+#![forbid(unsafe_code)]
+#![cfg_attr(
+    not(test),
+    deny(
+        clippy::indexing_slicing,
+        clippy::unwrap_used,
+        clippy::expect_used,
+        clippy::panic,
+        clippy::unreachable
+    )
+)]
+#![warn(missing_docs)]
 
 mod call;
 mod callbacks;
@@ -11,9 +28,9 @@ mod dispatch;
 mod endpoints;
 mod file;
 mod handlers;
-mod joins;
 mod mailbox;
 mod running;
+mod server;
 mod session;
 mod shape;
 mod subscription;
@@ -25,7 +42,7 @@ use complib_kmode::mem::Tag;
 
 pub use self::caller::{Caller, PendedRequest, ProcessId, UserEvent};
 pub use self::file::{File, HasWaiters};
-pub(crate) use self::session::Sessions;
+pub use self::server::{Bus, Server};
 pub use self::table::served;
 
 const TAG: Tag = Tag::new(b"IbIo");

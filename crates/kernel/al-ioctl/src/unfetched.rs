@@ -2,14 +2,13 @@
 
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use access_layer::mad::Incoming;
+use access_layer::object::{Body, Charge, Held, Kind, ObjectType, Resource};
 use complib_kmode::Passive;
 use complib_kmode::mem::Arc;
 use complib_kmode::sync::SpinLock;
 use iba::mad::MAD_SIZE;
 use verbs::{Result, Status};
-
-use crate::mad::Incoming;
-use crate::object::{Body, Charge, Held, Kind, ObjectType, Resource};
 
 /// How many requests a service may leave unfetched. Any peer can send them, so the quota alone is too much.
 const MAX_UNSOLICITED: u32 = 16_384;

@@ -6,11 +6,11 @@ use ibal_abi::request::{BindFileIn, BindIn, READ_AHEAD};
 use ibal_abi::{VERSION, ntstatus};
 use verbs::Status;
 
-use crate::ioctl::call::Call;
-use crate::ioctl::file::Role;
-use crate::ioctl::mailbox::{Mailbox, Record};
-use crate::ioctl::shape::{Reply, done, refuse};
-use crate::ioctl::{Buffers, File, Outcome};
+use crate::call::Call;
+use crate::file::Role;
+use crate::mailbox::{Mailbox, Record};
+use crate::shape::{Reply, done, refuse};
+use crate::{Buffers, File, Outcome};
 
 pub(crate) fn bind(passive: Passive, file: &File, input: &BindIn) -> Reply {
     if input.version != VERSION {
@@ -23,12 +23,12 @@ pub(crate) fn bind(passive: Passive, file: &File, input: &BindIn) -> Reply {
         return Err(ntstatus::INVALID_PARAMETER);
     }
     file.bind(passive, Role::Main, || {
-        file.layer.sessions.open(&file.layer, passive, file.process).map_err(
-            |status| match status {
+        file.server.sessions.open(&file.server.layer, passive, file.process).map_err(|status| {
+            match status {
                 Status::InsufficientMemory => ntstatus::NO_MEMORY,
                 _ => ntstatus::INSUFFICIENT_RESOURCES,
-            },
-        )
+            }
+        })
     })?;
     done(0)
 }
@@ -61,7 +61,7 @@ fn bind_file(call: &Call<'_>, handle: u64, role: Role) -> Reply {
         );
     };
     file.bind(call.passive, role, || {
-        file.layer.sessions.add_file(call.passive, call.session).ok_or(ntstatus::INVALID_PARAMETER)
+        file.server.sessions.add_file(call.passive, call.session).ok_or(ntstatus::INVALID_PARAMETER)
     })?;
     done(0)
 }

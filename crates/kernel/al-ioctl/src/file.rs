@@ -7,8 +7,7 @@ use ibal_abi::ntstatus;
 use verbs::{OrNoMemory, Result};
 
 use super::session::Session;
-use super::{NtStatus, ProcessId, TAG};
-use crate::AccessLayer;
+use super::{NtStatus, ProcessId, Server, TAG};
 
 /// What a file has been bound as. Each role but the first exists so that one kind of request can wait on it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,7 +28,7 @@ pub type HasWaiters = dyn Fn() -> bool + Send + Sync;
 /// An open file. It serves only the process that opened it, whoever else gets a handle to it.
 pub struct File {
     pub(super) this: Weak<Self>,
-    pub(super) layer: Arc<AccessLayer>,
+    pub(super) server: Arc<Server>,
     pub(super) process: ProcessId,
     pub(super) administrator: bool,
     binding: Once<(Role, Arc<Session>)>,
@@ -41,13 +40,13 @@ pub struct File {
 impl File {
     /// A file that is not bound yet.
     pub fn open(
-        layer: &Arc<AccessLayer>,
+        server: &Arc<Server>,
         process: ProcessId,
         administrator: bool,
     ) -> Result<Arc<Self>> {
         let file = |this: &Weak<Self>| Self {
             this: this.clone(),
-            layer: layer.clone(),
+            server: server.clone(),
             process,
             administrator,
             binding: Once::new(),
@@ -78,7 +77,7 @@ impl File {
             Role::Misc => session.misc.forget_reader(),
             _ => {}
         }
-        self.layer.sessions.remove_file(passive, session);
+        self.server.sessions.remove_file(passive, session);
     }
 
     pub(super) fn binding(&self) -> Option<(Role, &Arc<Session>)> {

@@ -1,5 +1,7 @@
 //! A process's PnP registration. Events wait here for the process, so that the PnP thread never does.
 
+use access_layer::object::{Body, Charge, Held, Kind, ObjectType, Ref, Resource};
+use access_layer::pnp::{Contexts, Listener, Notice, Registration, Subject};
 use complib_kmode::mem::{Box, Fifo};
 use complib_kmode::sync::Mutex;
 use complib_kmode::trace::AL_DBG_ERROR;
@@ -12,8 +14,6 @@ use zerocopy::IntoBytes;
 
 use super::call::attribute_block;
 use super::{NtStatus, PendedRequest, TAG, UserEvent};
-use crate::object::{Body, Charge, Held, Kind, ObjectType, Ref, Resource};
-use crate::pnp::{Contexts, Listener, Notice, Registration, Subject};
 
 /// How far a process may fall behind. Past that, it gets the events up to the gap and then `DATA_OVERRUN`.
 const MAX_BACKLOG: usize = 4096;

@@ -1,10 +1,10 @@
 //! Address vectors.
 
+use access_layer::resource::{Av, Pd};
 use ibal_abi::request::*;
 use verbs::{Result, Vendor};
 
-use crate::ioctl::call::Call;
-use crate::resource::{Av, Pd};
+use crate::call::Call;
 
 pub(crate) fn create(
     call: &Call<'_>,

@@ -5,12 +5,11 @@ use complib_kmode::mem::Arc;
 use ibal_abi::ntstatus;
 use ibal_abi::request::PkeyArray;
 
-use crate::Bus;
-use crate::ioctl::shape::{Reply, done};
-use crate::ioctl::{File, NtStatus};
+use crate::shape::{Reply, done};
+use crate::{Bus, File, NtStatus};
 
 fn bus(file: &File) -> Result<Arc<dyn Bus>, NtStatus> {
-    file.layer.bus.with(|bus| bus.clone()).ok_or(ntstatus::DEVICE_NOT_READY)
+    file.server.bus.with(|bus| bus.clone()).ok_or(ntstatus::DEVICE_NOT_READY)
 }
 
 pub(crate) fn create(passive: Passive, file: &File, input: &PkeyArray) -> Reply {

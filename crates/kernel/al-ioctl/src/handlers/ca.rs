@@ -1,12 +1,12 @@
 //! Adapters and protection domains.
 
+use access_layer::resource::{Ca, Pd};
 use ibal_abi::request::*;
 use verbs::{PdType, PortNumber, Result, Status, Vendor, VendorCall};
 
-use crate::ioctl::call::{Call, attribute_block, guid, zeroed};
-use crate::ioctl::callbacks::Callbacks;
-use crate::ioctl::vendor::MAX_VENDOR_BYTES;
-use crate::resource::{Ca, Pd};
+use crate::call::{Call, attribute_block, guid, zeroed};
+use crate::callbacks::Callbacks;
+use crate::vendor::MAX_VENDOR_BYTES;
 
 pub(crate) fn provider_library(
     call: &Call<'_>,
@@ -15,7 +15,7 @@ pub(crate) fn provider_library(
 ) -> Result<()> {
     let device = guid(input.ca_guid)
         .ok()
-        .and_then(|guid| call.file.layer.device(call.passive, guid))
+        .and_then(|guid| call.file.server.layer.device(call.passive, guid))
         .ok_or(Status::NotFound)?;
     output.uvp_lib_name = device.adapter().map_err(|_| Status::NotFound)?.provider_library();
     Ok(())

@@ -1,21 +1,19 @@
 //! Requests to the subnet administrator.
 
+use access_layer::mad::Retry;
+use access_layer::object::{Instance, Ref};
+use access_layer::sa::{Answer, Client, Plan, SaRequest};
 use complib_kmode::mem::{Arc, Box};
 use complib_kmode::sync::SpinLock;
-use iba::mad::sa::McMemberRecord;
-use iba::mad::{Method, overlay_mut, status};
 use ibal_abi::request::*;
 use ibal_abi::{HasStatus, ntstatus};
 use verbs::{OrNoMemory, Result, Status};
-use zerocopy::{IntoBytes, transmute_ref};
+use zerocopy::IntoBytes;
 
-use crate::ioctl::call::{Call, guid};
-use crate::ioctl::shape::{Reply, Results, done};
-use crate::ioctl::unfetched::Unfetched;
-use crate::ioctl::{Buffers, Outcome, PendedRequest, TAG};
-use crate::mad::{Incoming, Retry};
-use crate::object::{Instance, Ref};
-use crate::sa::{Answer, Client, Lease, Member, SaRequest, Unsent};
+use crate::call::{Call, guid};
+use crate::shape::{Reply, Results, done};
+use crate::unfetched::Unfetched;
+use crate::{Buffers, Outcome, PendedRequest, TAG};
 
 /// The ioctl that waits for an answer.
 struct Waiter {
@@ -42,58 +40,13 @@ impl Waiter {
     }
 }
 
-/// The lease of a join that has no answer yet. It is released if the join is never sent.
-struct Unsettled(Option<Arc<Lease>>);
-
-impl Unsettled {
-    fn settle(mut self, answer: &Answer) {
-        self.0.take().inspect(|lease| Lease::settle(lease, answer));
-    }
-}
-
-impl Drop for Unsettled {
-    fn drop(&mut self) {
-        self.0.take().inspect(|lease| lease.release());
-    }
-}
-
-enum Plan {
-    Ask(Unsent<SaRequest>),
-    /// A leave of what others on the port still hold.
-    Confirm(Incoming),
-}
-
 fn plan(call: &Call<'_>, input: &SendSaReqIn, waiter: &Arc<Waiter>) -> Result<Plan> {
-    let (port, retry) =
-        (guid(input.port_guid)?, Retry::from_raw(input.timeout_ms, input.retry_cnt));
-    let client = Client::of(&call.file.layer, port)?;
-    let mut request = input.sa_req.request(&input.attr)?;
-    if retry.timeout.is_zero() {
-        return Err(Status::InvalidSetting);
-    }
-    let mut lease = None;
-    match (Member::of(&client, &request), request.header.method) {
-        (Some(_), Method::SET) => {
-            let quotas = call.session.instance.quotas();
-            lease = Some(call.session.joins.add(call.passive, quotas, &client, &request)?)
-        }
-        (Some(member), Method::DELETE) if member.join_state != 0 => {
-            call.session.joins.remove(call.passive, &member);
-            let unheld = client.unheld(&member);
-            if unheld == 0 {
-                request.header.respond(status::SUCCESS);
-                return Incoming::made_up(transmute_ref!(&request)).map(Plan::Confirm);
-            }
-            overlay_mut::<McMemberRecord, _>(&mut request.data).set_join_state(unheld);
-        }
-        _ => {}
-    }
-    let (waiter, lease) = (waiter.clone(), Unsettled(lease));
-    let unsent = call.session.instance.sa_request(port, &request, retry, move |answer| {
-        lease.settle(&answer);
-        waiter.answer(answer);
-    });
-    unsent.map(Plan::Ask)
+    let client = Client::of(&call.file.server.layer, guid(input.port_guid)?)?;
+    let request = input.sa_req.request(&input.attr)?;
+    let retry = Retry::from_raw(input.timeout_ms, input.retry_cnt);
+    let (session, waiter) = (call.session, waiter.clone());
+    let done = move |answer| waiter.answer(answer);
+    session.joins.plan(call.passive, &session.instance, &client, request, retry, done)
 }
 
 /// Reports through the caller's two pointers, and then waits for the answer.

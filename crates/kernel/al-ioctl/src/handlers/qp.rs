@@ -1,12 +1,12 @@
 //! Queue pairs and multicast attachments.
 
+use access_layer::resource::{Attachment, Pd, Qp, Queues};
 use iba::mad::GSI_QKEY;
 use ibal_abi::request::*;
 use verbs::{Gid, QpModify, QpType, Result, Status, Vendor};
 
-use crate::ioctl::call::Call;
-use crate::ioctl::callbacks::Callbacks;
-use crate::resource::{Attachment, Pd, Qp, Queues};
+use crate::call::Call;
+use crate::callbacks::Callbacks;
 
 pub(crate) fn create(
     call: &Call<'_>,

@@ -1,0 +1,143 @@
+//! The multicast joins of a client that sends its own requests to the subnet administrator, as a process does.
+//!
+//! Each join has a lease, so that a leave takes no group from the port's other clients, and so that a client
+//! that ends leaves its groups.
+
+use complib_kmode::Passive;
+use complib_kmode::mem::{Arc, Vec};
+use complib_kmode::sync::Mutex;
+use iba::mad::sa::{McMemberRecord, SaMad};
+use iba::mad::{Method, overlay_mut, status};
+use verbs::{OrNoMemory, Result, Status};
+use zerocopy::transmute_ref;
+
+use super::{Answer, Client, Lease, Member, SaRequest, TAG, Unsent};
+use crate::mad::{Incoming, Retry};
+use crate::object::{Charge, Instance, Quotas, Ref, Resource};
+
+/// As many as there are multicast LIDs.
+const MAX_JOINS: usize = 16_384;
+/// More than a lease takes, with the leave that it keeps ready.
+const JOIN_BYTES: u64 = 2048;
+
+/// The groups that a client has joined, until it is closed.
+pub struct Joins(Mutex<Option<Vec<Join>>>);
+
+struct Join {
+    lease: Arc<Lease>,
+    _charge: Charge,
+}
+
+/// What is to be done with a client's request.
+pub enum Plan {
+    /// It goes to the administrator.
+    Ask(Unsent<SaRequest>),
+    /// It leaves what others on the port still hold, and so is answered here with this response.
+    Confirm(Incoming),
+}
+
+/// The lease of a join that has no answer yet. It is released if the join is never sent.
+struct Unsettled(Option<Arc<Lease>>);
+
+impl Unsettled {
+    fn settle(mut self, answer: &Answer) {
+        if let Some(lease) = self.0.take() {
+            Lease::settle(&lease, answer);
+        }
+    }
+}
+
+impl Drop for Unsettled {
+    fn drop(&mut self) {
+        if let Some(lease) = self.0.take() {
+            lease.release();
+        }
+    }
+}
+
+impl Default for Joins {
+    fn default() -> Self {
+        Self(Mutex::new(Some(Vec::new(TAG))))
+    }
+}
+
+impl Joins {
+    /// Prepares any request of `instance`, and keeps track of it if it is a join or a leave.
+    ///
+    /// `done` gets the answer to a [`Plan::Ask`].
+    pub fn plan(
+        &self,
+        passive: Passive,
+        instance: &Ref<Instance>,
+        client: &Arc<Client>,
+        mut request: SaMad,
+        retry: Retry,
+        done: impl FnOnce(Answer) + Send + 'static,
+    ) -> Result<Plan> {
+        if retry.timeout.is_zero() {
+            return Err(Status::InvalidSetting);
+        }
+        let mut lease = Unsettled(None);
+        match (Member::of(client, &request), request.header.method) {
+            (Some(_), Method::SET) => {
+                lease.0 = Some(self.add(passive, instance.quotas(), client, &request)?);
+            }
+            (Some(member), Method::DELETE) if member.join_state != 0 => {
+                self.remove(passive, &member);
+                let unheld = client.unheld(&member);
+                if unheld == 0 {
+                    request.header.respond(status::SUCCESS);
+                    return Incoming::made_up(transmute_ref!(&request)).map(Plan::Confirm);
+                }
+                overlay_mut::<McMemberRecord, _>(&mut request.data).set_join_state(unheld);
+            }
+            _ => {}
+        }
+        let unsent = instance.sa_request(client.port, &request, retry, move |answer| {
+            lease.settle(&answer);
+            done(answer);
+        });
+        unsent.map(Plan::Ask)
+    }
+
+    /// Leaves every group, and refuses later joins.
+    pub fn close(&self, passive: Passive) {
+        for join in self.0.lock(passive).take().into_iter().flatten() {
+            join.lease.release();
+        }
+    }
+
+    fn add(
+        &self,
+        passive: Passive,
+        quotas: &Arc<Quotas>,
+        client: &Arc<Client>,
+        request: &SaMad,
+    ) -> Result<Arc<Lease>> {
+        let mut joins = self.0.lock(passive);
+        let joins = joins.as_mut().ok_or(Status::InvalidAlHandle)?;
+        let charge = || Charge::new(quotas, Resource::QueueBytes, JOIN_BYTES);
+        let charged = charge();
+        // Joins that have failed stay until their room is needed.
+        if charged.is_err() || joins.len() >= joins.capacity().min(MAX_JOINS) {
+            joins.retain(|join| join.lease.is_held());
+        }
+        if joins.len() >= MAX_JOINS {
+            return Err(Status::InsufficientResources);
+        }
+        let charge = charged.or_else(|_| charge())?;
+        joins.try_reserve(1).or_no_memory()?;
+        let lease = Lease::begin(client, request)?;
+        drop(joins.push_within_capacity(Join { lease: lease.clone(), _charge: charge }));
+        Ok(lease)
+    }
+
+    /// Forgets one join of `member`.
+    fn remove(&self, passive: Passive, member: &Member) {
+        let mut joins = self.0.lock(passive);
+        let matches = |Join { lease, .. }: &Join| lease.is_held() && lease.is_within(member);
+        let join =
+            joins.as_mut().and_then(|joins| joins.swap_remove(joins.iter().position(matches)?));
+        join.inspect(|join| join.lease.forget());
+    }
+}
