@@ -10,8 +10,8 @@ use iba::mad::{Class, Mad, Method, cm};
 use verbs::{Attributes, OrNoMemory, PortCapabilities, PortModify, PortModifyMask, Result};
 
 use super::event::Received;
-use super::manager::{Cause, Wire};
-use super::{Manager, Sender, TAG};
+use super::manager::{Cause, CmAgent};
+use super::{Manager, PeerAddress, TAG};
 use crate::mad::{Agent, Claim, Destination, Incoming, Interface, Mode, Outgoing, Port};
 use crate::{AccessLayer, Device};
 
@@ -46,9 +46,9 @@ impl Queue {
 }
 
 /// One place in a [`Queue`].
-struct Place(Arc<Queue>);
+struct QueueSlot(Arc<Queue>);
 
-impl Place {
+impl QueueSlot {
     fn take(queue: &Arc<Queue>) -> Option<Self> {
         queue.length.with(|length| {
             (*length < queue.limit).then(|| {
@@ -60,7 +60,7 @@ impl Place {
     }
 }
 
-impl Drop for Place {
+impl Drop for QueueSlot {
     fn drop(&mut self) {
         self.0.length.with(|length| {
             *length -= 1;
@@ -85,7 +85,7 @@ impl Agents {
         let (own, answers) = (Queue::try_new(MAX_QUEUED)?, Queue::try_new(MAX_ANSWERS)?);
         let this = Arc::try_new(TAG, Self { device: device.clone(), agents, own, answers })
             .or_no_memory()?;
-        layer.cm.add_adapter(device.guid(), unsize!(this => dyn Wire))
+        layer.cm.add_adapter(device.guid(), unsize!(this => dyn CmAgent))
     }
 }
 
@@ -121,21 +121,21 @@ fn serve(passive: Passive, manager: &Arc<Manager>, port: &Port) -> Result<Arc<Ag
     Ok(agent)
 }
 
-impl Wire for Agents {
+impl CmAgent for Agents {
     fn attributes(&self) -> Arc<Attributes> {
         self.device.attributes()
     }
 
-    fn send(&self, to: &Sender, mad: &Mad, cause: Cause) {
+    fn send(&self, to: &PeerAddress, mad: &Mad, cause: Cause) {
         let queue = match cause {
             Cause::Local => &self.own,
             Cause::Peer => &self.answers,
         };
         if let Some(Some(agent)) = self.agents.get(to.port.index())
-            && let Some(place) = Place::take(queue)
+            && let Some(slot) = QueueSlot::take(queue)
             && let Ok(outgoing) = Outgoing::new(mad, Destination::Port(to.address))
         {
-            Agent::send(agent, outgoing, move |_| drop(place)).ok();
+            Agent::send(agent, outgoing, move |_| drop(slot)).ok();
         }
     }
 

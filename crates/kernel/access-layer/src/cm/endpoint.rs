@@ -13,13 +13,13 @@ use iba::mad::sa::PathRecord;
 use iba::mad::{Attribute, Mad, overlay};
 use verbs::{Result, Status, ToInit, ToRtr, ToRts};
 
-use super::event::Notice;
-use super::link::{Link, fill};
+use super::cep::{Cep, LockedCep};
+use super::connection::{Connection, fill};
+use super::event::QueuedEvent;
 use super::listen::Listen;
 use super::machine::Input;
 use super::path::Path;
-use super::peers::enter;
-use super::turn::{Cep, Turn};
+use super::peers::insert_new;
 use super::{Event, LocalQp, Reply, Request, Service, State};
 use crate::object::Quotas;
 
@@ -33,53 +33,53 @@ impl Endpoint {
     /// How many REQs a listen holds until its owner polls. Further ones are rejected for lack of resources.
     pub const BACKLOG: usize = 1024;
 
-    fn step<R: Send>(&self, work: impl FnOnce(&mut Turn<'_>) -> R + Send) -> R {
-        Cep::step(&self.cep, work)
+    fn lock<R: Send>(&self, work: impl FnOnce(&mut LockedCep<'_>) -> R + Send) -> R {
+        Cep::lock(&self.cep, work)
     }
 
     /// The state just now.
     pub fn state(&self) -> State {
-        self.step(|turn| turn.inner.state)
+        self.lock(|locked| locked.inner.state)
     }
 
     /// Takes the REQs for a service from now on. If another listen takes any of them, this gives `InvalidSetting`.
     pub fn listen(&self, service: &Service<'_>) -> Result<()> {
-        self.step(|turn| {
-            turn.check(Input::Listen)?;
-            let owner = turn.inner.owner.clone().ok_or(Status::InvalidState)?;
+        self.lock(|locked| {
+            locked.check(Input::Listen)?;
+            let owner = locked.inner.owner.clone().ok_or(Status::InvalidState)?;
             let listen = Listen::try_new(service, owner, self.quotas.clone())?;
-            turn.tables.listens.insert(&listen)?;
-            turn.inner.listen = Some(listen);
-            turn.fire(Input::Listen, None)
+            locked.tables.listens.insert(&listen)?;
+            locked.inner.listen = Some(listen);
+            locked.transition(Input::Listen, None)
         })
     }
 
     /// Whether [`poll`](Self::poll) would give something.
     pub fn has_events(&self) -> bool {
-        self.step(|turn| {
+        self.lock(|locked| {
             let waiting = |listen: &Arc<Listen>| listen.backlog.with(|backlog| !backlog.is_empty());
-            !turn.inner.notices.is_empty() || turn.inner.listen.as_ref().is_some_and(waiting)
+            !locked.inner.events.is_empty() || locked.inner.listen.as_ref().is_some_and(waiting)
         })
     }
 
     /// The oldest event.
     pub fn poll(&self) -> Option<Event> {
-        let (notice, request) = self.cep.manager.step(|tables, sequel| {
-            let (notice, listen) = Cep::turn(&self.cep, tables, sequel, |turn| {
-                (turn.inner.notices.pop(), turn.inner.listen.clone())
+        let (queued, request) = self.cep.manager.lock(|tables, deferred| {
+            let (queued, listen) = Cep::lock_within(&self.cep, tables, deferred, |locked| {
+                (locked.inner.events.pop(), locked.inner.listen.clone())
             });
-            if let Some(notice) = notice {
-                return Some((notice, None));
+            if let Some(queued) = queued {
+                return Some((queued, None));
             }
             let cep = listen?.backlog.with(|backlog| backlog.remove_head())?.into_arc();
-            let req = Cep::turn(&cep, tables, sequel, |turn| {
-                turn.inner.listen = None;
-                turn.link().ok()?.greeting.clone()
+            let req = Cep::lock_within(&cep, tables, deferred, |locked| {
+                locked.inner.listen = None;
+                locked.conn().ok()?.peer_message.clone()
             });
-            Some((Notice::Message(req?), Some(cep)))
+            Some((QueuedEvent::Message(req?), Some(cep)))
         })?;
         let request = request.map(|cep| Self { cep, quotas: self.quotas.clone() });
-        Some(Event { request, ..notice.into() })
+        Some(Event { request, ..queued.into() })
     }
 
     /// Prepares a REQ, in place of any that has not been sent, and gives the QP's move to INIT.
@@ -87,23 +87,23 @@ impl Endpoint {
     /// A path that does not start at the QP's adapter gives `InvalidSetting`, and a QP that another endpoint is
     /// connecting gives `ResourceBusy`.
     pub fn prepare_req(&self, qp: &LocalQp, request: &Request<'_>) -> Result<ToInit> {
-        qp.bind(&self.cep, |turn| {
-            if turn.inner.state == State::TimeWait {
+        qp.bind(&self.cep, |locked| {
+            if locked.inner.state == State::TimeWait {
                 return Err(Status::QpInTimewait);
             }
-            turn.check(Input::PrepareReq)?;
-            let adapter = turn.tables.adapter(qp.adapter.get())?;
-            let link = Link::request(&adapter, turn.tables.draw()?, qp, request)?;
-            turn.tables.by_local_id.remove_item(turn.cep);
-            enter(&mut turn.tables.by_local_id, link.local.id.into(), turn.cep);
-            let init = turn.inner.link.insert(link).to_init();
-            turn.fire(Input::PrepareReq, None).map(|()| init)
+            locked.check(Input::PrepareReq)?;
+            let adapter = locked.tables.adapter(qp.adapter.get())?;
+            let conn = Connection::request(&adapter, locked.tables.new_comm_id()?, qp, request)?;
+            locked.tables.by_local_id.remove_item(locked.cep);
+            insert_new(&mut locked.tables.by_local_id, conn.local.id.into(), locked.cep);
+            let init = locked.inner.conn.insert(conn).to_init();
+            locked.transition(Input::PrepareReq, None).map(|()| init)
         })
     }
 
     /// Sends the prepared REQ.
     pub fn send_req(&self) -> Result<()> {
-        self.step(|turn| turn.fire(Input::SendReq, None))
+        self.lock(|locked| locked.transition(Input::SendReq, None))
     }
 
     /// Prepares the REP, and gives the QP's move to INIT.
@@ -111,57 +111,57 @@ impl Endpoint {
     /// A QP of another adapter or transport than the REQ's gives `InvalidQpHandle`, and one that another endpoint
     /// is connecting gives `ResourceBusy`.
     pub fn prepare_rep(&self, qp: &LocalQp, reply: &Reply<'_>) -> Result<ToInit> {
-        qp.bind(&self.cep, |turn| {
-            turn.check(Input::PrepareRep)?;
-            let ca = turn.link()?.local.ca;
-            let adapter = turn.tables.adapter(ca)?;
-            turn.link()?.reply(&adapter, qp, reply)?;
-            turn.inner.prepared = true;
-            Ok(turn.link()?.to_init())
+        qp.bind(&self.cep, |locked| {
+            locked.check(Input::PrepareRep)?;
+            let ca = locked.conn()?.local.ca;
+            let adapter = locked.tables.adapter(ca)?;
+            locked.conn()?.reply(&adapter, qp, reply)?;
+            locked.inner.prepared = true;
+            Ok(locked.conn()?.to_init())
         })
     }
 
     /// Sends the prepared REP. The QP should be receiving by now.
     pub fn send_rep(&self) -> Result<()> {
-        self.step(|turn| {
-            turn.inner.prepared.then_some(()).ok_or(Status::InvalidState)?;
-            turn.fire(Input::SendRep, None)
+        self.lock(|locked| {
+            locked.inner.prepared.then_some(()).ok_or(Status::InvalidState)?;
+            locked.transition(Input::SendRep, None)
         })
     }
 
     /// Reads the connection, from when both QPs are known until it begins to end.
-    fn agreed<R: Send>(&self, read: impl FnOnce(&Link) -> R + Send) -> Result<R> {
-        self.step(|turn| {
-            let (state, link) = (turn.inner.state, turn.link()?);
-            (state.holds_qps() && link.remote.id != 0)
-                .then(|| read(link))
+    fn agreed<R: Send>(&self, read: impl FnOnce(&Connection) -> R + Send) -> Result<R> {
+        self.lock(|locked| {
+            let (state, conn) = (locked.inner.state, locked.conn()?);
+            (state.holds_qps() && conn.remote.id != 0)
+                .then(|| read(conn))
                 .ok_or(Status::InvalidState)
         })
     }
 
     /// The QP's move to RTR.
     pub fn rtr(&self) -> Result<ToRtr> {
-        self.agreed(Link::to_rtr)
+        self.agreed(Connection::to_rtr)
     }
 
     /// The QP's move to RTS. After an APR that accepts a path, it loads that into the running QP.
     pub fn rts(&self) -> Result<ToRts> {
-        self.agreed(Link::to_rts)
+        self.agreed(Connection::to_rts)
     }
 
-    /// Answers the peer's last question with an `M`.
+    /// Answers the peer's last request with an `M`.
     fn answer<M: Attribute>(
         &self,
         input: Input,
         complete: impl FnOnce(&mut M, State) -> Result<()> + Send,
     ) -> Result<()> {
-        self.step(|turn| {
-            turn.check(input)?;
-            let (state, link) = (turn.inner.state, turn.link()?);
+        self.lock(|locked| {
+            locked.check(input)?;
+            let (state, conn) = (locked.inner.state, locked.conn()?);
             let mut mad = Mad::default();
-            complete(cm::compose(&mut mad, link.transaction_to_answer(), link.ids()), state)?;
-            *link.answer = mad;
-            turn.fire(input, None)
+            complete(cm::compose(&mut mad, conn.transaction_to_answer(), conn.ids()), state)?;
+            *conn.last_reply = mad;
+            locked.transition(input, None)
         })
     }
 
@@ -198,22 +198,22 @@ impl Endpoint {
         response_timeout: u8,
         private_data: &[u8],
     ) -> Result<()> {
-        self.step(|turn| {
-            turn.check(Input::SendLap)?;
-            let ca = turn.link()?.local.ca;
-            let (adapter, link) = (turn.tables.adapter(ca)?, turn.link()?);
-            link.active.then_some(()).ok_or(Status::InvalidState)?;
+        self.lock(|locked| {
+            locked.check(Input::SendLap)?;
+            let ca = locked.conn()?.local.ca;
+            let (adapter, conn) = (locked.tables.adapter(ca)?, locked.conn()?);
+            conn.active.then_some(()).ok_or(Status::InvalidState)?;
             let resolved = Path::of_record(&adapter, path).ok();
-            let usable = resolved.filter(|(path, _)| path.can_replace(&link.primary));
+            let usable = resolved.filter(|(path, _)| path.can_replace(&conn.primary));
             let (path, wire) = usable.ok_or(Status::InvalidSetting)?;
-            let (transaction, ids) = (link.new_transaction(), link.ids());
-            let lap = cm::compose::<Lap>(&mut link.question, transaction, ids);
-            lap.set_remote_qp(link.remote.qp);
+            let (transaction, ids) = (conn.new_transaction(), conn.ids());
+            let lap = cm::compose::<Lap>(&mut conn.pending_mad, transaction, ids);
+            lap.set_remote_qp(conn.remote.qp);
             lap.set_remote_response_timeout(response_timeout.min(31));
             lap.set_path(&wire);
             fill(&mut lap.private_data, private_data)?;
-            link.proposed = Some(path);
-            turn.fire(Input::SendLap, None)
+            conn.proposed = Some(path);
+            locked.transition(Input::SendLap, None)
         })
     }
 
@@ -228,44 +228,44 @@ impl Endpoint {
     ) -> Result<ToRts> {
         let mut apr = Apr { status, info_length: info.len() as u8, ..Apr::default() };
         fill(&mut apr.info, info).and(fill(&mut apr.private_data, private_data))?;
-        self.step(|turn| {
-            turn.check(Input::PrepareApr)?;
-            turn.inner.prepared = true;
-            let link = turn.link()?;
-            let (transaction, ids) = (link.transaction_to_answer(), link.ids());
-            *cm::compose(&mut link.question, transaction, ids) = Apr { ids, ..apr };
+        self.lock(|locked| {
+            locked.check(Input::PrepareApr)?;
+            locked.inner.prepared = true;
+            let conn = locked.conn()?;
+            let (transaction, ids) = (conn.transaction_to_answer(), conn.ids());
+            *cm::compose(&mut conn.pending_mad, transaction, ids) = Apr { ids, ..apr };
             let options =
-                link.arming(link.proposed.as_ref().filter(|_| status == PathStatus::LOADED));
+                conn.arming(conn.proposed.as_ref().filter(|_| status == PathStatus::LOADED));
             Ok(ToRts { options, ..ToRts::default() })
         })
     }
 
     /// Sends the prepared APR.
     pub fn send_apr(&self) -> Result<()> {
-        self.step(|turn| {
-            turn.check(Input::SendApr)?;
-            turn.inner.prepared.then_some(()).ok_or(Status::InvalidState)?;
-            let link = turn.link()?;
-            *link.answer = *link.question;
-            let loaded = overlay::<Apr, _>(&link.answer.data).status == PathStatus::LOADED;
+        self.lock(|locked| {
+            locked.check(Input::SendApr)?;
+            locked.inner.prepared.then_some(()).ok_or(Status::InvalidState)?;
+            let conn = locked.conn()?;
+            *conn.last_reply = *conn.pending_mad;
+            let loaded = overlay::<Apr, _>(&conn.last_reply.data).status == PathStatus::LOADED;
             if loaded {
-                link.alternate = link.proposed.take();
+                conn.alternate = conn.proposed.take();
             }
-            turn.fire(Input::SendApr, None)?;
+            locked.transition(Input::SendApr, None)?;
             // The owner is asked again if the peer repeats a proposal that was refused.
-            turn.link()?.cause.take_if(|_| !loaded);
+            locked.conn()?.last_request.take_if(|_| !loaded);
             Ok(())
         })
     }
 
     /// Asks the peer to disconnect, with up to 220 bytes.
     pub fn send_dreq(&self, private_data: &[u8]) -> Result<()> {
-        self.step(|turn| {
-            turn.check(Input::SendDreq)?;
+        self.lock(|locked| {
+            locked.check(Input::SendDreq)?;
             let mut field = Dreq::default().private_data;
             fill(&mut field, private_data)?;
-            turn.link()?.compose_dreq().private_data = field;
-            turn.fire(Input::SendDreq, None)
+            locked.conn()?.compose_dreq().private_data = field;
+            locked.transition(Input::SendDreq, None)
         })
     }
 
@@ -278,13 +278,13 @@ impl Endpoint {
 
     /// How long packets of the connection may be under way after its end.
     pub fn time_wait(&self) -> Duration {
-        self.step(|turn| turn.link().map_or(Duration::ZERO, |link| link.time_wait()))
+        self.lock(|locked| locked.conn().map_or(Duration::ZERO, |conn| conn.time_wait()))
     }
 
     /// Copies what fits of the private data of the peer's last REQ, REP or REJ, and gives its full size.
     pub fn private_data(&self, buffer: &mut [u8]) -> usize {
-        let greeting = self.step(|turn| turn.link().ok()?.greeting.clone());
-        let message = greeting.as_ref().and_then(|greeting| Message::of(&greeting.mad));
+        let peer_message = self.lock(|locked| locked.conn().ok()?.peer_message.clone());
+        let message = peer_message.as_ref().and_then(|peer_message| Message::of(&peer_message.mad));
         let data = message.map(Message::private_data).unwrap_or_default();
         buffer.iter_mut().zip(data).for_each(|(copy, byte)| *copy = *byte);
         data.len()
@@ -292,8 +292,8 @@ impl Endpoint {
 
     /// The reads and atomics that the QP is to serve, and those that it may have outstanding.
     pub fn read_limits(&self) -> (u8, u8) {
-        let limits = |link: &mut Link| (link.responder_resources, link.initiator_depth);
-        self.step(|turn| turn.link().map_or((0, 0), limits))
+        let limits = |conn: &mut Connection| (conn.responder_resources, conn.initiator_depth);
+        self.lock(|locked| locked.conn().map_or((0, 0), limits))
     }
 }
 

@@ -18,7 +18,7 @@ pub trait Wake: Send + Sync {
 
 /// A peer's connection manager.
 #[derive(Clone, Copy)]
-pub struct Sender {
+pub struct PeerAddress {
     /// The local port that reaches it.
     pub port: PortNumber,
     /// Its address from there.
@@ -48,34 +48,34 @@ pub(super) struct Received {
 }
 
 impl Received {
-    pub(super) fn sender(&self) -> Sender {
-        Sender { port: self.port, address: Address::back_to(&self.source, self.grh.as_ref()) }
+    pub(super) fn sender(&self) -> PeerAddress {
+        PeerAddress { port: self.port, address: Address::back_to(&self.source, self.grh.as_ref()) }
     }
 }
 
 /// An event in a form that takes no allocation, unless a message has caused it.
-pub(super) enum Notice {
+pub(super) enum QueuedEvent {
     Message(Arc<Received>),
     /// With the attribute ID of the message.
     TimedOut(u16, CommIds),
     Ended(RejectReason, CommIds),
 }
 
-impl From<Notice> for Event {
-    fn from(notice: Notice) -> Self {
+impl From<QueuedEvent> for Event {
+    fn from(queued: QueuedEvent) -> Self {
         let mut event =
             Self { mad: Mad::default(), source: None, grh: None, timed_out: false, request: None };
-        match notice {
-            Notice::Message(received) => {
+        match queued {
+            QueuedEvent::Message(received) => {
                 event.mad = received.mad;
                 (event.source, event.grh) = (Some(received.source), received.grh);
             }
-            Notice::TimedOut(attribute_id, ids) => {
+            QueuedEvent::TimedOut(attribute_id, ids) => {
                 cm::compose::<Rej>(&mut event.mad, 0, ids);
                 event.mad.header.attribute_id.set(attribute_id);
                 event.timed_out = true;
             }
-            Notice::Ended(reason, ids) => {
+            QueuedEvent::Ended(reason, ids) => {
                 let rej = cm::compose::<Rej>(&mut event.mad, 0, ids.reversed());
                 rej.reason = reason;
                 rej.set_subject(subject::OTHER);
@@ -85,24 +85,24 @@ impl From<Notice> for Event {
     }
 }
 
-/// The notices that an owner has not fetched, oldest first.
+/// The events that an owner has not fetched, oldest first.
 ///
 /// A peer cannot cause more than five without a call of the owner's in between. An owner that goes on calling
 /// and never polls loses the oldest.
 #[derive(Default)]
-pub(super) struct Notices([Option<Notice>; 8]);
+pub(super) struct EventQueue([Option<QueuedEvent>; 8]);
 
-impl Notices {
-    pub(super) fn push(&mut self, notice: Notice) {
+impl EventQueue {
+    pub(super) fn push(&mut self, queued: QueuedEvent) {
         if self.0.iter().all(Option::is_some) {
             self.pop();
         }
         if let Some(free) = self.0.iter_mut().find(|slot| slot.is_none()) {
-            *free = Some(notice);
+            *free = Some(queued);
         }
     }
 
-    pub(super) fn pop(&mut self) -> Option<Notice> {
+    pub(super) fn pop(&mut self) -> Option<QueuedEvent> {
         let oldest = self.0[0].take();
         self.0.rotate_left(1);
         oldest

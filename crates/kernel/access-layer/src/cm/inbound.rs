@@ -12,13 +12,13 @@ use iba::mad::cm::{
 use iba::mad::{BASE_VERSION, Mad};
 use verbs::Guid;
 
+use super::cep::{Cep, LockedCep};
+use super::connection::Connection;
 use super::event::Received;
-use super::link::Link;
 use super::machine::{Input, State};
-use super::manager::{Cause, Manager, Sequel, Tables};
-use super::path::{Flaw, Path};
-use super::peers::enter;
-use super::turn::{Cep, Turn};
+use super::manager::{Cause, Deferred, Manager, Tables};
+use super::path::{Path, PathError};
+use super::peers::insert_new;
 use super::{Endpoint, TAG};
 
 /// QP0 and QP1 make no connections.
@@ -52,19 +52,19 @@ impl Manager {
             return;
         };
         let mut stale = None;
-        this.step(|tables, sequel| {
-            sequel.cause = Cause::Peer;
-            let mut arrival =
-                Arrival { manager: this, ca: ca.get(), received: &received, stale: &mut stale };
+        this.lock(|tables, deferred| {
+            deferred.cause = Cause::Peer;
+            let mut inbound =
+                Inbound { manager: this, ca: ca.get(), received: &received, stale: &mut stale };
             let verdict = match message {
-                Message::Req(req) => arrival.req(tables, sequel, req),
+                Message::Req(req) => inbound.req(tables, deferred, req),
                 _ if mad.header.class_version != cm::CLASS_VERSION => Err(Refusal::Ignored),
-                _ => arrival.other(tables, sequel, message),
+                _ => inbound.other(tables, deferred, message),
             };
             if let Err(refusal) = verdict
-                && refuse(&mut sequel.mad, mad, message, refusal)
+                && refuse(&mut deferred.mad, mad, message, refusal)
             {
-                sequel.send = tables.wire(ca.get()).map(|wire| (wire, received.sender()));
+                deferred.send = tables.agent(ca.get()).map(|agent| (agent, received.sender()));
             }
         });
         if let Some((ca, qp)) = stale {
@@ -116,7 +116,7 @@ fn check_req(mad: &Mad, req: &Req) -> Result<(), RejectReason> {
     }
 }
 
-struct Arrival<'a> {
+struct Inbound<'a> {
     manager: &'a Arc<Manager>,
     ca: u64,
     received: &'a Arc<Received>,
@@ -124,18 +124,18 @@ struct Arrival<'a> {
     stale: &'a mut Option<(u64, u32)>,
 }
 
-impl Arrival<'_> {
-    fn req(&mut self, tables: &mut Tables, sequel: &mut Sequel, req: &Req) -> Verdict {
+impl Inbound<'_> {
+    fn req(&mut self, tables: &mut Tables, deferred: &mut Deferred, req: &Req) -> Verdict {
         check_req(&self.received.mad, req).map_err(Refusal::Rejected)?;
         let Some(cep) = tables.peers.by_id(req.ca_guid.get(), req.ids.local.get()) else {
-            return self.admit(tables, sequel, req).map_err(Refusal::Rejected);
+            return self.admit(tables, deferred, req).map_err(Refusal::Rejected);
         };
-        Cep::turn(&cep, tables, sequel, |turn| {
-            let link = turn.link()?;
-            if link.active || link.local.ca != self.ca || link.remote.qp != req.qp() {
+        Cep::lock_within(&cep, tables, deferred, |locked| {
+            let conn = locked.conn()?;
+            if conn.active || conn.local.ca != self.ca || conn.remote.qp != req.qp() {
                 return Err(Refusal::Rejected(RejectReason::DUPLICATE_COMM_ID));
             }
-            Ok(turn.fire(Input::Req, Some(self.received))?)
+            Ok(locked.transition(Input::Req, Some(self.received))?)
         })
     }
 
@@ -143,7 +143,7 @@ impl Arrival<'_> {
     fn admit(
         &mut self,
         tables: &mut Tables,
-        sequel: &mut Sequel,
+        deferred: &mut Deferred,
         req: &Req,
     ) -> Result<(), RejectReason> {
         let no_resources = |_| RejectReason::NO_RESOURCES;
@@ -161,27 +161,34 @@ impl Arrival<'_> {
             }
             return Err(RejectReason::NO_RESOURCES);
         }
-        let mut link = Link::of_req(&adapter, tables.draw().map_err(no_resources)?, req)?;
-        if tables.peers.by_qp(link.remote.ca, link.remote.qp).is_some() {
-            *self.stale = Some((link.remote.ca, link.remote.qp));
+        let mut conn =
+            Connection::of_req(&adapter, tables.new_comm_id().map_err(no_resources)?, req)?;
+        if tables.peers.by_qp(conn.remote.ca, conn.remote.qp).is_some() {
+            *self.stale = Some((conn.remote.ca, conn.remote.qp));
             return Err(RejectReason::STALE_CONNECTION);
         }
-        (link.cause, link.greeting) = (Some(self.received.clone()), Some(self.received.clone()));
+        (conn.last_request, conn.peer_message) =
+            (Some(self.received.clone()), Some(self.received.clone()));
         let cep = Cep::try_new(self.manager, &listen.quotas).map_err(no_resources)?;
         tables
             .peers
-            .insert(link.remote.ca, link.remote.id, link.remote.qp, &cep)
+            .insert(conn.remote.ca, conn.remote.id, conn.remote.qp, &cep)
             .map_err(no_resources)?;
-        enter(&mut tables.by_local_id, link.local.id.into(), &cep);
+        insert_new(&mut tables.by_local_id, conn.local.id.into(), &cep);
         listen.backlog.with(|backlog| backlog.claim_tail(&cep));
-        sequel.wake = Some(listen.owner.clone());
-        Cep::turn(&cep, tables, sequel, |turn| {
-            (turn.inner.link, turn.inner.listen) = (Some(link), Some(listen));
-            turn.fire(Input::Req, None).map_err(no_resources)
+        deferred.wake = Some(listen.owner.clone());
+        Cep::lock_within(&cep, tables, deferred, |locked| {
+            (locked.inner.conn, locked.inner.listen) = (Some(conn), Some(listen));
+            locked.transition(Input::Req, None).map_err(no_resources)
         })
     }
 
-    fn other(&mut self, tables: &mut Tables, sequel: &mut Sequel, message: Message<'_>) -> Verdict {
+    fn other(
+        &mut self,
+        tables: &mut Tables,
+        deferred: &mut Deferred,
+        message: Message<'_>,
+    ) -> Verdict {
         let ids = CommIds::of(&self.received.mad);
         let cep = match message {
             // A peer that gives up before it has had a REP does not know this side's ID.
@@ -191,38 +198,46 @@ impl Arrival<'_> {
             }
             _ => tables.by_local_id.get(ids.remote.get().into()).map(|cep| cep.to_arc()),
         };
-        Cep::turn(&cep.ok_or(Refusal::Unknown)?, tables, sequel, |turn| {
-            let (state, link) = (turn.inner.state, turn.link()?);
-            let introduced = link.remote.id != 0;
+        Cep::lock_within(&cep.ok_or(Refusal::Unknown)?, tables, deferred, |locked| {
+            let (state, conn) = (locked.inner.state, locked.conn()?);
+            let introduced = conn.remote.id != 0;
             let ids_fit = match message {
                 Message::Rep(_) | Message::Rej(_) | Message::Mra(_) if !introduced => true,
-                Message::Dreq(dreq) if dreq.remote_qp() != link.local.qp => false,
-                _ => introduced && ids.local == link.remote.id,
+                Message::Dreq(dreq) if dreq.remote_qp() != conn.local.qp => false,
+                _ => introduced && ids.local == conn.remote.id,
             };
-            if !ids_fit || link.local.ca != self.ca || state == State::PreReq {
+            if !ids_fit || conn.local.ca != self.ca || state == State::PreReq {
                 return Err(Refusal::Unknown);
             }
-            let input = self.classify(turn, message)?;
-            turn.check(input)?;
-            self.remember(turn.link()?, input, message);
-            Ok(turn.fire(input, Some(self.received))?)
+            let input = self.classify(locked, message)?;
+            locked.check(input)?;
+            self.remember(locked.conn()?, input, message);
+            Ok(locked.transition(input, Some(self.received))?)
         })
     }
 
-    fn classify(&mut self, turn: &mut Turn<'_>, message: Message<'_>) -> Result<Input, Refusal> {
-        let link = turn.link()?;
+    fn classify(
+        &mut self,
+        locked: &mut LockedCep<'_>,
+        message: Message<'_>,
+    ) -> Result<Input, Refusal> {
+        let conn = locked.conn()?;
         // Some fabrics replace the high half.
         let transaction = |mad: &Mad| mad.header.transaction_id.get() as u32;
         Ok(match message {
-            Message::Rep(rep) if link.active && link.remote.id == 0 => self.first_rep(turn, rep)?,
-            Message::Rep(_) if link.active => Input::Rep,
+            Message::Rep(rep) if conn.active && conn.remote.id == 0 => {
+                self.first_rep(locked, rep)?
+            }
+            Message::Rep(_) if conn.active => Input::Rep,
             Message::Rtu(_) => Input::Rtu,
             Message::Rej(_) => Input::Rej,
             Message::Mra(mra) if mra.subject() == subject::REQ => Input::MraOfReq,
             Message::Mra(mra) if mra.subject() == subject::REP => Input::MraOfRep,
             Message::Mra(mra) if mra.subject() == subject::OTHER => Input::MraOfLap,
-            Message::Lap(lap) if !link.active => self.lap(turn, lap)?,
-            Message::Apr(_) if transaction(&self.received.mad) == transaction(&link.question) => {
+            Message::Lap(lap) if !conn.active => self.lap(locked, lap)?,
+            Message::Apr(_)
+                if transaction(&self.received.mad) == transaction(&conn.pending_mad) =>
+            {
                 Input::Apr
             }
             Message::Dreq(_) => Input::Dreq,
@@ -231,56 +246,57 @@ impl Arrival<'_> {
         })
     }
 
-    fn first_rep(&mut self, turn: &mut Turn<'_>, rep: &Rep) -> Result<Input, Refusal> {
+    fn first_rep(&mut self, locked: &mut LockedCep<'_>, rep: &Rep) -> Result<Input, Refusal> {
         let (ca, id, qp) = (rep.ca_guid.get(), rep.ids.local.get(), rep.qp());
         if ca == 0 || id == 0 || qp < FIRST_ORDINARY_QP {
             return Err(Refusal::Ignored);
         }
-        let adapter = turn.tables.adapter(self.ca)?;
-        let Some(link) = turn.inner.link.as_deref_mut() else { return Err(Refusal::Ignored) };
-        let peers = &mut turn.tables.peers;
+        let adapter = locked.tables.adapter(self.ca)?;
+        let Some(conn) = locked.inner.conn.as_deref_mut() else { return Err(Refusal::Ignored) };
+        let peers = &mut locked.tables.peers;
         let stale = peers.by_qp(ca, qp).is_some() || peers.by_id(ca, id).is_some();
         if stale {
             *self.stale = Some((ca, qp));
         } else {
-            peers.insert(ca, id, qp, turn.cep)?;
+            peers.insert(ca, id, qp, locked.cep)?;
         }
-        link.learn(&adapter, rep);
-        (link.cause, link.greeting) = (Some(self.received.clone()), Some(self.received.clone()));
+        conn.apply_rep(&adapter, rep);
+        (conn.last_request, conn.peer_message) =
+            (Some(self.received.clone()), Some(self.received.clone()));
         Ok(if stale { Input::StaleRep } else { Input::Rep })
     }
 
-    fn lap(&self, turn: &mut Turn<'_>, lap: &Lap) -> Result<Input, Refusal> {
-        let adapter = turn.tables.adapter(self.ca)?;
-        let is_welcome = turn.check(Input::Lap).is_ok();
-        let link = turn.link()?;
+    fn lap(&self, locked: &mut LockedCep<'_>, lap: &Lap) -> Result<Input, Refusal> {
+        let adapter = locked.tables.adapter(self.ca)?;
+        let is_welcome = locked.check(Input::Lap).is_ok();
+        let conn = locked.conn()?;
         // Other stacks use one transaction ID for all their LAPs, so the content has to be the same too.
-        if link.cause.as_ref().is_some_and(|last| last.mad == self.received.mad) {
+        if conn.last_request.as_ref().is_some_and(|last| last.mad == self.received.mad) {
             return Ok(Input::SameLap);
         }
         if !is_welcome {
             return Err(Refusal::Ignored);
         }
-        if lap.remote_qp() != link.local.qp {
+        if lap.remote_qp() != conn.local.qp {
             return Err(Refusal::BadPath(PathStatus::INVALID_QP));
         }
-        let path = Path::of_message(&adapter, &lap.path(), link.pkey, link.primary.route.path_mtu);
-        link.proposed = Some(match path {
-            Ok(path) if path.can_replace(&link.primary) => path,
-            Err(Flaw::Gid) => return Err(Refusal::BadPath(PathStatus::INVALID_GID)),
-            Err(Flaw::Lid) => return Err(Refusal::BadPath(PathStatus::INVALID_LID)),
+        let path = Path::of_message(&adapter, &lap.path(), conn.pkey, conn.primary.route.path_mtu);
+        conn.proposed = Some(match path {
+            Ok(path) if path.can_replace(&conn.primary) => path,
+            Err(PathError::Gid) => return Err(Refusal::BadPath(PathStatus::INVALID_GID)),
+            Err(PathError::Lid) => return Err(Refusal::BadPath(PathStatus::INVALID_LID)),
             _ => return Err(Refusal::BadPath(PathStatus::REJECTED)),
         });
         Ok(Input::Lap)
     }
 
     /// Keeps what the owner's next call will need of a message that is accepted.
-    fn remember(&self, link: &mut Link, input: Input, message: Message<'_>) {
+    fn remember(&self, conn: &mut Connection, input: Input, message: Message<'_>) {
         match (input, message) {
-            (Input::Lap | Input::Dreq, _) => link.cause = Some(self.received.clone()),
-            (Input::Rej, _) => link.greeting = Some(self.received.clone()),
+            (Input::Lap | Input::Dreq, _) => conn.last_request = Some(self.received.clone()),
+            (Input::Rej, _) => conn.peer_message = Some(self.received.clone()),
             (_, Message::Apr(apr)) if apr.status == PathStatus::LOADED => {
-                link.alternate = link.proposed.take();
+                conn.alternate = conn.proposed.take();
             }
             _ => {}
         }

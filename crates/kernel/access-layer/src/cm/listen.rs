@@ -10,8 +10,8 @@ use complib_kmode::mem::{Arc, Vec};
 use complib_kmode::sync::SpinLock;
 use verbs::{Guid, OrNoMemory, Result, Status};
 
-use super::peers::enter;
-use super::turn::InBacklog;
+use super::cep::InBacklog;
+use super::peers::insert_new;
 use super::{TAG, Wake};
 use crate::object::Quotas;
 
@@ -162,7 +162,7 @@ impl Listens {
             let place = listens.partition_point(|other| other.key() < listen.key());
             listens.try_insert(place, listen.clone()).or_no_memory()
         })?;
-        enter(&mut self.0, listen.service_id, &group);
+        insert_new(&mut self.0, listen.service_id, &group);
         Ok(())
     }
 

@@ -31,7 +31,7 @@ iba::named_enum! {
 }
 
 impl State {
-    /// Whether the endpoint has a claim on its QP and its peer's: it is connecting or connected.
+    /// Whether the endpoint is connecting or connected, so that no other may use its QP or its peer's.
     pub(super) const fn holds_qps(self) -> bool {
         !matches!(
             self,
@@ -59,11 +59,11 @@ pub(super) enum Input {
     Apr,
     Dreq,
     Drep,
-    // Other news.
+    // Local events.
     /// The peer's QP has turned up in another connection.
     Stale,
-    /// The QP has received a packet, so the peer has had the REP.
-    FirstPacket,
+    /// `IB_AE_QP_COMM`: the QP has received a packet, so the peer has had the REP.
+    CommEst,
     /// The timer has expired, and a retry is left.
     Timeout,
     /// The timer has expired for the last time.
@@ -91,21 +91,21 @@ pub(super) enum Input {
 pub(super) enum Action {
     Nothing,
     /// Sends the REQ, REP, LAP or DREQ that the owner has composed, and starts the timer.
-    Ask,
+    Request,
     /// Sends that again, at the cost of one retry.
     Retry,
-    /// Sends that again, because the peer has evidently missed it.
-    Remind,
+    /// Sends that again at no cost, because a repeated message shows that the peer has missed it.
+    Resend,
     /// Gives the peer the time that its MRA asks for.
-    Wait,
+    Extend,
     /// Sends the RTU, REJ, MRA, APR or DREP that the owner composed last.
-    Answer,
+    Reply,
     /// Sends a REJ with this reason and subject.
     Reject(Why, u8),
-    /// Asks with a DREQ of its own making.
-    Disconnect,
+    /// Composes a DREQ with no private data, and sends it as `Request` does.
+    Dreq,
     /// Sends the owner's DREP, or an empty one if there is none.
-    Confirm,
+    Drep,
 }
 
 /// What the owner learns of a transition.
@@ -114,7 +114,7 @@ pub(super) enum Report {
     Silent,
     /// The message that caused it.
     Message,
-    /// That the message which it asked with got no answer.
+    /// That its REQ, REP, LAP or DREQ got no answer.
     TimedOut,
     /// A REJ for a stale connection, made up locally.
     Staleness,
@@ -163,39 +163,39 @@ static BY_STATE: Table = transitions! {
 
     // The active side.
     Idle | PreReq,            PrepareReq  => PreReq,      Nothing,                                     Silent;
-    PreReq,                   SendReq     => ReqSent,     Ask,                                         Silent;
-    ReqSent,                  MraOfReq    => ReqMraRcvd,  Wait,                                        Message;
-    ReqMraRcvd,               MraOfReq    => same,        Wait,                                        Silent;
+    PreReq,                   SendReq     => ReqSent,     Request,                                     Silent;
+    ReqSent,                  MraOfReq    => ReqMraRcvd,  Extend,                                      Message;
+    ReqMraRcvd,               MraOfReq    => same,        Extend,                                      Silent;
     ReqSent | ReqMraRcvd,     Rep         => RepRcvd,     Nothing,                                     Message;
     ReqSent | ReqMraRcvd,     StaleRep    => Idle,        Reject(Why::STALE_CONNECTION, subject::REP), Staleness;
     ReqSent | ReqMraRcvd,     Rej         => Idle,        Nothing,                                     Message;
     ReqSent | ReqMraRcvd,     Timeout     => same,        Retry,                                       Silent;
     ReqSent | ReqMraRcvd,     Expiry      => Idle,        GIVE_UP,                                     TimedOut;
     ReqSent | ReqMraRcvd,     Destroy     => Idle,        GIVE_UP,                                     Silent;
-    RepRcvd,                  SendMra     => RepMraSent,  Answer,                                      Silent;
-    RepMraSent,               Rep         => same,        Answer,                                      Silent;
-    RepRcvd | RepMraSent,     SendRtu     => Established, Answer,                                      Silent;
-    RepRcvd | RepMraSent,     SendRej     => TimeWait,    Answer,                                      Silent;
+    RepRcvd,                  SendMra     => RepMraSent,  Reply,                                       Silent;
+    RepMraSent,               Rep         => same,        Reply,                                       Silent;
+    RepRcvd | RepMraSent,     SendRtu     => Established, Reply,                                       Silent;
+    RepRcvd | RepMraSent,     SendRej     => TimeWait,    Reply,                                       Silent;
     RepRcvd | RepMraSent,     Rej         => Idle,        Nothing,                                     Message;
     RepRcvd | RepMraSent,     Stale       => TimeWait,    Reject(Why::STALE_CONNECTION, subject::REP), Staleness;
     RepRcvd | RepMraSent,     Destroy     => TimeWait,    Reject(Why::CONSUMER, subject::REP),         Silent;
     // The RTU was lost.
     Established | LapSent | LapMraRcvd,
-                              Rep         => same,        Answer,                                      Silent;
+                              Rep         => same,        Reply,                                       Silent;
 
     // The passive side. A listen makes a new endpoint for each REQ, and reports that REQ itself.
     Idle,                     Req         => ReqRcvd,     Nothing,                                     Silent;
-    ReqRcvd,                  SendMra     => ReqMraSent,  Answer,                                      Silent;
-    ReqMraSent,               Req         => same,        Answer,                                      Silent;
+    ReqRcvd,                  SendMra     => ReqMraSent,  Reply,                                       Silent;
+    ReqMraSent,               Req         => same,        Reply,                                       Silent;
     ReqRcvd | ReqMraSent,     PrepareRep  => same,        Nothing,                                     Silent;
-    ReqRcvd | ReqMraSent,     SendRep     => RepSent,     Ask,                                         Silent;
-    ReqRcvd | ReqMraSent,     SendRej     => Idle,        Answer,                                      Silent;
+    ReqRcvd | ReqMraSent,     SendRep     => RepSent,     Request,                                     Silent;
+    ReqRcvd | ReqMraSent,     SendRej     => Idle,        Reply,                                       Silent;
     ReqRcvd | ReqMraSent,     Rej         => Idle,        Nothing,                                     Message;
     ReqRcvd | ReqMraSent,     Stale       => Idle,        Reject(Why::STALE_CONNECTION, subject::REQ), Staleness;
     ReqRcvd | ReqMraSent,     Destroy     => Idle,        Reject(Why::CONSUMER, subject::REQ),         Silent;
-    RepSent,                  Req         => same,        Remind,                                      Silent;
-    RepSent,                  MraOfRep    => RepMraRcvd,  Wait,                                        Message;
-    RepMraRcvd,               MraOfRep    => same,        Wait,                                        Silent;
+    RepSent,                  Req         => same,        Resend,                                      Silent;
+    RepSent,                  MraOfRep    => RepMraRcvd,  Extend,                                      Message;
+    RepMraRcvd,               MraOfRep    => same,        Extend,                                      Silent;
     RepSent | RepMraRcvd,     Rtu         => Established, Nothing,                                     Message;
     RepSent | RepMraRcvd,     Rej         => Idle,        Nothing,                                     Message;
     RepSent | RepMraRcvd,     Stale       => TimeWait,    Reject(Why::STALE_CONNECTION, subject::OTHER), Staleness;
@@ -203,30 +203,30 @@ static BY_STATE: Table = transitions! {
     RepSent | RepMraRcvd,     Expiry      => TimeWait,    GIVE_UP,                                     TimedOut;
     RepSent | RepMraRcvd,     Destroy     => TimeWait,    GIVE_UP,                                     Silent;
     // Each of these has overtaken the RTU.
-    RepSent | RepMraRcvd,     FirstPacket => Established, Nothing,                                     Silent;
+    RepSent | RepMraRcvd,     CommEst     => Established, Nothing,                                     Silent;
     RepSent | RepMraRcvd,     Lap         => LapRcvd,     Nothing,                                     Message;
     RepSent | RepMraRcvd,     Dreq        => DreqRcvd,    Nothing,                                     Message;
 
     // Loading an alternate path, which the active side proposes.
-    Established,              SendLap     => LapSent,     Ask,                                         Silent;
-    LapSent,                  MraOfLap    => LapMraRcvd,  Wait,                                        Message;
-    LapMraRcvd,               MraOfLap    => same,        Wait,                                        Silent;
+    Established,              SendLap     => LapSent,     Request,                                     Silent;
+    LapSent,                  MraOfLap    => LapMraRcvd,  Extend,                                      Message;
+    LapMraRcvd,               MraOfLap    => same,        Extend,                                      Silent;
     LapSent | LapMraRcvd,     Apr         => Established, Nothing,                                     Message;
     LapSent | LapMraRcvd,     Timeout     => same,        Retry,                                       Silent;
     LapSent | LapMraRcvd,     Expiry      => Established, Nothing,                                     TimedOut;
     Established,              Lap         => LapRcvd,     Nothing,                                     Message;
-    LapRcvd,                  SendMra     => LapMraSent,  Answer,                                      Silent;
+    LapRcvd,                  SendMra     => LapMraSent,  Reply,                                       Silent;
     LapRcvd | LapMraSent,     PrepareApr  => same,        Nothing,                                     Silent;
-    LapRcvd | LapMraSent,     SendApr     => Established, Answer,                                      Silent;
-    LapMraSent | Established, SameLap     => same,        Answer,                                      Silent;
+    LapRcvd | LapMraSent,     SendApr     => Established, Reply,                                       Silent;
+    LapMraSent | Established, SameLap     => same,        Reply,                                       Silent;
 
     // Ending a connection, from either side.
     Established | LapSent | LapMraRcvd | LapRcvd | LapMraSent,
-                              SendDreq    => DreqSent,    Ask,                                         Silent;
+                              SendDreq    => DreqSent,    Request,                                     Silent;
     Established | LapSent | LapMraRcvd | LapRcvd | LapMraSent,
-                              Destroy     => DreqSent,    Disconnect,                                  Silent;
+                              Destroy     => DreqSent,    Dreq,                                        Silent;
     Established | LapSent | LapMraRcvd | LapRcvd | LapMraSent,
-                              Stale       => DreqSent,    Disconnect,                                  Staleness;
+                              Stale       => DreqSent,    Dreq,                                        Staleness;
     Established | LapSent | LapMraRcvd | LapRcvd | LapMraSent,
                               Rej         => TimeWait,    Nothing,                                     Message;
     // In DreqSent, two DREQs have crossed.
@@ -235,9 +235,9 @@ static BY_STATE: Table = transitions! {
     DreqSent,                 Drep        => TimeWait,    Nothing,                                     Message;
     DreqSent,                 Timeout     => same,        Retry,                                       Silent;
     DreqSent,                 Expiry      => TimeWait,    Nothing,                                     TimedOut;
-    DreqRcvd,                 SendDrep    => TimeWait,    Answer,                                      Silent;
-    DreqRcvd,                 Destroy     => TimeWait,    Confirm,                                     Silent;
-    TimeWait,                 Dreq        => same,        Confirm,                                     Silent;
+    DreqRcvd,                 SendDrep    => TimeWait,    Reply,                                       Silent;
+    DreqRcvd,                 Destroy     => TimeWait,    Drep,                                        Silent;
+    TimeWait,                 Dreq        => same,        Drep,                                        Silent;
     TimeWait,                 Req         => same,        Reject(Why::STALE_CONNECTION, subject::REQ), Silent;
     TimeWait,                 Rep         => same,        Reject(Why::STALE_CONNECTION, subject::REP), Silent;
     TimeWait,                 Expiry      => Idle,        Nothing,                                     Silent;

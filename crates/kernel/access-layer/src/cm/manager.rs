@@ -13,18 +13,18 @@ use iba::mad::Mad;
 use iba::mad::cm::RejectReason;
 use verbs::{Attributes, Guid, OrNoMemory, Result, Status};
 
+use super::cep::{ByLocalId, Cep};
 use super::listen::Listens;
 use super::machine::Input;
-use super::peers::{Peers, enter};
-use super::turn::{ByLocalId, Cep};
-use super::{Sender, TAG, Wake};
+use super::peers::{Peers, insert_new};
+use super::{PeerAddress, TAG, Wake};
 
-/// An adapter, as the connection manager uses it.
-pub(super) trait Wire: Send + Sync {
+/// The MAD agents of one adapter, through which the connection manager sends.
+pub(super) trait CmAgent: Send + Sync {
     fn attributes(&self) -> Arc<Attributes>;
 
     /// Sends a message once, at any IRQL. One that cannot be sent counts as lost on the way.
-    fn send(&self, to: &Sender, mad: &Mad, cause: Cause);
+    fn send(&self, to: &PeerAddress, mad: &Mad, cause: Cause);
 
     /// Waits a short while for what has been sent to leave the adapter.
     fn flush(&self, passive: Passive);
@@ -40,14 +40,14 @@ pub(super) enum Cause {
     Peer,
 }
 
-struct Site {
+struct CmDevice {
     item: MapItem,
-    wire: Arc<dyn Wire>,
+    agent: Arc<dyn CmAgent>,
     /// The adapter still carries messages, but takes no new connection.
     leaving: AtomicBool,
 }
 
-map_adapter!(ByGuid = Site { item });
+map_adapter!(ByGuid = CmDevice { item });
 
 /// The connection manager. An access layer has one, for all its adapters.
 pub(crate) struct Manager {
@@ -59,7 +59,7 @@ pub(crate) struct Manager {
 
 /// What is under the manager's lock.
 pub(super) struct Tables {
-    sites: QMap<ByGuid>,
+    devices: QMap<ByGuid>,
     pub(super) listens: Listens,
     /// Every endpoint that is neither idle nor listening.
     pub(super) by_local_id: QMap<ByLocalId>,
@@ -67,12 +67,12 @@ pub(super) struct Tables {
     seed: u64,
 }
 
-/// What one step leaves to be done outside the lock.
+/// What is to be done once the lock has been released.
 #[derive(Default)]
-pub(super) struct Sequel {
+pub(super) struct Deferred {
     pub(super) mad: Mad,
     /// Where `mad` is to go, if anywhere.
-    pub(super) send: Option<(Arc<dyn Wire>, Sender)>,
+    pub(super) send: Option<(Arc<dyn CmAgent>, PeerAddress)>,
     pub(super) cause: Cause,
     pub(super) wake: Option<Arc<dyn Wake>>,
 }
@@ -80,7 +80,7 @@ pub(super) struct Sequel {
 impl Manager {
     pub(crate) fn try_new() -> Result<Arc<Self>> {
         let tables = Tables {
-            sites: QMap::try_new(TAG).or_no_memory()?,
+            devices: QMap::try_new(TAG).or_no_memory()?,
             listens: Listens::try_new()?,
             by_local_id: QMap::try_new(TAG).or_no_memory()?,
             peers: Peers::try_new()?,
@@ -90,30 +90,30 @@ impl Manager {
         Arc::try_new(TAG, manager).or_no_memory()
     }
 
-    /// Runs one step under the lock, and then its sequel.
-    pub(super) fn step<R: Send>(
+    /// Runs `work` under the lock, and then what it has deferred.
+    pub(super) fn lock<R: Send>(
         &self,
-        step: impl FnOnce(&mut Tables, &mut Sequel) -> R + Send,
+        work: impl FnOnce(&mut Tables, &mut Deferred) -> R + Send,
     ) -> R {
-        let mut sequel = Sequel::default();
-        let result = self.tables.with(|tables| step(tables, &mut sequel));
-        if let Some((wire, to)) = &sequel.send {
-            wire.send(to, &sequel.mad, sequel.cause);
+        let mut deferred = Deferred::default();
+        let result = self.tables.with(|tables| work(tables, &mut deferred));
+        if let Some((agent, to)) = &deferred.send {
+            agent.send(to, &deferred.mad, deferred.cause);
         }
-        if let Some(owner) = &sequel.wake {
+        if let Some(owner) = &deferred.wake {
             owner.wake();
         }
         result
     }
 
-    pub(super) fn add_adapter(&self, guid: Guid, wire: Arc<dyn Wire>) -> Result<()> {
-        let site = Site { item: MapItem::new(), wire, leaving: AtomicBool::new(false) };
-        let site = Arc::try_new(TAG, site).or_no_memory()?;
+    pub(super) fn add_adapter(&self, guid: Guid, agent: Arc<dyn CmAgent>) -> Result<()> {
+        let device = CmDevice { item: MapItem::new(), agent, leaving: AtomicBool::new(false) };
+        let device = Arc::try_new(TAG, device).or_no_memory()?;
         self.tables.with(|tables| {
-            if tables.sites.get(guid.get()).is_some() {
+            if tables.devices.get(guid.get()).is_some() {
                 return Err(Status::InvalidGuid);
             }
-            enter(&mut tables.sites, guid.get(), &site);
+            insert_new(&mut tables.devices, guid.get(), &device);
             Ok(())
         })
     }
@@ -121,50 +121,51 @@ impl Manager {
     /// Ends every connection on an adapter. Each peer is told once, and none is waited for. Listens stay.
     pub(crate) fn remove_adapter(&self, passive: Passive, guid: Guid) {
         self.tables.with(|tables| {
-            tables.sites.get(guid.get()).map(|site| site.leaving.store(true, Relaxed))
+            tables.devices.get(guid.get()).map(|device| device.leaving.store(true, Relaxed))
         });
         let mut from = Some(0);
         while let Some(first) = from {
-            from = self.step(|tables, sequel| {
+            from = self.lock(|tables, deferred| {
                 let cep = tables.by_local_id.at_or_after(first)?.to_arc();
                 let id = tables.by_local_id.key(&cep)?;
-                Cep::turn(&cep, tables, sequel, |turn| {
-                    if turn.link().is_ok_and(|link| link.local.ca == guid.get()) {
-                        turn.end(RejectReason::NO_RESOURCES);
-                        turn.forget();
+                Cep::lock_within(&cep, tables, deferred, |locked| {
+                    if locked.conn().is_ok_and(|conn| conn.local.ca == guid.get()) {
+                        locked.end(RejectReason::NO_RESOURCES);
+                        locked.reset_to_idle();
                     }
                 });
                 Some(id + 1)
             });
         }
-        if let Some(site) = self.tables.with(|tables| tables.sites.remove(guid.get())) {
-            site.wire.flush(passive);
+        if let Some(device) = self.tables.with(|tables| tables.devices.remove(guid.get())) {
+            device.agent.flush(passive);
         }
     }
 
     /// Ends the connection that has this remote QP, if one has, since that QP is now in another.
     pub(super) fn end_stale(&self, ca: u64, qp: u32) {
-        self.step(|tables, sequel| {
+        self.lock(|tables, deferred| {
             let cep = tables.peers.by_qp(ca, qp)?;
-            Cep::turn(&cep, tables, sequel, |turn| turn.fire(Input::Stale, None)).ok()
+            Cep::lock_within(&cep, tables, deferred, |locked| locked.transition(Input::Stale, None))
+                .ok()
         });
     }
 }
 
 impl Tables {
-    pub(super) fn wire(&self, ca: u64) -> Option<Arc<dyn Wire>> {
-        Some(self.sites.get(ca)?.wire.clone())
+    pub(super) fn agent(&self, ca: u64) -> Option<Arc<dyn CmAgent>> {
+        Some(self.devices.get(ca)?.agent.clone())
     }
 
     /// The attributes of an adapter that takes new connections.
     pub(super) fn adapter(&self, ca: u64) -> Result<Arc<Attributes>> {
-        let site = self.sites.get(ca).filter(|site| !site.leaving.load(Relaxed));
-        Ok(site.ok_or(Status::InvalidCaHandle)?.wire.attributes())
+        let device = self.devices.get(ca).filter(|device| !device.leaving.load(Relaxed));
+        Ok(device.ok_or(Status::InvalidCaHandle)?.agent.attributes())
     }
 
     /// A number whose low half is an unused communication ID. IDs and PSNs are scattered, so that what is left
     /// of an earlier connection, even from before a restart, is unlikely to fit a new one.
-    pub(super) fn draw(&mut self) -> Result<u64> {
+    pub(super) fn new_comm_id(&mut self) -> Result<u64> {
         /// Fewer than one ID in 16,000 is ever in use.
         const TRIES: usize = 8;
         for _ in 0..TRIES {

@@ -12,15 +12,16 @@
 //! | 5 | `poll` gives the REP; QP to RTR and RTS, [`send_rtu`](Endpoint::send_rtu) | |
 //! | 6 | | `poll` gives the RTU |
 //!
-//! The protocol is the table in `machine.rs`, which `turn.rs` carries out. One lock, the manager's, is held for
-//! each step, and messages are sent and owners woken after it has been released.
+//! The protocol is the table in `machine.rs`, which `cep.rs` carries out. One lock, the manager's, is held for
+//! each transition, and messages are sent and owners woken after it has been released.
 
 mod agents;
+mod cep;
+mod connection;
 mod endpoint;
 mod event;
 mod from_c;
 mod inbound;
-mod link;
 mod listen;
 mod machine;
 mod manager;
@@ -30,18 +31,17 @@ mod peers;
 mod qp;
 #[cfg(test)]
 mod tests;
-mod turn;
 
 use complib_kmode::mem::Tag;
 
 pub(crate) use self::agents::Agents;
+pub use self::connection::{Offer, Reply, Request};
 pub use self::endpoint::Endpoint;
-pub use self::event::{Event, Sender, Wake};
-pub use self::link::{Offer, Reply, Request};
+pub use self::event::{Event, PeerAddress, Wake};
 pub use self::listen::{Compare, Service};
 pub use self::machine::State;
 pub(crate) use self::manager::Manager;
 pub use self::qp::LocalQp;
-pub(crate) use self::qp::Tap;
+pub(crate) use self::qp::QpEventHook;
 
 const TAG: Tag = Tag::new(b"IbCm");

@@ -5,8 +5,8 @@ use complib_kmode::mem::Arc;
 use iba::mad::cm::RejectReason;
 use verbs::{Result, Status};
 
-use super::event::Notices;
-use super::turn::Cep;
+use super::cep::Cep;
+use super::event::EventQueue;
 use super::{Endpoint, Manager, Wake};
 use crate::object::{Body, Instance, Kind, ObjectType, Quotas, Ref};
 
@@ -16,31 +16,31 @@ impl Endpoint {
     }
 
     pub(super) fn set_owner(&self, owner: Arc<dyn Wake>) {
-        Cep::step(&self.cep, |turn| {
-            turn.sequel.wake = (!turn.inner.notices.is_empty()).then(|| owner.clone());
-            turn.inner.owner = Some(owner);
+        Cep::lock(&self.cep, |locked| {
+            locked.deferred.wake = (!locked.inner.events.is_empty()).then(|| owner.clone());
+            locked.inner.owner = Some(owner);
         });
     }
 }
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        let (owner, listen) = Cep::step(&self.cep, |turn| {
-            let parts = (turn.inner.owner.take(), turn.inner.listen.clone());
-            turn.inner.notices = Notices::default();
-            turn.abandon();
+        let (owner, listen) = Cep::lock(&self.cep, |locked| {
+            let parts = (locked.inner.owner.take(), locked.inner.listen.clone());
+            locked.inner.events = EventQueue::default();
+            locked.abandon();
             parts
         });
         drop(owner);
         // The listen takes no more REQs, so its backlog only shrinks. Seeing it empty under the manager's lock
-        // shows that no step still holds the listen, and so none drops it, and its owner, under that lock.
-        let reject_oldest = |tables: &mut _, sequel: &mut _| {
+        // shows that no other holder of that lock has the listen, and so none drops it, and its owner, under that lock.
+        let reject_oldest = |tables: &mut _, deferred: &mut _| {
             let request =
                 listen.as_ref()?.backlog.with(|backlog| backlog.remove_head())?.into_arc();
-            Cep::turn(&request, tables, sequel, |turn| turn.abandon());
+            Cep::lock_within(&request, tables, deferred, |locked| locked.abandon());
             Some(())
         };
-        while listen.is_some() && self.cep.manager.step(reject_oldest).is_some() {}
+        while listen.is_some() && self.cep.manager.lock(reject_oldest).is_some() {}
     }
 }
 

@@ -6,7 +6,7 @@ use iba::mad::cm::{self, PathEnds, ReqPath};
 use iba::mad::sa::PathRecord;
 use verbs::{Attributes, AvAttr, GlobalRoute, Mtu, PortInfo, Transport};
 
-use super::event::Sender;
+use super::event::PeerAddress;
 use crate::mad::Address;
 
 const FULL_MEMBER: u16 = 0x8000;
@@ -24,7 +24,7 @@ pub(super) struct Path {
 
 /// Why a path cannot be used.
 #[derive(Clone, Copy)]
-pub(super) enum Flaw {
+pub(super) enum PathError {
     Gid,
     Lid,
     Partition,
@@ -45,7 +45,7 @@ impl Path {
     pub(super) fn of_record(
         adapter: &Attributes,
         record: &PathRecord,
-    ) -> Result<(Self, ReqPath), Flaw> {
+    ) -> Result<(Self, ReqPath), PathError> {
         let ends = PathEnds {
             local_lid: record.slid,
             remote_lid: record.dlid,
@@ -72,7 +72,7 @@ impl Path {
         wire: &ReqPath,
         pkey: u16,
         mtu: u8,
-    ) -> Result<Self, Flaw> {
+    ) -> Result<Self, PathError> {
         let PathEnds { local_lid, remote_lid, local_gid, remote_gid } = wire.ends;
         let ends = PathEnds {
             local_lid: remote_lid,
@@ -89,20 +89,20 @@ impl Path {
         wire: &ReqPath,
         pkey: u16,
         mtu: u8,
-    ) -> Result<Self, Flaw> {
+    ) -> Result<Self, PathError> {
         let has_gid = |port: &&PortInfo| port.gids.contains(&ends.local_gid);
         // Unused entries of a GID table have no GUID.
         let port =
-            ends.local_gid.guid().and(adapter.ports.iter().find(has_gid)).ok_or(Flaw::Gid)?;
+            ends.local_gid.guid().and(adapter.ports.iter().find(has_gid)).ok_or(PathError::Gid)?;
         let has_lids = port.attr.transport == Transport::InfiniBand;
         let path_bits = ends.local_lid.get().wrapping_sub(port.attr.lid);
         let lids_fit = port.attr.lid != 0
             && path_bits >> port.attr.lmc.min(7) == 0
             && (1..FIRST_MULTICAST_LID).contains(&ends.remote_lid.get());
         if has_lids && !lids_fit {
-            return Err(Flaw::Lid);
+            return Err(PathError::Lid);
         }
-        Mtu::from_raw(mtu).filter(|mtu| *mtu <= port.attr.mtu).ok_or(Flaw::Mtu)?;
+        Mtu::from_raw(mtu).filter(|mtu| *mtu <= port.attr.mtu).ok_or(PathError::Mtu)?;
         let grh = GlobalRoute {
             traffic_class: wire.traffic_class,
             flow_label: wire.flow_label(),
@@ -118,7 +118,7 @@ impl Path {
             path_mtu: mtu,
             ..AvAttr::new(port.attr.number, ends.remote_lid.get())
         };
-        let pkey_index = pkey_index(&port.pkeys, pkey).ok_or(Flaw::Partition)?;
+        let pkey_index = pkey_index(&port.pkeys, pkey).ok_or(PathError::Partition)?;
         Ok(Self { route, pkey_index, round_trip: wire.ack_timeout() })
     }
 
@@ -133,12 +133,12 @@ impl Path {
     }
 
     /// The connection manager at the far end.
-    pub(super) fn peer(&self) -> Sender {
+    pub(super) fn peer(&self) -> PeerAddress {
         let AvAttr { port, sl, dlid, grh, static_rate, path_bits, .. } = self.route;
         let pkey_index = self.pkey_index;
         let address =
             Address { pkey_index, sl, path_bits, static_rate, grh, ..Address::general(dlid) };
-        Sender { port, address }
+        PeerAddress { port, address }
     }
 }
 

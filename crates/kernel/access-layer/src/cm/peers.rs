@@ -8,8 +8,8 @@ use complib_kmode::sync::SpinLock;
 use verbs::{OrNoMemory, Result};
 
 use super::TAG;
-use super::link::End;
-use super::turn::{ByRemoteId, ByRemoteQp, Cep};
+use super::cep::{ByRemoteId, ByRemoteQp, Cep};
+use super::connection::End;
 
 /// A remote adapter that some endpoint deals with.
 struct Peer {
@@ -24,7 +24,7 @@ map_adapter!(ByGuid = Peer { item });
 pub(super) struct Peers(QMap<ByGuid>);
 
 /// Inserts a value, unless it is in such a map already or the key is taken.
-pub(super) fn enter<A: MapAdapter>(map: &mut QMap<A>, key: u64, value: &Arc<A::Value>) {
+pub(super) fn insert_new<A: MapAdapter>(map: &mut QMap<A>, key: u64, value: &Arc<A::Value>) {
     if let Ok(value) = ListArc::claim(value.clone()) {
         drop(map.insert(key, value));
     }
@@ -48,12 +48,12 @@ impl Peers {
         if self.0.get(ca).is_none() {
             let maps = (QMap::try_new(TAG).or_no_memory()?, QMap::try_new(TAG).or_no_memory()?);
             let peer = Peer { item: MapItem::new(), maps: SpinLock::new(maps) };
-            enter(&mut self.0, ca, &Arc::try_new(TAG, peer).or_no_memory()?);
+            insert_new(&mut self.0, ca, &Arc::try_new(TAG, peer).or_no_memory()?);
         }
         if let Some(peer) = self.0.get(ca) {
             peer.maps.with(|(ids, qps)| {
-                enter(ids, id.into(), cep);
-                enter(qps, qp.into(), cep);
+                insert_new(ids, id.into(), cep);
+                insert_new(qps, qp.into(), cep);
             });
         }
         Ok(())

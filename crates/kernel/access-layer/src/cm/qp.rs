@@ -1,4 +1,4 @@
-//! The tie between a QP and the endpoint that connects it.
+//! The binding between a QP and the endpoint that connects it.
 
 use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Weak};
@@ -7,58 +7,60 @@ use iba::mad::cm::RejectReason;
 use verbs::{AsyncEvent, EventCode, EventSink, Guid, OrNoMemory, QpType, Result, Status};
 
 use super::TAG;
+use super::cep::{Cep, LockedCep};
 use super::machine::Input;
-use super::turn::{Cep, Turn};
 use crate::object::Ref;
 use crate::resource::Qp;
 
 /// Sits between a QP and its owner's sink, and lets the QP's endpoint know what concerns it.
-pub(crate) struct Tap {
+pub(crate) struct QpEventHook {
     sink: Arc<dyn EventSink>,
     /// Changed under the manager's lock.
-    tie: SpinLock<Tie>,
+    binding: SpinLock<Binding>,
 }
 
 #[derive(Default)]
-struct Tie {
+struct Binding {
     /// The endpoint that was last given the QP, with the QP's adapter and number.
     endpoint: Option<(Weak<Cep>, Guid, u32)>,
     destroyed: bool,
 }
 
-impl Tap {
+impl QpEventHook {
     pub(crate) fn try_new(sink: Arc<dyn EventSink>) -> Result<Arc<Self>> {
-        Arc::try_new(TAG, Self { sink, tie: SpinLock::new(Tie::default()) }).or_no_memory()
+        Arc::try_new(TAG, Self { sink, binding: SpinLock::new(Binding::default()) }).or_no_memory()
     }
 
     fn endpoint(&self) -> Option<(Arc<Cep>, Guid, u32)> {
-        self.tie.with(|tie| {
-            let (cep, adapter, number) = tie.endpoint.as_ref()?;
+        self.binding.with(|binding| {
+            let (cep, adapter, number) = binding.endpoint.as_ref()?;
             Some((cep.upgrade()?, *adapter, *number))
         })
     }
 
     /// Works on the QP's endpoint, unless that has gone on to another QP.
-    fn with_endpoint(&self, work: impl FnOnce(&mut Turn<'_>) + Send) {
+    fn with_endpoint(&self, work: impl FnOnce(&mut LockedCep<'_>) + Send) {
         if let Some((cep, adapter, number)) = self.endpoint() {
-            Cep::step(&cep, |turn| turn.connects(adapter, number).then(|| work(turn)));
+            Cep::lock(&cep, |locked| locked.connects(adapter, number).then(|| work(locked)));
         }
     }
 
     /// Ends the connection of a QP that is being destroyed.
     pub(crate) fn close(&self) {
-        self.tie.with(|tie| tie.destroyed = true);
-        self.with_endpoint(|turn| turn.end(RejectReason::NO_QP));
+        self.binding.with(|binding| binding.destroyed = true);
+        self.with_endpoint(|locked| locked.end(RejectReason::NO_QP));
     }
 }
 
-impl EventSink for Tap {
+impl EventSink for QpEventHook {
     fn event(&self, event: AsyncEvent) {
         match event.code {
-            EventCode::QpComm => self.with_endpoint(|turn| _ = turn.fire(Input::FirstPacket, None)),
-            EventCode::QpApm => self.with_endpoint(|turn| {
-                if let Ok(link) = turn.link() {
-                    link.primary = link.alternate.take().unwrap_or(link.primary);
+            EventCode::QpComm => {
+                self.with_endpoint(|locked| _ = locked.transition(Input::CommEst, None))
+            }
+            EventCode::QpApm => self.with_endpoint(|locked| {
+                if let Ok(conn) = locked.conn() {
+                    conn.primary = conn.alternate.take().unwrap_or(conn.primary);
                 }
             }),
             _ => {}
@@ -67,9 +69,9 @@ impl EventSink for Tap {
     }
 }
 
-impl Turn<'_> {
+impl LockedCep<'_> {
     fn connects(&mut self, adapter: Guid, qp: u32) -> bool {
-        self.inner.state.holds_qps() && self.link().is_ok_and(|link| link.uses(adapter, qp))
+        self.inner.state.holds_qps() && self.conn().is_ok_and(|conn| conn.uses(adapter, qp))
     }
 }
 
@@ -79,7 +81,7 @@ pub struct LocalQp {
     pub(super) number: u32,
     pub(super) qp_type: QpType,
     pub(super) has_srq: bool,
-    pub(super) tap: Arc<Tap>,
+    pub(super) hook: Arc<QpEventHook>,
 }
 
 impl LocalQp {
@@ -95,7 +97,7 @@ impl LocalQp {
             number: attr.number,
             qp_type: info.qp_type,
             has_srq: info.queues.srq.is_some(),
-            tap: qp.tap.clone(),
+            hook: qp.hook.clone(),
         })
     }
 
@@ -104,29 +106,29 @@ impl LocalQp {
         self.qp_type
     }
 
-    /// Ties the QP to `cep` if it is free and `prepare` succeeds.
+    /// Binds the QP to `cep` if it is free and `prepare` succeeds.
     pub(super) fn bind<R: Send>(
         &self,
         cep: &Arc<Cep>,
-        prepare: impl FnOnce(&mut Turn<'_>) -> Result<R> + Send,
+        prepare: impl FnOnce(&mut LockedCep<'_>) -> Result<R> + Send,
     ) -> Result<R> {
-        cep.manager.step(|tables, sequel| {
-            if let Some((other, ..)) = self.tap.endpoint()
+        cep.manager.lock(|tables, deferred| {
+            if let Some((other, ..)) = self.hook.endpoint()
                 && !Arc::ptr_eq(&other, cep)
-                && Cep::turn(&other, tables, sequel, |turn| {
-                    turn.connects(self.adapter, self.number)
+                && Cep::lock_within(&other, tables, deferred, |locked| {
+                    locked.connects(self.adapter, self.number)
                 })
             {
                 return Err(Status::ResourceBusy);
             }
-            self.tap.tie.with(|tie| {
-                if tie.destroyed {
+            self.hook.binding.with(|binding| {
+                if binding.destroyed {
                     return Err(Status::InvalidQpHandle);
                 }
-                tie.endpoint = Some((Arc::downgrade(cep), self.adapter, self.number));
+                binding.endpoint = Some((Arc::downgrade(cep), self.adapter, self.number));
                 Ok(())
             })?;
-            Cep::turn(cep, tables, sequel, prepare)
+            Cep::lock_within(cep, tables, deferred, prepare)
         })
     }
 }

@@ -11,7 +11,7 @@ use verbs::{
 
 use super::{Av, Cq, MakeSink, Pd, Srq, receive_queue_bytes, send_queue_bytes};
 use crate::Device;
-use crate::cm::Tap;
+use crate::cm::QpEventHook;
 use crate::object::{Body, Charge, Handle, Held, Kind, ObjectType, Ref, Resource, Usage};
 
 /// The queues that a QP uses, as references or as handles.
@@ -43,14 +43,14 @@ pub struct Qp {
     pub device: Arc<Device>,
     /// Its type and the objects that it uses.
     pub info: QpInfo,
-    pub(crate) tap: Arc<Tap>,
+    pub(crate) hook: Arc<QpEventHook>,
     _usages: Queues<Usage, Usage>,
     _charge: Charge,
 }
 
 impl Body for Qp {
     fn release(&self, passive: Passive) {
-        self.tap.close();
+        self.hook.close();
         self.hardware.destroy(passive);
     }
 
@@ -127,8 +127,8 @@ impl Ref<Pd> {
                 recv_cq: &*recv_cq.hardware,
                 srq: srq.as_ref().map(|srq| &*srq.hardware),
             };
-            let tap = Tap::try_new(events(qp.handle())?)?;
-            let sink = tap.clone();
+            let hook = QpEventHook::try_new(events(qp.handle())?)?;
+            let sink = hook.clone();
             Ok(Qp {
                 hardware: pd.hardware.create_qp(
                     passive,
@@ -139,7 +139,7 @@ impl Ref<Pd> {
                 )?,
                 device: pd.device.clone(),
                 info: QpInfo { qp_type: create.qp_type, pd: self.handle(), queues: handles },
-                tap,
+                hook,
                 _usages: usages,
                 _charge: charge,
             })

@@ -8,7 +8,7 @@ use iba::mad::sa::{PathRecord, Selected};
 use verbs::{ApmState, EventCode, EventSink, QpType, Status};
 
 use super::stage::*;
-use crate::cm::turn::Cep;
+use crate::cm::cep::Cep;
 use crate::cm::{Endpoint, LocalQp, Offer, Reply, Request, State};
 
 fn asking(stage: &Stage, qp: &LocalQp, request: &Request<'_>) -> (Endpoint, Req) {
@@ -38,7 +38,7 @@ fn accepted(stage: &Stage, qp: &LocalQp) -> Endpoint {
 }
 
 fn remaining(endpoint: &Endpoint) -> Duration {
-    Cep::step(&endpoint.cep, |turn| turn.remaining()).unwrap()
+    Cep::lock(&endpoint.cep, |locked| locked.remaining()).unwrap()
 }
 
 #[test]
@@ -277,7 +277,7 @@ fn a_dreq_follows_a_migration_and_otherwise_tries_both_paths() {
                 &Request { alternate: Some(&alternate), ..request(&primary) },
             );
             if migrated {
-                qp.tap.event(EventCode::QpApm.into());
+                qp.hook.event(EventCode::QpApm.into());
             }
             endpoint.send_dreq(&[]).unwrap();
             expire(&endpoint.cep);
@@ -335,7 +335,7 @@ fn an_mra_lengthens_the_wait_and_a_peer_cannot_make_an_orphan_wait_long() {
 
         let qp = stage.qp(QP);
         let endpoint = accepted(stage, &qp);
-        qp.tap.close();
+        qp.hook.close();
         assert!(remaining(&endpoint) <= cm::duration(20));
         stage.deliver(&message(&endpoint.cep, |_: &mut Drep| ()));
         assert!(remaining(&endpoint) <= cm::duration(22));

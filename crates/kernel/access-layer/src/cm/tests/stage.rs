@@ -15,11 +15,11 @@ use verbs::{
     AsyncEvent, Attributes, DatagramSource, EventSink, Gid, Guid, Port, PortNumber, QpType,
 };
 
+use crate::cm::cep::Cep;
 use crate::cm::event::Received;
-use crate::cm::manager::{Cause, Wire};
-use crate::cm::turn::Cep;
+use crate::cm::manager::{Cause, CmAgent};
 use crate::cm::{
-    Endpoint, LocalQp, Manager, Offer, Reply, Request, Sender, Service, TAG, Tap, Wake,
+    Endpoint, LocalQp, Manager, Offer, PeerAddress, QpEventHook, Reply, Request, Service, TAG, Wake,
 };
 use crate::object::Quotas;
 
@@ -78,16 +78,16 @@ pub fn reply() -> Reply<'static> {
     Reply { failover: failover::ACCEPTED, offer: Offer { initiator_depth: 4, ..Offer::default() } }
 }
 
-type Sent = StdArc<Mutex<Vec<(Sender, Mad)>>>;
+type Sent = StdArc<Mutex<Vec<(PeerAddress, Mad)>>>;
 
 struct Adapter(Arc<Attributes>, Sent);
 
-impl Wire for Adapter {
+impl CmAgent for Adapter {
     fn attributes(&self) -> Arc<Attributes> {
         self.0.clone()
     }
 
-    fn send(&self, to: &Sender, mad: &Mad, _: Cause) {
+    fn send(&self, to: &PeerAddress, mad: &Mad, _: Cause) {
         // This fails under a spin lock.
         host::passive();
         self.1.lock().unwrap().push((*to, *mad));
@@ -158,7 +158,7 @@ impl Stage {
         let (manager, quotas) =
             (Manager::try_new().unwrap(), Quotas::try_new(&Default::default()).unwrap());
         let adapter = Arc::try_new(TAG, Adapter(attributes(), sent.clone())).unwrap();
-        manager.add_adapter(CA, unsize!(adapter => dyn Wire)).unwrap();
+        manager.add_adapter(CA, unsize!(adapter => dyn CmAgent)).unwrap();
         let owner = Arc::try_new(TAG, Owner::default()).unwrap();
         let stage = Self { manager, owner, ledger, quotas, sent };
         let result = test(&stage);
@@ -186,8 +186,8 @@ impl Stage {
 
     pub fn qp(&self, number: u32) -> LocalQp {
         let sink = self.owner.clone();
-        let tap = Tap::try_new(unsize!(sink => dyn EventSink)).unwrap();
-        LocalQp { adapter: CA, number, qp_type: QpType::ReliableConnected, has_srq: false, tap }
+        let hook = QpEventHook::try_new(unsize!(sink => dyn EventSink)).unwrap();
+        LocalQp { adapter: CA, number, qp_type: QpType::ReliableConnected, has_srq: false, hook }
     }
 
     /// An endpoint that has received `req`.
@@ -209,7 +209,7 @@ impl Stage {
     }
 
     /// Takes what has been sent.
-    pub fn sent(&self) -> Vec<(Sender, Mad)> {
+    pub fn sent(&self) -> Vec<(PeerAddress, Mad)> {
         core::mem::take(&mut self.sent.lock().unwrap())
     }
 
@@ -225,10 +225,10 @@ impl Stage {
     }
 }
 
-/// The peer's message to an endpoint, with the transaction ID of its last question.
+/// The peer's message to an endpoint, with the transaction ID of its last request.
 pub fn message<M: Attribute>(to: &Arc<Cep>, complete: impl FnOnce(&mut M)) -> Mad {
-    let known = Cep::step(to, |turn| {
-        turn.link().map(|link| (link.local.id, link.question.header.transaction_id.get()))
+    let known = Cep::lock(to, |locked| {
+        locked.conn().map(|conn| (conn.local.id, conn.pending_mad.header.transaction_id.get()))
     });
     let ((id, transaction), mut mad) = (known.unwrap_or((1, 1)), Mad::default());
     complete(cm::compose(
@@ -276,5 +276,5 @@ pub fn lap(to: &Arc<Cep>, change: impl FnOnce(&mut Lap)) -> Mad {
 
 /// Lets the endpoint's timer run out, and says whether it was running.
 pub fn expire(cep: &Arc<Cep>) -> bool {
-    Cep::step(cep, |turn| turn.remaining().map(|_| turn.expire()).is_some())
+    Cep::lock(cep, |locked| locked.remaining().map(|_| locked.expire()).is_some())
 }

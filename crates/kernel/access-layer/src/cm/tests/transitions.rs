@@ -16,7 +16,7 @@ use verbs::{EventCode, EventSink, Result};
 
 use self::Step::*;
 use super::stage::*;
-use crate::cm::turn::Cep;
+use crate::cm::cep::Cep;
 use crate::cm::{Endpoint, LocalQp, Service, State};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -35,7 +35,7 @@ enum Step {
     Drep,
     /// A REQ with a new ID from the QP that this endpoint deals with.
     StaleReq,
-    FirstPacket,
+    CommEst,
     Timeout,
     LastTimeout,
     Destroy,
@@ -58,7 +58,7 @@ enum Step {
 
 #[rustfmt::skip]
 const STEPS: [Step; 32] = [
-    Req, Rep, Rtu, Rej, MraOfReq, MraOfRep, MraOfLap, Lap, OtherLap, Apr, Dreq, Drep, StaleReq, FirstPacket, Timeout,
+    Req, Rep, Rtu, Rej, MraOfReq, MraOfRep, MraOfLap, Lap, OtherLap, Apr, Dreq, Drep, StaleReq, CommEst, Timeout,
     LastTimeout, Destroy, DestroyQp, RemoveAdapter, Listen, PrepareReq, SendReq, PrepareRep, SendRep, SendRtu,
     SendRej, SendMra, SendLap, PrepareApr, SendApr, SendDreq, SendDrep,
 ];
@@ -109,7 +109,7 @@ const WITHOUT_QP: Outcomes = &[(Dreq, "same >DREP")];
 const REP_PREPARED: Outcomes = &[(SendRep, "REP_SENT >REP"), (DestroyQp, "IDLE >REJ(28) !REJ(1)")];
 const REPLYING: Outcomes = &[
     (Rtu, "ESTABLISHED !RTU"),
-    (FirstPacket, "ESTABLISHED"),
+    (CommEst, "ESTABLISHED"),
     (Lap, "LAP_RCVD !LAP"),
     (OtherLap, "LAP_RCVD !LAP"),
     (Dreq, "DREQ_RCVD !DREQ"),
@@ -228,7 +228,7 @@ impl<'a> Run<'a> {
     }
 
     fn state(&self) -> State {
-        Cep::step(&self.cep, |turn| turn.inner.state)
+        Cep::lock(&self.cep, |locked| locked.inner.state)
     }
 
     fn message(&self, step: Step) -> Option<Mad> {
@@ -293,7 +293,7 @@ impl<'a> Run<'a> {
                     stage.sent();
                 }
             }
-            FirstPacket => self.qp.tap.event(EventCode::QpComm.into()),
+            CommEst => self.qp.hook.event(EventCode::QpComm.into()),
             Timeout => _ = expire(&self.cep),
             LastTimeout => {
                 expire(&self.cep);
@@ -301,7 +301,7 @@ impl<'a> Run<'a> {
                 expire(&self.cep);
             }
             Destroy => self.endpoint = None,
-            DestroyQp => self.qp.tap.close(),
+            DestroyQp => self.qp.hook.close(),
             RemoveAdapter => stage.manager.remove_adapter(host::passive(), CA),
             _ => match self.message(step) {
                 Some(mad) => stage.deliver(&mad),

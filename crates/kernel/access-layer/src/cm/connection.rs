@@ -12,7 +12,7 @@ use verbs::{
 };
 
 use super::event::Received;
-use super::path::{Flaw, Path, add_times};
+use super::path::{Path, PathError, add_times};
 use super::{LocalQp, TAG};
 
 /// A peer's timeouts of a few microseconds would only use up the retries.
@@ -78,7 +78,7 @@ pub(super) struct End {
 }
 
 /// One attempt to connect, and the connection that comes of it.
-pub(super) struct Link {
+pub(super) struct Connection {
     pub(super) active: bool,
     pub(super) local: End,
     pub(super) remote: End,
@@ -87,17 +87,17 @@ pub(super) struct Link {
     pub(super) alternate: Option<Path>,
     /// The path of a LAP that has not been answered.
     pub(super) proposed: Option<Path>,
-    /// The time between repetitions of `question`.
+    /// The time between repetitions of `pending_mad`.
     pub(super) interval: Duration,
     pub(super) max_retries: u8,
     /// The REQ, REP, LAP or DREQ that is repeated until it is answered, or a prepared REQ, REP or APR.
-    pub(super) question: Box<Mad>,
+    pub(super) pending_mad: Box<Mad>,
     /// The RTU, REJ, MRA, APR or DREP that is repeated whenever the peer repeats itself.
-    pub(super) answer: Box<Mad>,
+    pub(super) last_reply: Box<Mad>,
     /// The REQ, REP, LAP or DREQ that the owner is to answer, or answered last.
-    pub(super) cause: Option<Arc<Received>>,
-    /// The peer's last REQ, REP or REJ.
-    pub(super) greeting: Option<Arc<Received>>,
+    pub(super) last_request: Option<Arc<Received>>,
+    /// The peer's last REQ, REP or REJ, whose private data the owner can read.
+    pub(super) peer_message: Option<Arc<Received>>,
     /// Until the REP, this and the next are 0 on the active side, and the REQ's on the passive side.
     pub(super) responder_resources: u8,
     pub(super) initiator_depth: u8,
@@ -123,11 +123,11 @@ fn interval(path: &Path, response_timeout: u8) -> Duration {
     path.round_trip_plus(response_timeout).max(MIN_INTERVAL)
 }
 
-impl Link {
+impl Connection {
     /// `random` gives the communication ID in its low half, and the first PSN.
     fn new(adapter: &Attributes, random: u64, pkey: u16, primary: Path) -> Result<Box<Self>> {
         let psn = (random >> 40) as u32;
-        let link = Self {
+        let conn = Self {
             active: false,
             local: End { ca: adapter.ca.guid.get(), id: random as u32, qp: 0, psn },
             remote: End::default(),
@@ -137,10 +137,10 @@ impl Link {
             proposed: None,
             interval: MIN_INTERVAL,
             max_retries: 0,
-            question: Box::try_new(TAG, Mad::default()).or_no_memory()?,
-            answer: Box::try_new(TAG, Mad::default()).or_no_memory()?,
-            cause: None,
-            greeting: None,
+            pending_mad: Box::try_new(TAG, Mad::default()).or_no_memory()?,
+            last_reply: Box::try_new(TAG, Mad::default()).or_no_memory()?,
+            last_request: None,
+            peer_message: None,
             responder_resources: 0,
             initiator_depth: 0,
             transport: transport::RC,
@@ -150,7 +150,7 @@ impl Link {
             rnr_retry_count: 0,
             rnr_nak_timeout: 0,
         };
-        Box::try_new(TAG, link).or_no_memory()
+        Box::try_new(TAG, conn).or_no_memory()
     }
 
     /// The active side, with its REQ prepared.
@@ -167,31 +167,31 @@ impl Link {
             return Err(Status::InvalidSetting);
         }
         let mut boxed = Self::new(adapter, random, request.primary.pkey.get(), primary)?;
-        let (link, offer) = (&mut *boxed, &request.offer);
-        (link.active, link.local.qp, link.transport) = (true, qp.number, transport_of(qp));
-        link.alternate = alternate.map(|(path, _)| path);
-        link.interval = interval(&primary, request.remote_response_timeout.min(31));
-        link.max_retries = request.max_retries.min(15);
-        link.retry_count = request.retry_count.min(7);
-        link.rnr_nak_timeout = offer.rnr_nak_timeout.min(31);
+        let (conn, offer) = (&mut *boxed, &request.offer);
+        (conn.active, conn.local.qp, conn.transport) = (true, qp.number, transport_of(qp));
+        conn.alternate = alternate.map(|(path, _)| path);
+        conn.interval = interval(&primary, request.remote_response_timeout.min(31));
+        conn.max_retries = request.max_retries.min(15);
+        conn.retry_count = request.retry_count.min(7);
+        conn.rnr_nak_timeout = offer.rnr_nak_timeout.min(31);
 
-        let (transaction, ids) = (link.new_transaction(), link.ids());
-        let req = cm::compose::<Req>(&mut link.question, transaction, ids);
+        let (transaction, ids) = (conn.new_transaction(), conn.ids());
+        let req = cm::compose::<Req>(&mut conn.pending_mad, transaction, ids);
         req.service_id.set(request.service_id);
-        req.ca_guid.set(link.local.ca);
+        req.ca_guid.set(conn.local.ca);
         req.set_qp(qp.number);
         req.set_responder_resources(request.responder_resources.min(adapter.ca.max_qp_resp_res));
         req.set_initiator_depth(offer.initiator_depth.min(adapter.ca.max_qp_init_depth));
         req.set_remote_response_timeout(request.remote_response_timeout.min(31));
-        req.set_transport(link.transport);
+        req.set_transport(conn.transport);
         req.set_flow_control(offer.flow_control.into());
-        req.set_starting_psn(link.local.psn);
+        req.set_starting_psn(conn.local.psn);
         req.set_local_response_timeout(request.local_response_timeout.min(31));
-        req.set_retry_count(link.retry_count);
-        req.pkey.set(link.pkey);
+        req.set_retry_count(conn.retry_count);
+        req.pkey.set(conn.pkey);
         req.set_mtu(primary.route.path_mtu);
         req.set_rnr_retry_count(offer.rnr_retry_count.min(7));
-        req.set_max_retries(link.max_retries);
+        req.set_max_retries(conn.max_retries);
         req.set_srq(qp.has_srq.into());
         req.primary = primary_wire;
         req.alternate = alternate.map(|(_, wire)| wire).unwrap_or_default();
@@ -206,24 +206,24 @@ impl Link {
         req: &Req,
     ) -> Result<Box<Self>, RejectReason> {
         let resolve = |wire| Path::of_message(adapter, wire, req.pkey.get(), req.mtu());
-        let primary = resolve(&req.primary).map_err(|flaw| match flaw {
-            Flaw::Gid => RejectReason::INVALID_GID,
-            Flaw::Lid => RejectReason::INVALID_LID,
-            Flaw::Partition => RejectReason::UNSUPPORTED,
-            Flaw::Mtu => RejectReason::INVALID_MTU,
+        let primary = resolve(&req.primary).map_err(|error| match error {
+            PathError::Gid => RejectReason::INVALID_GID,
+            PathError::Lid => RejectReason::INVALID_LID,
+            PathError::Partition => RejectReason::UNSUPPORTED,
+            PathError::Mtu => RejectReason::INVALID_MTU,
         })?;
-        let mut link = Self::new(adapter, random, req.pkey.get(), primary)
+        let mut conn = Self::new(adapter, random, req.pkey.get(), primary)
             .or(Err(RejectReason::NO_RESOURCES))?;
         let (ca, id) = (req.ca_guid.get(), req.ids.local.get());
-        link.remote = End { ca, id, qp: req.qp(), psn: req.starting_psn() };
-        link.alternate = resolve(&req.alternate).ok().filter(|path| path.can_replace(&primary));
-        link.interval = interval(&primary, req.local_response_timeout());
-        link.max_retries = req.max_retries();
-        link.responder_resources = req.initiator_depth();
-        link.initiator_depth = req.responder_resources();
-        link.transport = req.transport();
-        (link.retry_count, link.rnr_retry_count) = (req.retry_count(), req.rnr_retry_count());
-        Ok(link)
+        conn.remote = End { ca, id, qp: req.qp(), psn: req.starting_psn() };
+        conn.alternate = resolve(&req.alternate).ok().filter(|path| path.can_replace(&primary));
+        conn.interval = interval(&primary, req.local_response_timeout());
+        conn.max_retries = req.max_retries();
+        conn.responder_resources = req.initiator_depth();
+        conn.initiator_depth = req.responder_resources();
+        conn.transport = req.transport();
+        (conn.retry_count, conn.rnr_retry_count) = (req.retry_count(), req.rnr_retry_count());
+        Ok(conn)
     }
 
     /// Prepares the REP. After an error nothing has changed.
@@ -252,7 +252,7 @@ impl Link {
         self.alternate.take_if(|_| verdict != failover::ACCEPTED);
 
         let (transaction, ids) = (self.transaction_to_answer(), self.ids());
-        let rep = cm::compose::<Rep>(&mut self.question, transaction, ids);
+        let rep = cm::compose::<Rep>(&mut self.pending_mad, transaction, ids);
         rep.set_qp(qp.number);
         rep.set_starting_psn(self.local.psn);
         (rep.responder_resources, rep.initiator_depth) =
@@ -268,7 +268,7 @@ impl Link {
     }
 
     /// Takes in the peer's REP.
-    pub(super) fn learn(&mut self, adapter: &Attributes, rep: &Rep) {
+    pub(super) fn apply_rep(&mut self, adapter: &Attributes, rep: &Rep) {
         let (ca, id) = (rep.ca_guid.get(), rep.ids.local.get());
         self.remote = End { ca, id, qp: rep.qp(), psn: rep.starting_psn() };
         self.responder_resources = rep.initiator_depth.min(adapter.ca.max_qp_resp_res);
@@ -293,7 +293,7 @@ impl Link {
     }
 
     pub(super) fn transaction_to_answer(&self) -> u64 {
-        self.cause.as_ref().map_or(0, |cause| cause.mad.header.transaction_id.get())
+        self.last_request.as_ref().map_or(0, |cause| cause.mad.header.transaction_id.get())
     }
 
     /// How long packets of the connection may be under way after its end.

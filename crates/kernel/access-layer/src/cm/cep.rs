@@ -14,12 +14,12 @@ use iba::mad::cm::{self, Drep, Dreq, Message, Rej, RejectReason, subject};
 use iba::mad::{Attribute, Mad};
 use verbs::{OrNoMemory, Result, Status};
 
-use super::event::{Notice, Notices, Received};
-use super::link::Link;
+use super::connection::Connection;
+use super::event::{EventQueue, QueuedEvent, Received};
 use super::listen::Listen;
 use super::machine::{Action, Input, Report, Rule, State, rule};
-use super::manager::{Manager, Sequel, Tables};
-use super::{Sender, Wake};
+use super::manager::{Deferred, Manager, Tables};
+use super::{PeerAddress, Wake};
 use crate::object::{Charge, Quotas, Resource};
 
 /// Endpoints in the whole driver, counting those that outlive their owners to finish the protocol.
@@ -47,25 +47,27 @@ list_adapter!(pub(super) InBacklog = Cep { in_backlog });
 pub(super) struct Inner {
     pub(super) state: State,
     /// The present connection, or the last one.
-    pub(super) link: Option<Box<Link>>,
+    pub(super) conn: Option<Box<Connection>>,
     /// Its own listen, or the one in whose backlog it waits.
     pub(super) listen: Option<Arc<Listen>>,
     pub(super) owner: Option<Arc<dyn Wake>>,
-    pub(super) notices: Notices,
-    /// The link's `question` is a REP or APR that is ready to be sent.
+    pub(super) events: EventQueue,
+    /// The connection's `pending_mad` is a REP or APR that is ready to be sent.
     pub(super) prepared: bool,
     /// No call of the owner's is to be expected.
     pub(super) orphaned: bool,
     deadline: Option<Instant>,
     retries_left: u8,
-    /// No MRA has come since the question was last sent. Each sending earns one, so the retries bound the wait.
+    /// No MRA has come since `pending_mad` was last sent. Only one counts for each sending, so the retries bound the wait.
     awaits_mra: bool,
 }
 
 impl Cep {
     pub(super) fn try_new(manager: &Arc<Manager>, quotas: &Arc<Quotas>) -> Result<Arc<Self>> {
-        const BYTES: usize =
-            size_of::<Cep>() + size_of::<Link>() + 2 * size_of::<Mad>() + 2 * size_of::<Received>();
+        const BYTES: usize = size_of::<Cep>()
+            + size_of::<Connection>()
+            + 2 * size_of::<Mad>()
+            + 2 * size_of::<Received>();
         let charge = Charge::new(quotas, Resource::QueueBytes, BYTES as u64)?;
         let add_one = |count| (count < MAX_ENDPOINTS).then(|| count + 1);
         if manager.endpoints.fetch_update(Relaxed, Relaxed, add_one).is_err() {
@@ -74,10 +76,10 @@ impl Cep {
         }
         let inner = Inner {
             state: State::Idle,
-            link: None,
+            conn: None,
             listen: None,
             owner: None,
-            notices: Notices::default(),
+            events: EventQueue::default(),
             prepared: false,
             orphaned: false,
             deadline: None,
@@ -97,22 +99,22 @@ impl Cep {
         Arc::try_new(Tag::new(b"IbCe"), cep).or_no_memory()
     }
 
-    /// Works on an endpoint within a step of the manager's.
-    pub(super) fn turn<R: Send>(
+    /// Takes the endpoint's lock, for a caller that holds the manager's.
+    pub(super) fn lock_within<R: Send>(
         cep: &Arc<Self>,
         tables: &mut Tables,
-        sequel: &mut Sequel,
-        work: impl FnOnce(&mut Turn<'_>) -> R + Send,
+        deferred: &mut Deferred,
+        work: impl FnOnce(&mut LockedCep<'_>) -> R + Send,
     ) -> R {
-        cep.inner.with(|inner| work(&mut Turn { cep, inner, tables, sequel }))
+        cep.inner.with(|inner| work(&mut LockedCep { cep, inner, tables, deferred }))
     }
 
-    /// Works on an endpoint in a step of its own.
-    pub(super) fn step<R: Send>(
+    /// Takes the manager's lock and the endpoint's.
+    pub(super) fn lock<R: Send>(
         cep: &Arc<Self>,
-        work: impl FnOnce(&mut Turn<'_>) -> R + Send,
+        work: impl FnOnce(&mut LockedCep<'_>) -> R + Send,
     ) -> R {
-        cep.manager.step(|tables, sequel| Self::turn(cep, tables, sequel, work))
+        cep.manager.lock(|tables, deferred| Self::lock_within(cep, tables, deferred, work))
     }
 }
 
@@ -130,8 +132,8 @@ impl Timeout for Cep {
     }
 
     fn step(this: &Arc<Self>) -> Progress {
-        Self::step(this, |turn| match turn.remaining() {
-            Some(Duration::ZERO) => turn.expire(),
+        Self::lock(this, |locked| match locked.remaining() {
+            Some(Duration::ZERO) => locked.expire(),
             Some(rest) => Timer::start(this, rest),
             None => {}
         });
@@ -140,16 +142,16 @@ impl Timeout for Cep {
 }
 
 /// An endpoint, with the manager's lock and its own held.
-pub(super) struct Turn<'a> {
+pub(super) struct LockedCep<'a> {
     pub(super) cep: &'a Arc<Cep>,
     pub(super) inner: &'a mut Inner,
     pub(super) tables: &'a mut Tables,
-    pub(super) sequel: &'a mut Sequel,
+    pub(super) deferred: &'a mut Deferred,
 }
 
-impl Turn<'_> {
-    pub(super) fn link(&mut self) -> Result<&mut Link> {
-        self.inner.link.as_deref_mut().ok_or(Status::InvalidState)
+impl LockedCep<'_> {
+    pub(super) fn conn(&mut self) -> Result<&mut Connection> {
+        self.inner.conn.as_deref_mut().ok_or(Status::InvalidState)
     }
 
     /// The rule for `input`, or `InvalidState`.
@@ -158,17 +160,21 @@ impl Turn<'_> {
     }
 
     /// Makes the transition for `input`, which `message` has caused, if any has. It needs no memory.
-    pub(super) fn fire(&mut self, input: Input, message: Option<&Arc<Received>>) -> Result<()> {
+    pub(super) fn transition(
+        &mut self,
+        input: Input,
+        message: Option<&Arc<Received>>,
+    ) -> Result<()> {
         let Rule { next, action, report } = self.check(input)?;
         self.inner.prepared &= next == self.inner.state || input == Input::SendMra;
-        self.enter(next);
-        if let Some(notice) = self.notice(report, message) {
-            self.notify(notice);
+        self.set_state(next);
+        if let Some(queued) = self.event_for(report, message) {
+            self.notify(queued);
         }
         self.act(action, message.map(|message| &**message));
         if self.inner.orphaned && next == State::DreqRcvd {
-            self.enter(State::TimeWait);
-            self.act(Action::Confirm, message.map(|message| &**message));
+            self.set_state(State::TimeWait);
+            self.act(Action::Drep, message.map(|message| &**message));
         }
         Ok(())
     }
@@ -176,13 +182,13 @@ impl Turn<'_> {
     /// Does what the timer's expiry calls for.
     pub(super) fn expire(&mut self) {
         let input = if self.inner.retries_left > 0 { Input::Timeout } else { Input::Expiry };
-        self.fire(input, None).ok();
+        self.transition(input, None).ok();
     }
 
-    /// Takes leave of the peer, on behalf of an owner that will not.
+    /// Sends the REJ, DREQ or DREP that fits the state, and finishes the protocol without the owner.
     pub(super) fn abandon(&mut self) {
         self.inner.orphaned = self.inner.state != State::Idle;
-        self.fire(Input::Destroy, None).ok();
+        self.transition(Input::Destroy, None).ok();
         if self.inner.state == State::DreqSent
             && let Some(rest) = self.remaining()
         {
@@ -193,39 +199,39 @@ impl Turn<'_> {
     /// Abandons a connection whose QP or adapter is going, and tells the owner as a REJ would.
     pub(super) fn end(&mut self, reason: RejectReason) {
         if self.inner.state != State::TimeWait
-            && let Ok(link) = self.link()
+            && let Ok(conn) = self.conn()
         {
-            let notice = Notice::Ended(reason, link.ids());
-            self.notify(notice);
+            let queued = QueuedEvent::Ended(reason, conn.ids());
+            self.notify(queued);
         }
         self.abandon();
     }
 
     /// Becomes idle at once.
-    pub(super) fn forget(&mut self) {
-        self.enter(State::Idle);
+    pub(super) fn reset_to_idle(&mut self) {
+        self.set_state(State::Idle);
     }
 
-    fn enter(&mut self, next: State) {
+    fn set_state(&mut self, next: State) {
         let (cep, inner, tables) = (self.cep, &mut *self.inner, &mut *self.tables);
         let previous = core::mem::replace(&mut inner.state, next);
         if previous == next {
             return;
         }
-        let id = inner.link.as_ref().map_or(0, |link| link.local.id);
+        let id = inner.conn.as_ref().map_or(0, |conn| conn.local.id);
         trace_info!(AL_DBG_CM, "{:#010x}: {} to {}", id, previous.name(), next.name());
         if inner.deadline.take().is_some() {
             cep.timer.stop();
         }
-        if let Some(link) = &inner.link {
+        if let Some(conn) = &inner.conn {
             if matches!(next, State::Idle | State::Listen) {
                 tables.by_local_id.remove_item(cep);
-                tables.peers.remove(&link.remote, cep);
+                tables.peers.remove(&conn.remote, cep);
             } else if !next.holds_qps() {
-                tables.peers.release_qp(&link.remote, cep);
+                tables.peers.release_qp(&conn.remote, cep);
             }
         }
-        match (next, &inner.link) {
+        match (next, &inner.conn) {
             (State::Idle, _) => {
                 inner.orphaned = false;
                 match inner.listen.take() {
@@ -234,9 +240,9 @@ impl Turn<'_> {
                     None => {}
                 }
             }
-            (State::TimeWait, Some(link)) => {
+            (State::TimeWait, Some(conn)) => {
                 inner.retries_left = 0;
-                let time = link.time_wait();
+                let time = conn.time_wait();
                 self.wait(time);
             }
             _ => {}
@@ -255,95 +261,95 @@ impl Turn<'_> {
         Timer::start(self.cep, time);
     }
 
-    fn notice(&self, report: Report, message: Option<&Arc<Received>>) -> Option<Notice> {
-        let link = self.inner.link.as_ref()?;
+    fn event_for(&self, report: Report, message: Option<&Arc<Received>>) -> Option<QueuedEvent> {
+        let conn = self.inner.conn.as_ref()?;
         Some(match report {
             Report::Silent => return None,
-            Report::Message => Notice::Message(message?.clone()),
+            Report::Message => QueuedEvent::Message(message?.clone()),
             Report::TimedOut => {
-                Notice::TimedOut(link.question.header.attribute_id.get(), link.ids())
+                QueuedEvent::TimedOut(conn.pending_mad.header.attribute_id.get(), conn.ids())
             }
-            Report::Staleness => Notice::Ended(RejectReason::STALE_CONNECTION, link.ids()),
+            Report::Staleness => QueuedEvent::Ended(RejectReason::STALE_CONNECTION, conn.ids()),
         })
     }
 
-    fn notify(&mut self, notice: Notice) {
+    fn notify(&mut self, queued: QueuedEvent) {
         if !self.inner.orphaned {
-            self.inner.notices.push(notice);
-            self.sequel.wake = self.inner.owner.clone();
+            self.inner.events.push(queued);
+            self.deferred.wake = self.inner.owner.clone();
         }
     }
 
     fn act(&mut self, action: Action, message: Option<&Received>) {
-        let Some(link) = self.inner.link.as_deref_mut() else { return };
-        let out = &mut self.sequel.mad;
-        // An answer goes back the way its question came, which works even if the primary path has failed.
-        let (back, transaction) = match message.or(link.cause.as_deref()) {
+        let Some(conn) = self.inner.conn.as_deref_mut() else { return };
+        let out = &mut self.deferred.mad;
+        // A reply goes back the way its request came, which works even if the primary path has failed.
+        let (back, transaction) = match message.or(conn.last_request.as_deref()) {
             Some(cause) => (cause.sender(), cause.mad.header.transaction_id.get()),
-            None => (link.primary.peer(), 0),
+            None => (conn.primary.peer(), 0),
         };
-        let (ids, mut wait) = (link.ids(), None);
-        self.inner.awaits_mra |= matches!(action, Action::Ask | Action::Retry);
-        let to: Option<Sender> = match action {
+        let (ids, mut wait) = (conn.ids(), None);
+        self.inner.awaits_mra |= matches!(action, Action::Request | Action::Retry);
+        let to: Option<PeerAddress> = match action {
             Action::Nothing => None,
-            Action::Ask | Action::Disconnect => {
-                if action == Action::Disconnect {
-                    link.compose_dreq();
+            Action::Request | Action::Dreq => {
+                if action == Action::Dreq {
+                    conn.compose_dreq();
                 }
-                (*out, wait) = (*link.question, Some(link.interval));
-                self.inner.retries_left = link.max_retries;
-                Some(link.primary.peer())
+                (*out, wait) = (*conn.pending_mad, Some(conn.interval));
+                self.inner.retries_left = conn.max_retries;
+                Some(conn.primary.peer())
             }
             Action::Retry => {
-                (*out, wait) = (*link.question, Some(link.interval));
+                (*out, wait) = (*conn.pending_mad, Some(conn.interval));
                 self.inner.retries_left = self.inner.retries_left.saturating_sub(1);
                 // A QP that is sending nothing does not notice that its path has failed.
                 let detour = self.inner.state == State::DreqSent
                     && self.inner.retries_left.is_multiple_of(2);
-                Some(link.alternate.filter(|_| detour).unwrap_or(link.primary).peer())
+                Some(conn.alternate.filter(|_| detour).unwrap_or(conn.primary).peer())
             }
-            Action::Remind => {
-                *out = *link.question;
+            Action::Resend => {
+                *out = *conn.pending_mad;
                 Some(back)
             }
-            Action::Wait => {
+            Action::Extend => {
                 if let Some(Message::Mra(mra)) =
                     message.and_then(|message| Message::of(&message.mad))
                     && core::mem::take(&mut self.inner.awaits_mra)
                 {
-                    let time = link.primary.round_trip_plus(mra.service_timeout());
-                    wait = Some(time.max(link.interval));
+                    let time = conn.primary.round_trip_plus(mra.service_timeout());
+                    wait = Some(time.max(conn.interval));
                 }
                 None
             }
-            Action::Answer => {
-                *out = *link.answer;
+            Action::Reply => {
+                *out = *conn.last_reply;
                 Some(back)
             }
-            Action::Confirm => {
-                if link.answer.header.attribute_id.get() != Drep::ID {
-                    cm::compose::<Drep>(&mut link.answer, transaction, ids);
+            Action::Drep => {
+                if conn.last_reply.header.attribute_id.get() != Drep::ID {
+                    cm::compose::<Drep>(&mut conn.last_reply, transaction, ids);
                 }
-                *out = *link.answer;
+                *out = *conn.last_reply;
                 out.header.transaction_id.set(transaction);
                 Some(back)
             }
             Action::Reject(reason, subject) => {
                 let own = subject == subject::OTHER;
                 let transaction =
-                    if own { link.question.header.transaction_id.get() } else { transaction };
+                    if own { conn.pending_mad.header.transaction_id.get() } else { transaction };
                 let rej = cm::compose::<Rej>(out, transaction, ids);
                 rej.reason = reason;
                 rej.set_subject(subject);
                 if reason == RejectReason::TIMEOUT {
-                    rej.info[..8].copy_from_slice(&link.local.ca.to_be_bytes());
+                    rej.info[..8].copy_from_slice(&conn.local.ca.to_be_bytes());
                     rej.set_info_length(8);
                 }
-                Some(if own { link.primary.peer() } else { back })
+                Some(if own { conn.primary.peer() } else { back })
             }
         };
         if let Some(to) = to {
-            self.sequel.send = self.tables.wire(link.local.ca).map(|wire| (wire, to));
+            self.deferred.send = self.tables.agent(conn.local.ca).map(|agent| (agent, to));
         }
         if let Some(time) = wait {
             self.wait(time);
@@ -351,11 +357,11 @@ impl Turn<'_> {
     }
 }
 
-impl Link {
-    /// Makes the question a DREQ with no private data.
+impl Connection {
+    /// Makes `pending_mad` a DREQ with no private data.
     pub(super) fn compose_dreq(&mut self) -> &mut Dreq {
         let (transaction, ids) = (self.new_transaction(), self.ids());
-        let dreq = cm::compose::<Dreq>(&mut self.question, transaction, ids);
+        let dreq = cm::compose::<Dreq>(&mut self.pending_mad, transaction, ids);
         dreq.set_remote_qp(self.remote.qp);
         dreq
     }
