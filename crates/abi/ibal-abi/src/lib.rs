@@ -1,11 +1,12 @@
-//! The ioctls of `\\.\ibal`, byte for byte as WinOFED 3.2 defines them, shared by the driver and its callers.
+//! The ioctls of `\\.\ibal`, shared by the driver and its callers: WinOFED 3.2's, byte for byte, and ibbus's own.
 //!
 //! | Module | Holds |
 //! |---|---|
 //! | [`request`] | A marker type per ioctl, with its input and output |
 //! | [`raw`] | The C structures that they embed |
 //! | [`attr_block`] | The variable-length description of an adapter |
-//! | [`diagnostics`] | The ioctls that ibbus adds |
+//! | [`diagnostics`] | The ioctls that ibbus adds for administrators |
+//! | [`extension`] | The checks that let ibbus's own ioctls grow |
 //! | [`ntstatus`] | How a request as a whole ends |
 //!
 //! A raw structure converts to its typed value in [`iba::verbs`] with `TryFrom<&Raw>`, which validates it
@@ -21,6 +22,37 @@
 //! assert_eq!(AvAttr::try_from(&raw::AvAttr { port_num: 0, ..route }), Err(Status::InvalidPort));
 //! # Ok::<(), Status>(())
 //! ```
+//!
+//! # How the interface grows
+//!
+//! **WinOFED's ioctls are frozen:** their codes, layouts and sizes, and [`VERSION`]. Their padding is ignored, since
+//! WinOFED's library leaves it uninitialised, so it can never carry a meaning. What they cannot say takes a new ioctl.
+//!
+//! **ibbus's own ioctls** have the codes from `0x003B_2000` to `0x003B_3FFC`, in steps of 4. A released code keeps its
+//! meaning and is never used again for another. A driver that lacks one fails it with `STATUS_INVALID_DEVICE_REQUEST`.
+//!
+//! Their layouts have no version number. As with Linux's `copy_struct_from_user`, the lengths of the two buffers say
+//! what the caller knows:
+//!
+//! | The caller's | The driver |
+//! |---|---|
+//! | Input is shorter than the driver's layout | Takes the missing bytes as zeros |
+//! | Input is longer | Serves it if the excess is zeros |
+//! | Input has a byte other than zero in that excess or in a `_pad` field | Fails it with `STATUS_NOT_SUPPORTED`, and does nothing |
+//! | Output is shorter | Writes what fits. Less than 4 bytes is `STATUS_INVALID_PARAMETER` |
+//! | Output is longer | Writes its own layout and returns that length. The caller takes the rest as zeros |
+//!
+//! The driver's dispatcher does this for every such ioctl, and its table does not compile if one asks for exact
+//! sizes. Whoever changes a layout keeps to the following:
+//!
+//! - A new field is appended, or takes the place of `_pad` bytes. No released field moves, or changes its size or
+//!   meaning. An output's `status` comes first.
+//! - Zero in a new input field asks for what the ioctl did before. Zero in a new output field means "not reported".
+//! - A handler refuses flag bits and enumeration values that it does not know, so that they can get a meaning later.
+//! - An output that an old program could not do without, such as a new handle, is given only if a new input field
+//!   asks for it.
+//! - A structure that is embedded in another is frozen, and its padding is ignored. A head that records follow keeps
+//!   its size, and so do the records. To change those, add an ioctl.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -38,6 +70,7 @@
 pub mod attr_block;
 mod convert;
 pub mod diagnostics;
+pub mod extension;
 mod macros;
 pub mod ntstatus;
 pub mod raw;
@@ -71,7 +104,7 @@ pub trait Request {
     /// The original's name, without `UAL_`.
     const NAME: &'static str;
     /// What the caller sends, or `()`.
-    type Input: Plain;
+    type Input: extension::Layout;
     /// What the driver answers, or `()`.
     type Output: Plain;
 }

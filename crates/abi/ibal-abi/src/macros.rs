@@ -4,6 +4,7 @@
 ///
 /// A wrong size or offset, or a gap that no field covers, does not compile. So a value never holds
 /// an uninitialised byte, and is laid out alike on every target. The default value is all zeros.
+/// A field whose name starts with `_pad` is padding.
 ///
 /// ```
 /// ibal_abi::layout! {
@@ -37,6 +38,11 @@ macro_rules! layout {
             fn default() -> Self {
                 zerocopy::FromZeros::new_zeroed()
             }
+        }
+
+        impl $crate::extension::Layout for $name {
+            const PADDING: &'static [core::ops::Range<usize>] =
+                &[$($crate::extension::padding(stringify!($field), $offset, size_of::<$type>())),*];
         }
 
         const _: () = {
