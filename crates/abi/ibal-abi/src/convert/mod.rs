@@ -1,6 +1,7 @@
 //! Conversions between raw structures and the typed values of [`iba::verbs`].
 
 mod adapter;
+mod connection;
 mod mad;
 mod memory;
 mod qp;

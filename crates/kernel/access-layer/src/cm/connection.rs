@@ -4,8 +4,9 @@ use core::time::Duration;
 
 use complib_kmode::mem::{Arc, Box};
 use iba::mad::Mad;
-use iba::mad::cm::{self, CommIds, RejectReason, Rep, Req, failover, transport};
-use iba::mad::sa::PathRecord;
+use iba::mad::cm::{
+    self, CommIds, RejectReason, Rep, RepParam, Req, ReqParam, failover, transport,
+};
 use verbs::{
     Access, ApmState, Attributes, AvAttr, Guid, OrNoMemory, QpOptions, QpType, Result, Status,
     ToInit, ToRtr, ToRts,
@@ -19,53 +20,6 @@ use super::{LocalQp, TAG};
 const MIN_INTERVAL: Duration = Duration::from_millis(1);
 /// About 17 s. A peer could otherwise have an ended connection remembered for hours.
 const MAX_TIME_WAIT: Duration = cm::duration(22);
-
-/// What the active side asks for. Times are exponents, as [`cm::duration`] reads them.
-#[derive(Clone, Copy)]
-pub struct Request<'a> {
-    /// The service to connect to.
-    pub service_id: u64,
-    /// The path, from a port of the QP's adapter.
-    pub primary: &'a PathRecord,
-    /// The path to migrate to, with the same adapter, MTU and partition.
-    pub alternate: Option<&'a PathRecord>,
-    /// Reads and atomics that this side can be serving. The adapter's limit caps it.
-    pub responder_resources: u8,
-    /// How soon the peer is to answer each message, up to 31.
-    pub remote_response_timeout: u8,
-    /// How soon this side will answer each message, up to 31.
-    pub local_response_timeout: u8,
-    /// How often either side repeats a message, up to 15.
-    pub max_retries: u8,
-    /// Retries of either QP after a timeout, up to 7.
-    pub retry_count: u8,
-    /// The rest, with up to 92 bytes of private data.
-    pub offer: Offer<'a>,
-}
-
-/// What the passive side answers.
-#[derive(Clone, Copy)]
-pub struct Reply<'a> {
-    /// One of [`failover`]. An alternate path that cannot be used is refused whatever this says.
-    pub failover: u8,
-    /// The rest, with up to 196 bytes of private data.
-    pub offer: Offer<'a>,
-}
-
-/// What each side says about itself. A count or time that is too large for its field becomes the largest.
-#[derive(Clone, Copy, Default)]
-pub struct Offer<'a> {
-    /// Reads and atomics that it wants to have outstanding. The adapter's limit caps it, and the REP decides.
-    pub initiator_depth: u8,
-    /// Whether its QP gives end-to-end credits.
-    pub flow_control: bool,
-    /// The encoded time that the peer waits when no receive is posted here.
-    pub rnr_nak_timeout: u8,
-    /// How often the peer then tries again; 7 means no limit.
-    pub rnr_retry_count: u8,
-    /// For the peer's program.
-    pub private_data: &'a [u8],
-}
 
 /// One end of a connection.
 #[derive(Clone, Copy, Default)]
@@ -158,7 +112,7 @@ impl Connection {
         adapter: &Attributes,
         random: u64,
         qp: &LocalQp,
-        request: &Request<'_>,
+        request: &ReqParam<'_>,
     ) -> Result<Box<Self>> {
         let resolve = |record| Path::of_record(adapter, record).or(Err(Status::InvalidSetting));
         let (primary, primary_wire) = resolve(request.primary)?;
@@ -167,13 +121,13 @@ impl Connection {
             return Err(Status::InvalidSetting);
         }
         let mut boxed = Self::new(adapter, random, request.primary.pkey.get(), primary)?;
-        let (conn, offer) = (&mut *boxed, &request.offer);
+        let (conn, common) = (&mut *boxed, &request.common);
         (conn.active, conn.local.qp, conn.transport) = (true, qp.number, transport_of(qp));
         conn.alternate = alternate.map(|(path, _)| path);
         conn.interval = interval(&primary, request.remote_response_timeout.min(31));
         conn.max_retries = request.max_retries.min(15);
         conn.retry_count = request.retry_count.min(7);
-        conn.rnr_nak_timeout = offer.rnr_nak_timeout.min(31);
+        conn.rnr_nak_timeout = common.rnr_nak_timeout.min(31);
 
         let (transaction, ids) = (conn.new_transaction(), conn.ids());
         let req = cm::compose::<Req>(&mut conn.pending_mad, transaction, ids);
@@ -181,21 +135,21 @@ impl Connection {
         req.ca_guid.set(conn.local.ca);
         req.set_qp(qp.number);
         req.set_responder_resources(request.responder_resources.min(adapter.ca.max_qp_resp_res));
-        req.set_initiator_depth(offer.initiator_depth.min(adapter.ca.max_qp_init_depth));
+        req.set_initiator_depth(common.initiator_depth.min(adapter.ca.max_qp_init_depth));
         req.set_remote_response_timeout(request.remote_response_timeout.min(31));
         req.set_transport(conn.transport);
-        req.set_flow_control(offer.flow_control.into());
+        req.set_flow_control(common.flow_control.into());
         req.set_starting_psn(conn.local.psn);
         req.set_local_response_timeout(request.local_response_timeout.min(31));
         req.set_retry_count(conn.retry_count);
         req.pkey.set(conn.pkey);
         req.set_mtu(primary.route.path_mtu);
-        req.set_rnr_retry_count(offer.rnr_retry_count.min(7));
+        req.set_rnr_retry_count(common.rnr_retry_count.min(7));
         req.set_max_retries(conn.max_retries);
         req.set_srq(qp.has_srq.into());
         req.primary = primary_wire;
         req.alternate = alternate.map(|(_, wire)| wire).unwrap_or_default();
-        fill(&mut req.private_data, offer.private_data)?;
+        fill(&mut req.private_data, common.private_data)?;
         Ok(boxed)
     }
 
@@ -231,19 +185,19 @@ impl Connection {
         &mut self,
         adapter: &Attributes,
         qp: &LocalQp,
-        reply: &Reply<'_>,
+        reply: &RepParam<'_>,
     ) -> Result<()> {
-        let offer = &reply.offer;
+        let common = &reply.common;
         if qp.adapter.get() != self.local.ca || transport_of(qp) != self.transport {
             return Err(Status::InvalidQpHandle);
         }
         let mut private_data = Rep::default().private_data;
-        fill(&mut private_data, offer.private_data)?;
+        fill(&mut private_data, common.private_data)?;
         self.local.qp = qp.number;
         self.responder_resources = self.responder_resources.min(adapter.ca.max_qp_resp_res);
         // As in the original, the REQ does not cap it: the active side serves as many as the REP says.
-        self.initiator_depth = offer.initiator_depth.min(adapter.ca.max_qp_init_depth);
-        self.rnr_nak_timeout = offer.rnr_nak_timeout.min(31);
+        self.initiator_depth = common.initiator_depth.min(adapter.ca.max_qp_init_depth);
+        self.rnr_nak_timeout = common.rnr_nak_timeout.min(31);
         let verdict = match reply.failover {
             failover::ACCEPTED if self.alternate.is_some() => failover::ACCEPTED,
             failover::UNSUPPORTED => failover::UNSUPPORTED,
@@ -259,8 +213,8 @@ impl Connection {
             (self.responder_resources, self.initiator_depth);
         rep.set_target_ack_delay(adapter.ca.local_ack_delay);
         rep.set_failover(verdict);
-        rep.set_flow_control(offer.flow_control.into());
-        rep.set_rnr_retry_count(offer.rnr_retry_count.min(7));
+        rep.set_flow_control(common.flow_control.into());
+        rep.set_rnr_retry_count(common.rnr_retry_count.min(7));
         rep.set_srq(qp.has_srq.into());
         rep.ca_guid.set(self.local.ca);
         rep.private_data = private_data;

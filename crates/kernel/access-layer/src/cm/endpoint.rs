@@ -7,7 +7,8 @@ use core::time::Duration;
 
 use complib_kmode::mem::Arc;
 use iba::mad::cm::{
-    self, Apr, Drep, Dreq, Lap, Message, Mra, PathStatus, Rej, RejectReason, Rtu, subject,
+    self, Apr, Drep, Dreq, Lap, Message, Mra, PathStatus, Rej, RejectReason, RepParam, ReqParam,
+    Rtu, subject,
 };
 use iba::mad::sa::PathRecord;
 use iba::mad::{Attribute, Mad, overlay};
@@ -20,7 +21,7 @@ use super::listen::Listen;
 use super::machine::Input;
 use super::path::Path;
 use super::peers::insert_new;
-use super::{Event, LocalQp, Reply, Request, Service, State};
+use super::{Event, LocalQp, Service, State};
 use crate::object::Quotas;
 
 /// A listen, or one end of a connection. Dropping it tells the peer, if there is one.
@@ -86,7 +87,7 @@ impl Endpoint {
     ///
     /// A path that does not start at the QP's adapter gives `InvalidSetting`, and a QP that another endpoint is
     /// connecting gives `ResourceBusy`.
-    pub fn prepare_req(&self, qp: &LocalQp, request: &Request<'_>) -> Result<ToInit> {
+    pub fn prepare_req(&self, qp: &LocalQp, request: &ReqParam<'_>) -> Result<ToInit> {
         qp.bind(&self.cep, |locked| {
             if locked.inner.state == State::TimeWait {
                 return Err(Status::QpInTimewait);
@@ -110,7 +111,7 @@ impl Endpoint {
     ///
     /// A QP of another adapter or transport than the REQ's gives `InvalidQpHandle`, and one that another endpoint
     /// is connecting gives `ResourceBusy`.
-    pub fn prepare_rep(&self, qp: &LocalQp, reply: &Reply<'_>) -> Result<ToInit> {
+    pub fn prepare_rep(&self, qp: &LocalQp, reply: &RepParam<'_>) -> Result<ToInit> {
         qp.bind(&self.cep, |locked| {
             locked.check(Input::PrepareRep)?;
             let ca = locked.conn()?.local.ca;

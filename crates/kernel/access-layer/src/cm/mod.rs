@@ -20,7 +20,6 @@ mod cep;
 mod connection;
 mod endpoint;
 mod event;
-mod from_c;
 mod inbound;
 mod listen;
 mod machine;
@@ -35,7 +34,6 @@ mod tests;
 use complib_kmode::mem::Tag;
 
 pub(crate) use self::agents::Agents;
-pub use self::connection::{Offer, Reply, Request};
 pub use self::endpoint::Endpoint;
 pub use self::event::{Event, PeerAddress, Wake};
 pub use self::listen::{Compare, Service};

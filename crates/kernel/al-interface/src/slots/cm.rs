@@ -1,6 +1,6 @@
 //! The client's side of the connection protocol. Each call also makes the QP's transitions that go with it.
 
-use access_layer::cm::{Endpoint, LocalQp, Reply, Request, State};
+use access_layer::cm::{Endpoint, LocalQp, State};
 use access_layer::object::Ref;
 use access_layer::resource::Qp;
 use al_abi::{CmDrep, CmDreq, CmHandle, CmRej, CmRtu, FLAGS_SYNC};
@@ -60,12 +60,8 @@ pub(crate) fn req(edge: &Edge, req: Ptr<CmReq>) -> Result<()> {
         (local_qp(passive, &qp, req.qp_type)?, Callback::required(req.pfn_cm_rep_cb)?);
     let (primary, alternate) =
         (path(req.p_primary_path).ok_or(Status::InvalidSetting)?, path(req.p_alt_path));
-    let request = Request::from_c(
-        &req,
-        &primary,
-        alternate.as_ref(),
-        bytes(&req.p_req_pdata, req.req_length),
-    );
+    let request =
+        req.to_param(&primary, alternate.as_ref(), bytes(&req.p_req_pdata, req.req_length));
     let connection = Connection::open(&node.client, &primary, |instance, owner| {
         instance.create_endpoint(owner)
     })?;
@@ -134,7 +130,7 @@ pub(crate) fn rep(edge: &Edge, handle: CmHandle, rep: Ptr<CmRep>) -> Result<()> 
     check_turn(&connection, [State::ReqRcvd, State::ReqMraSent])?;
     let (qp, node, local) = answering_qp(edge, passive, &connection, &rep)
         .inspect_err(|_| give_up(&connection, RejectReason::NO_QP))?;
-    let reply = Reply::from_c(&rep, bytes(&rep.p_rep_pdata, rep.rep_length));
+    let reply = rep.to_param(bytes(&rep.p_rep_pdata, rep.rep_length));
     let init = connection
         .with(|endpoint| endpoint.prepare_rep(&local, &reply))
         .inspect_err(|_| give_up(&connection, RejectReason::NO_RESOURCES))?;

@@ -1,6 +1,6 @@
 //! Connection endpoints.
 
-use access_layer::cm::{Compare, Endpoint, Event, LocalQp, Reply, Request, Service};
+use access_layer::cm::{Compare, Endpoint, Event, LocalQp, Service};
 use access_layer::resource::Qp;
 use ibal_abi::request::*;
 use ibal_abi::{ntstatus, raw};
@@ -66,8 +66,7 @@ pub(crate) fn prepare_req(
     if qp.qp_type().to_raw() != req.qp_type {
         return Err(Status::InvalidQpHandle);
     }
-    let request = Request::from_c(
-        req,
+    let request = req.to_param(
         primary,
         (req.p_alt_path != 0).then_some(alternate),
         pointed(req.p_req_pdata, &input.pdata, req.req_length)?,
@@ -89,7 +88,7 @@ pub(crate) fn prepare_rep(
 ) -> Result<()> {
     let rep = &input.cm_rep;
     let qp = local_qp(call, rep.h_qp)?;
-    let reply = Reply::from_c(rep, pointed(rep.p_rep_pdata, &input.pdata, rep.rep_length)?);
+    let reply = rep.to_param(pointed(rep.p_rep_pdata, &input.pdata, rep.rep_length)?);
     give(
         output,
         &QpModify::Init(on(call, input.cid, |endpoint| endpoint.prepare_rep(&qp, &reply))?),

@@ -9,16 +9,16 @@ use verbs::{ApmState, EventCode, EventSink, QpType, Status};
 
 use super::stage::*;
 use crate::cm::cep::Cep;
-use crate::cm::{Endpoint, LocalQp, Offer, Reply, Request, State};
+use crate::cm::{Endpoint, LocalQp, State};
 
-fn asking(stage: &Stage, qp: &LocalQp, request: &Request<'_>) -> (Endpoint, Req) {
+fn asking(stage: &Stage, qp: &LocalQp, request: &ReqParam<'_>) -> (Endpoint, Req) {
     let endpoint = stage.endpoint();
     endpoint.prepare_req(qp, request).unwrap();
     endpoint.send_req().unwrap();
     (endpoint, stage.only())
 }
 
-fn connected(stage: &Stage, qp: &LocalQp, request: &Request<'_>) -> Endpoint {
+fn connected(stage: &Stage, qp: &LocalQp, request: &ReqParam<'_>) -> Endpoint {
     let (endpoint, _) = asking(stage, qp, request);
     stage.deliver(&rep(&endpoint.cep, |_| ()));
     endpoint.poll().unwrap();
@@ -45,13 +45,13 @@ fn remaining(endpoint: &Endpoint) -> Duration {
 fn the_active_qp_sends_from_the_psn_of_the_rep_and_within_its_limits() {
     Stage::play(|stage| {
         let (primary, alternate) = (path(1), path(2));
-        let offer = Offer {
+        let common = ConnParam {
             initiator_depth: 200,
             rnr_nak_timeout: 12,
             rnr_retry_count: 9,
-            ..Offer::default()
+            ..ConnParam::default()
         };
-        let request = Request { alternate: Some(&alternate), offer, ..request(&primary) };
+        let request = ReqParam { alternate: Some(&alternate), common, ..request(&primary) };
         let (endpoint, req) = asking(stage, &stage.qp(QP), &request);
         assert_eq!((req.initiator_depth(), req.rnr_retry_count()), (8, 7));
         assert_eq!((req.primary.ack_timeout(), req.alternate.ends.local_lid.get()), (23, 2));
@@ -109,10 +109,10 @@ fn the_passive_qp_sends_from_the_psn_of_the_req_and_goes_back_along_its_path() {
 #[test]
 fn a_wait_for_receives_that_is_too_long_for_its_field_becomes_the_longest() {
     Stage::play(|stage| {
-        let offer = Offer { rnr_nak_timeout: 200, ..Offer::default() };
-        let active = connected(stage, &stage.qp(QP), &Request { offer, ..request(&path(1)) });
+        let common = ConnParam { rnr_nak_timeout: 200, ..ConnParam::default() };
+        let active = connected(stage, &stage.qp(QP), &ReqParam { common, ..request(&path(1)) });
         let passive = stage.requested(&req(|req| req.ca_guid.set(PEER_CA + 1)));
-        passive.prepare_rep(&stage.qp(QP + 1), &Reply { offer, ..reply() }).unwrap();
+        passive.prepare_rep(&stage.qp(QP + 1), &RepParam { common, ..reply() }).unwrap();
         assert_eq!([active, passive].map(|it| it.rtr().unwrap().rnr_nak_timeout), [31; 2]);
     });
 }
@@ -216,25 +216,25 @@ fn a_call_with_bad_input_changes_nothing() {
             change(&mut path);
             path
         };
-        let prepare = |request: Request<'_>| endpoint.prepare_req(&qp, &request).map(drop);
+        let prepare = |request: ReqParam<'_>| endpoint.prepare_req(&qp, &request).map(drop);
         for path in flaws.iter().map(changed) {
             assert_eq!(prepare(request(&path)), Err(Status::InvalidSetting));
         }
         for path in flaws.iter().chain(&mismatches).map(changed) {
             assert_eq!(
-                prepare(Request { alternate: Some(&path), ..request(&good) }),
+                prepare(ReqParam { alternate: Some(&path), ..request(&good) }),
                 Err(Status::InvalidSetting)
             );
         }
-        let offer = Offer { private_data: &[1; 93], ..Offer::default() };
-        assert_eq!(prepare(Request { offer, ..request(&good) }), Err(Status::InvalidSetting));
+        let common = ConnParam { private_data: &[1; 93], ..ConnParam::default() };
+        assert_eq!(prepare(ReqParam { common, ..request(&good) }), Err(Status::InvalidSetting));
         assert_eq!(endpoint.state(), State::Idle);
 
         let passive = stage.requested(&req(|_| ()));
-        let offer = Offer { private_data: &[1; 197], ..Offer::default() };
+        let common = ConnParam { private_data: &[1; 197], ..ConnParam::default() };
         let unreliable = LocalQp { qp_type: QpType::UnreliableConnected, ..stage.qp(QP + 1) };
         assert_eq!(
-            passive.prepare_rep(&qp, &Reply { offer, ..reply() }),
+            passive.prepare_rep(&qp, &RepParam { common, ..reply() }),
             Err(Status::InvalidSetting)
         );
         assert_eq!(passive.prepare_rep(&unreliable, &reply()), Err(Status::InvalidQpHandle));
@@ -274,7 +274,7 @@ fn a_dreq_follows_a_migration_and_otherwise_tries_both_paths() {
             let endpoint = connected(
                 stage,
                 &qp,
-                &Request { alternate: Some(&alternate), ..request(&primary) },
+                &ReqParam { alternate: Some(&alternate), ..request(&primary) },
             );
             if migrated {
                 qp.hook.event(EventCode::QpApm.into());
@@ -306,7 +306,7 @@ fn a_repeated_dreq_gets_the_same_drep_the_way_it_came() {
 fn a_peer_gets_one_delay_for_each_time_that_it_is_asked() {
     Stage::play(|stage| {
         let primary = path(1);
-        let request = Request { remote_response_timeout: 24, ..request(&primary) };
+        let request = ReqParam { remote_response_timeout: 24, ..request(&primary) };
         let (endpoint, _) = asking(stage, &stage.qp(QP), &request);
         let delay = |time| {
             stage.deliver(&message(&endpoint.cep, |mra: &mut Mra| mra.set_service_timeout(time)));
@@ -325,7 +325,7 @@ fn an_mra_lengthens_the_wait_and_a_peer_cannot_make_an_orphan_wait_long() {
         let (endpoint, _) = asking(
             stage,
             &stage.qp(QP),
-            &Request { remote_response_timeout: 24, ..request(&primary) },
+            &ReqParam { remote_response_timeout: 24, ..request(&primary) },
         );
         assert!(remaining(&endpoint) <= cm::duration(24) + cm::duration(22));
         stage.deliver(&message(&endpoint.cep, |mra: &mut Mra| mra.set_service_timeout(29)));

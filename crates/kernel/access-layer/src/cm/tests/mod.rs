@@ -2,6 +2,7 @@
 
 extern crate std;
 
+mod attributes;
 mod details;
 mod listens;
 mod stage;

@@ -5,22 +5,18 @@ use super::std::vec::Vec;
 use core::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use complib_kmode::host::{self, Ledger};
-use complib_kmode::mem::{self, Arc};
+use complib_kmode::mem::Arc;
 use complib_kmode::{Passive, unsize};
 use iba::mad::cm::{self, *};
 use iba::mad::sa::{PathRecord, Selected};
 use iba::mad::{Attribute, Mad};
-use ibal_abi::raw;
-use verbs::{
-    AsyncEvent, Attributes, DatagramSource, EventSink, Gid, Guid, Port, PortNumber, QpType,
-};
+use verbs::{AsyncEvent, Attributes, DatagramSource, EventSink, Gid, Guid, PortNumber, QpType};
 
+use super::attributes::attributes;
 use crate::cm::cep::Cep;
 use crate::cm::event::Received;
 use crate::cm::manager::{Cause, CmAgent};
-use crate::cm::{
-    Endpoint, LocalQp, Manager, Offer, PeerAddress, QpEventHook, Reply, Request, Service, TAG, Wake,
-};
+use crate::cm::{Endpoint, LocalQp, Manager, PeerAddress, QpEventHook, Service, TAG, Wake};
 use crate::object::Quotas;
 
 pub const CA: Guid = Guid::new(0x100).unwrap();
@@ -60,8 +56,8 @@ pub fn peer_path(port: u16) -> ReqPath {
     wire
 }
 
-pub fn request(primary: &PathRecord) -> Request<'_> {
-    Request {
+pub fn request(primary: &PathRecord) -> ReqParam<'_> {
+    ReqParam {
         service_id: SERVICE,
         primary,
         alternate: None,
@@ -70,12 +66,15 @@ pub fn request(primary: &PathRecord) -> Request<'_> {
         local_response_timeout: NEVER,
         max_retries: 1,
         retry_count: 6,
-        offer: Offer { initiator_depth: 4, ..Offer::default() },
+        common: ConnParam { initiator_depth: 4, ..ConnParam::default() },
     }
 }
 
-pub fn reply() -> Reply<'static> {
-    Reply { failover: failover::ACCEPTED, offer: Offer { initiator_depth: 4, ..Offer::default() } }
+pub fn reply() -> RepParam<'static> {
+    RepParam {
+        failover: failover::ACCEPTED,
+        common: ConnParam { initiator_depth: 4, ..ConnParam::default() },
+    }
 }
 
 type Sent = StdArc<Mutex<Vec<(PeerAddress, Mad)>>>;
@@ -94,39 +93,6 @@ impl CmAgent for Adapter {
     }
 
     fn flush(&self, _: Passive) {}
-}
-
-fn attributes() -> Arc<Attributes> {
-    let port = |number: u8| {
-        let guid = CA.get() + u64::from(number);
-        let attr = raw::PortAttr {
-            port_guid: guid.into(),
-            port_num: number,
-            lid: u16::from(number).into(),
-            mtu: 4,
-            link_state: 4,
-            ..Default::default()
-        };
-        Port {
-            attr: (&attr).try_into().unwrap(),
-            gids: mem::Vec::try_from_slice(TAG, &[gid(guid)]).unwrap(),
-            pkeys: mem::Vec::try_from_slice(TAG, &[0x8001, 0xFFFF]).unwrap(),
-        }
-    };
-    let ca = raw::CaAttr {
-        ca_guid: CA.get().into(),
-        max_qp_resp_res: 8,
-        max_qp_init_depth: 8,
-        local_ack_delay: 10,
-        ..Default::default()
-    };
-    let attributes = Attributes {
-        ca: (&ca).try_into().unwrap(),
-        page_sizes: mem::Vec::new(TAG),
-        ports: mem::Vec::try_from_iter(TAG, (1..3).map(port)).unwrap(),
-        vendor_data: mem::Vec::new(TAG),
-    };
-    Arc::try_new(TAG, attributes).unwrap()
 }
 
 #[derive(Default)]

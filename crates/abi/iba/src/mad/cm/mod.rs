@@ -2,8 +2,11 @@
 //!
 //! "Local" and "remote" are as the sender of a message sees them. Times are exponents: see [`duration`].
 
+mod param;
+
 use core::time::Duration;
 
+pub use self::param::{ConnParam, RepParam, ReqParam};
 use super::{Attribute, Class, Header, Mad, Method, attributes, overlay, overlay_mut};
 use crate::Gid;
 use crate::wire::{Be16, Be32, Be64, bit_fields, layouts, open_enum};
