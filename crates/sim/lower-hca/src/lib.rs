@@ -25,7 +25,7 @@ use parking_lot::Mutex;
 use soft_hca::Fabric;
 use testbed::Rule;
 use testbed::native::{Cpu, InterfaceQuery, LowerDevice, LowerEvent, Stop};
-use verbs::{Adapter, EventCode, Guid, PortNumber, Status};
+use verbs::{Adapter, EventCode, FabricControl, Faults, Guid, PortNumber, Status};
 
 use crate::events::Interrupts;
 use crate::objects::Objects;
@@ -105,6 +105,21 @@ struct State {
     physical_ranges: Vec<Vec<(u64, u64)>>,
 }
 
+/// A running packet capture.
+pub struct Capture(complib_kmode::mem::Box<dyn verbs::Capture>);
+
+impl Capture {
+    /// Moves the oldest records into `buffer`, as [`verbs::Capture::read`] does.
+    pub fn read(&self, buffer: &mut [u8]) -> usize {
+        self.0.read(passive(), buffer)
+    }
+
+    /// How many packets have found the capture's buffer full.
+    pub fn lost(&self) -> u64 {
+        self.0.lost()
+    }
+}
+
 /// One adapter with two active ports, on a switch of its own. It serves one machine.
 pub struct LowerHca {
     this: Weak<Self>,
@@ -147,7 +162,17 @@ impl LowerHca {
 
     /// Plugs or unplugs the cable of one of the two ports.
     pub fn set_link(&self, port: PortNumber, up: bool) -> Result<(), Status> {
-        self.adapter.fabric().ok_or(Status::Unsupported)?.set_link(passive(), port, up)
+        self.control()?.set_link(passive(), port, up)
+    }
+
+    /// Replaces the faults that the adapter's packets meet.
+    pub fn set_faults(&self, faults: Faults) -> Result<(), Status> {
+        self.control()?.set_faults(passive(), faults)
+    }
+
+    /// Records the adapter's packets until the result is dropped.
+    pub fn capture(&self) -> Result<Capture, Status> {
+        self.control()?.capture(passive()).map(Capture)
     }
 
     /// How many objects exist, the open adapter included.
@@ -168,6 +193,10 @@ impl LowerHca {
     /// The bases and sizes of each registration of physical memory so far.
     pub fn physical_ranges(&self) -> Vec<Vec<(u64, u64)>> {
         self.state.lock().physical_ranges.clone()
+    }
+
+    fn control(&self) -> Result<&dyn FabricControl, Status> {
+        self.adapter.fabric().ok_or(Status::Unsupported)
     }
 
     fn misbehaviours(&self) -> Vec<Misbehaviour> {

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use ibal::diagnostics::ObjectType;
-use ibal::{Instance, LinkState};
+use ibal::{Faults, Instance, LinkState, Status};
 use lower_hca::LowerHca;
 use testbed::{Account, Config, Machine, Pnp, Process};
 
-use crate::{Client, Node, eventually};
+use crate::{Capture, Client, Node, eventually, status_of};
 
 /// The driver under test.
 pub fn driver_path() -> PathBuf {
@@ -18,20 +18,47 @@ pub fn driver_path() -> PathBuf {
         .into()
 }
 
-/// Runs a test of the verbs once on each kind of adapter, which has two active ports.
+/// An adapter with two active ports, and what carries its packets.
+struct BackEnd {
+    name: &'static str,
+    boot: fn() -> Bed,
+    /// Whether its ports are those of the in-memory fabric.
+    in_memory: bool,
+}
+
+const BACK_ENDS: &[BackEnd] = &[
+    BackEnd { name: "the software adapter", boot: Bed::boot, in_memory: true },
+    BackEnd { name: "a lower driver", boot: Bed::filter, in_memory: true },
+];
+
+/// Runs a test of the verbs once on each back end.
+///
+/// The test may assume only that packets from one port to another keep their order, unless it injects faults. They
+/// may still be on their way when a post returns.
 pub fn on_each_adapter(test: impl Fn(&Bed)) {
-    let kinds: &[(&str, Boot)] =
-        &[("the software adapter", Bed::boot), ("a lower driver", Bed::filter)];
-    for (name, boot) in kinds {
-        println!("on {name}");
-        test(&boot());
+    run_on(BACK_ENDS.iter(), test);
+}
+
+/// Runs a test of something that only the in-memory fabric guarantees, on the back ends that use it.
+pub fn on_in_memory_fabric(test: impl Fn(&Bed)) {
+    run_on(BACK_ENDS.iter().filter(|back_end| back_end.in_memory), test);
+}
+
+fn run_on(back_ends: impl Iterator<Item = &'static BackEnd>, test: impl Fn(&Bed)) {
+    for back_end in back_ends {
+        println!("on {}", back_end.name);
+        test(&(back_end.boot)());
     }
 }
 
-type Boot = fn() -> Bed;
-
 /// A booted machine. Declare it first, so that it is dropped last.
-pub struct Bed(Machine, Option<Arc<LowerHca>>);
+pub struct Bed {
+    machine: Machine,
+    lower: Option<Arc<LowerHca>>,
+    /// The shortest local ACK timeout with which seven retries outlast any delay of this back end. Tests that lose
+    /// packets use it, so that they recover quickly and never run out of retries.
+    pub short_ack_timeout: u8,
+}
 
 impl Bed {
     /// Boots with the default settings: one software adapter with two ports.
@@ -41,18 +68,16 @@ impl Bed {
 
     /// Boots with registry values or other settings.
     pub fn with(configure: impl FnOnce(Config) -> Config) -> Self {
-        Self(
-            Machine::boot(&configure(Config::new(driver_path())))
-                .unwrap_or_else(|error| panic!("no boot: {error}")),
-            None,
-        )
+        let machine = Machine::boot(&configure(Config::new(driver_path())))
+            .unwrap_or_else(|error| panic!("no boot: {error}"));
+        Self { machine, lower: None, short_ack_timeout: 8 }
     }
 
     /// Boots as the upper filter of one adapter's driver, with no software adapter.
     pub fn filter() -> Self {
         let (mut bed, hca) = (Self::with(Config::without_device), LowerHca::new(0));
         assert_eq!(bed.pnp_on(bed.device(hca.clone()), Pnp::Add), testbed::Status::SUCCESS);
-        bed.1 = Some(hca);
+        bed.lower = Some(hca);
         bed
     }
 
@@ -84,14 +109,30 @@ impl Bed {
 
     /// Unplugs or plugs in a port, and waits until it is down or active.
     pub fn set_link(&self, node: &Node, up: bool) {
-        match &self.1 {
+        match &self.lower {
             Some(hca) => hca.set_link(node.port.attr.number, up).unwrap(),
             None => self.instance().set_link(node.port.attr.guid, up).unwrap(),
         }
         let state = if up { LinkState::Active } else { LinkState::Down };
-        eventually("the port has changed", || {
-            node.adapter.port(node.port.attr.number).unwrap().attr.link_state == state
-        });
+        eventually("the port has changed", || node.port_attr().link_state == state);
+    }
+
+    /// Replaces the faults that every packet meets.
+    pub fn set_faults(&self, faults: Faults) -> Result<(), Status> {
+        match &self.lower {
+            Some(hca) => hca.set_faults(faults),
+            None => status_of(self.instance().first_adapter().unwrap().set_faults(faults)),
+        }
+    }
+
+    /// Records every packet until the result is dropped.
+    pub fn capture(&self) -> Result<Capture, Status> {
+        match &self.lower {
+            Some(hca) => hca.capture().map(Capture::Lower),
+            None => {
+                status_of(self.instance().first_adapter().unwrap().capture()).map(Capture::Driver)
+            }
+        }
     }
 }
 
@@ -99,7 +140,7 @@ impl Deref for Bed {
     type Target = Machine;
 
     fn deref(&self) -> &Machine {
-        &self.0
+        &self.machine
     }
 }
 

@@ -2,19 +2,23 @@
 //!
 //! - [`Bed`] is the machine. Dropping it unloads the driver, and fails the test unless that is clean.
 //! - [`Client`] sends raw ioctls as the original `ibal.dll` does, and checks every output for leaks.
+//! - [`posting`] posts work requests and polls through a [`Client`].
 //! - [`kernel_client`] calls the C interface as another driver would.
-//! - [`Node`] is a port with a domain, a queue and memory, for tests of data transfer through `ibal`.
+//! - [`Node`] is a port with a PD, a CQ and an MR, for tests of data transfer through `ibal`.
 
 mod bed;
+mod capture;
 mod client;
 pub mod kernel_client;
 mod node;
+pub mod posting;
 pub mod source;
 pub mod wireshark;
 
 use std::time::{Duration, Instant};
 
-pub use bed::{Bed, driver_path, on_each_adapter};
+pub use bed::{Bed, driver_path, on_each_adapter, on_in_memory_fabric};
+pub use capture::{Capture, Packet};
 pub use client::{Client, Objects, Waiting, leak_in};
 pub use node::{ALL_ACCESS, MEMORY_SIZE, Node, QKEY, connect, connect_with, pattern};
 
@@ -34,11 +38,16 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
+/// The result of a verb, with its status in place of the library's error.
+#[track_caller]
+pub fn status_of<T>(result: ibal::Result<T>) -> Result<T, ibal::Status> {
+    result.map_err(|error| {
+        error.status().unwrap_or_else(|| panic!("the call has no status: {error}"))
+    })
+}
+
 /// The status of a verb that must have failed.
 #[track_caller]
 pub fn refusal<T>(result: ibal::Result<T>) -> ibal::Status {
-    match result {
-        Ok(_) => panic!("the call succeeded"),
-        Err(error) => error.status().unwrap_or_else(|| panic!("the call has no status: {error}")),
-    }
+    status_of(result).err().expect("the call succeeded")
 }

@@ -1,13 +1,16 @@
 //! One end of a data transfer.
 
+use iba::mad::perf::PortCounters;
+use iba::packet::Grh;
 use ibal::{
     Access, Adapter, AddressVector, AvAttr, CompletionQueue, CompletionStatus, Connection,
-    Instance, MemoryRegion, PortInfo, ProtectionDomain, QpState, QpType, QueuePair, WorkCompletion,
+    Instance, MemoryRegion, PortAttr, PortInfo, PortNumber, ProtectionDomain, QpState, QpType,
+    QueuePair, Work, WorkCompletion,
 };
 
 use crate::{GLANCE, PATIENCE, eventually};
 
-/// Every right that a region can have.
+/// Every access flag that an MR can have.
 pub const ALL_ACCESS: Access = Access::all().difference(Access::NOT_CACHABLE);
 /// The size of [`Node::memory`].
 pub const MEMORY_SIZE: usize = 64 << 10;
@@ -22,7 +25,7 @@ pub fn pattern(seed: u64, length: usize) -> Vec<u8> {
     (0..length as u64).map(byte).collect()
 }
 
-/// A port, with a domain, a completion queue and a region that allows everything.
+/// A port, with a PD, a CQ and an MR that allows everything.
 pub struct Node {
     pub instance: Instance,
     pub adapter: Adapter,
@@ -47,6 +50,13 @@ impl Node {
         Self::new(instance, adapter, port)
     }
 
+    /// Another port of this node's adapter, in the same process.
+    pub fn sibling(&self, port: u8) -> Self {
+        let adapter = self.instance.open_adapter(self.adapter.guid()).unwrap();
+        let port = adapter.port(PortNumber::new(port).unwrap()).unwrap();
+        Self::new(self.instance.clone(), adapter, port)
+    }
+
     fn new(instance: Instance, adapter: Adapter, port: PortInfo) -> Self {
         let (pd, cq) = (adapter.alloc_pd().unwrap(), adapter.create_cq(1024).unwrap());
         let memory = pd.register(MEMORY_SIZE, ALL_ACCESS).unwrap();
@@ -65,7 +75,7 @@ impl Node {
         qp
     }
 
-    /// The route to another node.
+    /// An address vector for another node.
     pub fn route_to(&self, other: &Self) -> AddressVector {
         self.pd.create_av(&AvAttr::new(self.port.attr.number, other.port.attr.lid)).unwrap()
     }
@@ -90,10 +100,46 @@ impl Node {
         self.expect(wr_id, CompletionStatus::Success)
     }
 
-    /// Checks that no further completion comes.
+    /// Checks that no completion comes for a moment. For packets in flight, use [`Self::assert_nothing_from`].
     #[track_caller]
     pub fn assert_quiet(&self) {
         assert_eq!(self.cq.wait(GLANCE).unwrap(), None);
+    }
+
+    /// Waits until every packet that this port has sent to `peer` has been processed there.
+    ///
+    /// It sends a marker datagram after them, between QPs of its own, so no packet loss may be injected.
+    #[track_caller]
+    pub fn await_delivery(&self, peer: &Self) {
+        let [(_, sender), (arrivals, receiver)] = [self, peer].map(|node| {
+            let cq = node.adapter.create_cq(1).unwrap();
+            let qp = node.pd.qp(QpType::UnreliableDatagram, &cq).depth(1, 1).create().unwrap();
+            qp.activate(node.port.attr.number, QKEY).unwrap();
+            (cq, qp)
+        });
+        let grh = peer.pd.register(size_of::<Grh>(), Access::LOCAL_WRITE).unwrap();
+        receiver.post_recv(0, grh.segment(..)).unwrap();
+        sender.post(Work::send(0, &[]).to(&self.route_to(peer), receiver.number(), QKEY)).unwrap();
+        let marker = arrivals.wait(PATIENCE).unwrap().expect("the marker did not arrive");
+        assert_eq!(marker.status, CompletionStatus::Success);
+    }
+
+    /// Checks that nothing which this node has sent to `peer`, or `peer` to it, causes a further completion here.
+    #[track_caller]
+    pub fn assert_nothing_from(&self, peer: &Self) {
+        self.await_delivery(peer);
+        peer.await_delivery(self);
+        self.assert_quiet();
+    }
+
+    /// The port's present attributes.
+    pub fn port_attr(&self) -> PortAttr {
+        self.adapter.port(self.port.attr.number).unwrap().attr
+    }
+
+    /// The port's traffic and error counters.
+    pub fn counters(&self) -> PortCounters {
+        self.adapter.port_counters(self.port.attr.number).unwrap()
     }
 
     /// Waits until `qp` is in `state`.

@@ -6,11 +6,10 @@ use ibal::{
 use ibal_abi::raw;
 use ibal_abi::request::*;
 use lower_hca::{LowerHca, Misbehaviour};
+use system_tests::posting::{loop_back, post, receive, send, take};
 use system_tests::{Bed, Client, Objects, QKEY, eventually, on_each_adapter};
 use testbed::{Config, Pnp};
 use zerocopy::IntoBytes;
-
-use crate::posting::{loop_back, post, receive, send, take};
 
 const IB_QPS_INIT: u32 = 0x2;
 const IB_QPS_RTR: u32 = 0x4;

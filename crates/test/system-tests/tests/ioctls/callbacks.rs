@@ -5,9 +5,8 @@ use ibal::{EventCode, PnpEvent, QpModify, QpType};
 use ibal_abi::ntstatus::CANCELLED;
 use ibal_abi::raw;
 use ibal_abi::request::*;
+use system_tests::posting::{loop_back, post, receive};
 use system_tests::{Bed, Client, Objects, PATIENCE, on_each_adapter};
-
-use crate::posting::{loop_back, post, receive};
 
 /// A new completion queue, and a queue pair on it in the error state, where each post completes at once.
 fn flushing(bed: &Bed, client: &Client, o: &Objects, cq: CreateCqIn) -> (u64, u64) {

@@ -7,9 +7,9 @@ use ibal::diagnostics::ObjectType;
 use ibal::{Access, CompletionStatus, PnpClass, Status};
 use ibal_abi::raw;
 use ibal_abi::request::*;
+use system_tests::posting::{loop_back, piece, post, receive, send, take};
 use system_tests::{Bed, Client, Objects, on_each_adapter};
 
-use crate::posting::{loop_back, piece, post, receive, send, take};
 use crate::{BAD_ADDRESSES, READ_ONLY, address};
 
 fn range(vaddr: u64, length: u64, access: Access) -> raw::MrCreate {

@@ -3,9 +3,8 @@
 use ibal::{Access, CompletionStatus, QpType, Status};
 use ibal_abi::raw;
 use ibal_abi::request::*;
+use system_tests::posting::{loop_back, piece, post, receive, take};
 use system_tests::{Bed, pattern};
-
-use crate::posting::{loop_back, piece, post, receive, take};
 
 /// `ib_send_wr_t` on x86, in 32-bit words: id, two pointers, count, type, options, immediate data, union.
 fn narrow(wr_id: u32, wr_type: u32, send_opt: u32, union: &[u32]) -> [u32; 18] {
