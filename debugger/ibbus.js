@@ -303,7 +303,7 @@ function ibobjects(start) {
     const object = Layout.named("access_layer::object::Object");
     const counts = Layout.named("complib_kmode::mem::arc::Counts");
     const list = Layout.named("complib_kmode::list::raw::RawList");
-    const types = Layout.named("ibal_abi::diagnostics::ObjectType").type.fields;
+    const types = Layout.named("iba::verbs::object::ObjectType").type.fields;
     const typeName = (type) => Object.getOwnPropertyNames(types).find((name) => Number(types[name].value) === type);
     const tracker = new Tracker();
     const widths = [-18, -18, 5, 5, -8];

@@ -2,9 +2,8 @@
 
 use complib_kmode::mem::Vec;
 use ibal_abi::attr_block::View;
-use verbs::{Attributes, Guid, OrNoMemory, Port, PortInfo, Result, Status};
+use verbs::{Attributes, Guid, MAX_SEGMENTS, OrNoMemory, Port, PortInfo, Result, Status};
 
-use super::queues::MAX_SEGMENTS;
 use crate::TAG;
 
 /// The attributes of the adapter `guid`, from a block that lies at `base`.

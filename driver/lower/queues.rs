@@ -8,9 +8,9 @@ use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box, unsize};
 use ibal_abi::raw;
 use verbs::{
-    BindRequest, Cq, Destination, EventSink, Gid, Mr, Mw, Notify, OrNoMemory, Payload, PortNumber,
-    Qp, QpAttr, QpCreate, QpModify, QpQueues, QpType, Resource, Result, Segment, SendRequest, Srq,
-    SrqAttr, SrqModify, Status, Vendor, WorkCompletion,
+    BindRequest, Cq, Destination, EventSink, Gid, MAX_SEGMENTS, Mr, Mw, Notify, OrNoMemory,
+    Payload, PortNumber, Qp, QpAttr, QpCreate, QpModify, QpQueues, QpType, Resource, Result,
+    Segment, SendRequest, Srq, SrqAttr, SrqModify, Status, Vendor, WorkCompletion,
 };
 
 use super::client::Address;
@@ -20,11 +20,6 @@ use super::table::{CallbackContext, Handle};
 use super::vendor::{address_of, with_umv};
 use super::{Object, memory, multicast, own};
 use crate::TAG;
-
-/// The most segments in one work request, which are converted on the stack. It is ConnectX's limit.
-pub const MAX_SEGMENTS: usize = 32;
-
-const SEND_OPT_INLINE: u32 = 1 << 4;
 
 /// An object with callbacks. `T` tells the three kinds apart.
 struct Queue<T> {
@@ -246,7 +241,7 @@ impl Qp for Queue<Pair> {
         let segments = match payload {
             Payload::Segments(segments) => segments,
             Payload::Inline(bytes) => {
-                work.send_opt |= SEND_OPT_INLINE;
+                work.send_opt |= raw::SendWr::INLINE;
                 let address = bytes.as_ptr().expose_provenance() as u64;
                 inline = [Segment { address, length: bytes.len() as u32, lkey: 0 }];
                 if bytes.is_empty() { &[][..] } else { &inline }

@@ -3,35 +3,10 @@
 //! They are sent on a bound file. A listing's output is its head and then as many records as fit; repeat it
 //! with the head's `next` until `more` is 0.
 
+pub use iba::verbs::ObjectType;
+
 use crate::request::StatusOut;
 use crate::{Be64, Bool32, has_status, layout, requests};
-
-iba::named_enum! {
-    /// The type of an object, with the original's number.
-    pub enum ObjectType: u8 {
-        Instance = 1 => "AL",
-        Qp = 2 => "QP",
-        Av = 3 => "AV",
-        Mr = 4 => "MR",
-        Mw = 5 => "MW",
-        Pd = 6 => "PD",
-        Ca = 7 => "CA",
-        Cq = 8 => "CQ",
-        Endpoint = 9 => "CEP",
-        Pnp = 13 => "PNP",
-        SaRequest = 14 => "SA_REQ",
-        Multicast = 15 => "MCAST",
-        Attach = 16 => "ATTACH",
-        Mad = 17 => "MAD",
-        MadPool = 18 => "MAD_POOL",
-        PoolKey = 19 => "POOL_KEY",
-        MadService = 20 => "MAD_SVC",
-        PnpEvent = 38 => "PNP_EVENT",
-        ServiceRegistration = 39 => "SA_REG",
-        Srq = 41 => "SRQ",
-        Capture = 63 => "CAPTURE",
-    }
-}
 
 /// The buckets of a [`BudgetRecord`]. Bucket 0 counts runs under 1 µs, and bucket N those under 2^N µs. The last has no end.
 pub const BUDGET_BUCKETS: usize = 16;

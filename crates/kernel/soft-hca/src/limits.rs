@@ -19,9 +19,9 @@ pub const MAX_SRQS: u32 = 1 << 16;
 /// Work requests outstanding on one queue.
 pub const MAX_WORK_REQUESTS: u32 = 1 << 14;
 /// Segments in a work request.
-pub const MAX_SEGMENTS: u32 = 32;
+pub const MAX_SEGMENTS: u32 = verbs::MAX_SEGMENTS as u32;
 /// Bytes in an inline send.
-pub const MAX_INLINE: u32 = 1024;
+pub const MAX_INLINE: u32 = verbs::MAX_INLINE as u32;
 /// Bytes in a message.
 pub const MAX_MESSAGE: u32 = 1 << 30;
 /// RDMA reads and atomics outstanding in each direction of a QP.

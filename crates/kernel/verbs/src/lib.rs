@@ -24,6 +24,7 @@
 #![warn(missing_docs)]
 
 mod adapter;
+mod limits;
 mod memory;
 mod resource;
 mod vendor;
@@ -31,6 +32,7 @@ mod vendor;
 pub use adapter::*;
 pub use iba::verbs::*;
 pub use iba::{Gid, Guid, PortNumber};
+pub use limits::*;
 pub use memory::*;
 pub use resource::*;
 pub use vendor::*;

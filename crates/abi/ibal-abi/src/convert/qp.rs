@@ -2,8 +2,8 @@
 
 use iba::PortNumber;
 use iba::verbs::{
-    ApmState, AvAttr, QpAttr, QpCreate, QpModify, QpOptions, QpState, QpType, Status, ToInit,
-    ToRtr, ToRts,
+    ApmState, AvAttr, QpAttr, QpCreate, QpHandles, QpModify, QpOptions, QpState, QpType, Status,
+    ToInit, ToRtr, ToRts,
 };
 
 use super::{access, bit_if};
@@ -61,6 +61,12 @@ impl TryFrom<&raw::QpCreate> for QpCreate {
             rq_sge: raw.rq_sge,
             sq_signaled: raw.sq_signaled != 0,
         })
+    }
+}
+
+impl From<(QpAttr, QpHandles)> for raw::QpAttr {
+    fn from((attr, QpHandles { pd, send_cq, recv_cq, srq }): (QpAttr, QpHandles)) -> Self {
+        Self { h_pd: pd, h_sq_cq: send_cq, h_rq_cq: recv_cq, h_srq: srq, ..(&attr).into() }
     }
 }
 

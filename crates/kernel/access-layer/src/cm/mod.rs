@@ -40,6 +40,5 @@ pub use self::listen::{Compare, Service};
 pub use self::machine::State;
 pub(crate) use self::manager::Manager;
 pub use self::qp::LocalQp;
-pub(crate) use self::qp::QpEventHook;
 
 const TAG: Tag = Tag::new(b"IbCm");

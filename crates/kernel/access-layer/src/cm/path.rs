@@ -4,13 +4,13 @@ use core::time::Duration;
 
 use iba::mad::cm::{self, PathEnds, ReqPath};
 use iba::mad::sa::PathRecord;
+use iba::mad::smp::FIRST_MULTICAST_LID;
 use verbs::{Attributes, AvAttr, GlobalRoute, Mtu, PortInfo, Transport};
 
 use super::event::PeerAddress;
 use crate::mad::Address;
 
 const FULL_MEMBER: u16 = 0x8000;
-const FIRST_MULTICAST_LID: u16 = 0xC000;
 
 /// A path from one of this adapter's ports.
 #[derive(Clone, Copy)]

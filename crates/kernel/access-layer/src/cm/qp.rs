@@ -4,17 +4,16 @@ use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Weak};
 use complib_kmode::sync::SpinLock;
 use iba::mad::cm::RejectReason;
-use verbs::{AsyncEvent, EventCode, EventSink, Guid, OrNoMemory, QpType, Result, Status};
+use verbs::{AsyncEvent, EventCode, Guid, QpType, Result, Status};
 
-use super::TAG;
 use super::cep::{Cep, LockedCep};
 use super::machine::Input;
 use crate::object::Ref;
-use crate::resource::Qp;
+use crate::resource::{Qp, QpObserver};
 
-/// Sits between a QP and its owner's sink, and lets the QP's endpoint know what concerns it.
-pub(crate) struct QpEventHook {
-    sink: Arc<dyn EventSink>,
+/// Lets a QP's endpoint know what concerns it.
+#[derive(Default)]
+pub(super) struct QpEventHook {
     /// Changed under the manager's lock.
     binding: SpinLock<Binding>,
 }
@@ -27,10 +26,6 @@ struct Binding {
 }
 
 impl QpEventHook {
-    pub(crate) fn try_new(sink: Arc<dyn EventSink>) -> Result<Arc<Self>> {
-        Arc::try_new(TAG, Self { sink, binding: SpinLock::new(Binding::default()) }).or_no_memory()
-    }
-
     fn endpoint(&self) -> Option<(Arc<Cep>, Guid, u32)> {
         self.binding.with(|binding| {
             let (cep, adapter, number) = binding.endpoint.as_ref()?;
@@ -44,15 +39,15 @@ impl QpEventHook {
             Cep::lock(&cep, |locked| locked.connects(adapter, number).then(|| work(locked)));
         }
     }
+}
 
-    /// Ends the connection of a QP that is being destroyed.
-    pub(crate) fn close(&self) {
+impl QpObserver for QpEventHook {
+    /// Ends the QP's connection.
+    fn destroying(&self) {
         self.binding.with(|binding| binding.destroyed = true);
         self.with_endpoint(|locked| locked.end(RejectReason::NO_QP));
     }
-}
 
-impl EventSink for QpEventHook {
     fn event(&self, event: AsyncEvent) {
         match event.code {
             EventCode::QpComm => {
@@ -65,7 +60,6 @@ impl EventSink for QpEventHook {
             }),
             _ => {}
         }
-        self.sink.event(event);
     }
 }
 
@@ -97,7 +91,7 @@ impl LocalQp {
             number: attr.number,
             qp_type: info.qp_type,
             has_srq: info.queues.srq.is_some(),
-            hook: qp.hook.clone(),
+            hook: qp.events.observe()?,
         })
     }
 

@@ -26,7 +26,7 @@ use complib_kmode::mem::{Arc, Box, Tag};
 use complib_kmode::sync::{Mutex, Rundown, RundownGuard, SpinLock};
 use complib_kmode::trace::AL_DBG_AL_OBJ;
 use complib_kmode::{Passive, list_adapter, trace_info, trace_verbose, unsize};
-pub use ibal_abi::diagnostics::ObjectType;
+pub use verbs::ObjectType;
 use verbs::{OrNoMemory, Result, Status};
 
 pub use self::handles::Handle;

@@ -6,6 +6,7 @@ use complib_kmode::trace::AL_DBG_CQ;
 use complib_kmode::{Passive, trace_scope, unsize};
 use verbs::{
     AsyncEvent, EventCode, EventSink, Notify, OrNoMemory, Result, Status, Vendor, WorkCompletion,
+    queue_bytes,
 };
 
 use super::{Ca, MakeSink};
@@ -59,9 +60,7 @@ impl EventSink for Events {
 /// The memory that a CQ of this size takes, if the adapter can have one.
 fn bytes(device: &Device, size: u32) -> Result<u64> {
     let valid = (1..=device.limits().max_cqes).contains(&size);
-    valid
-        .then_some(u64::from(size) * size_of::<WorkCompletion>() as u64)
-        .ok_or(Status::InvalidCqSize)
+    valid.then_some(queue_bytes::completions(size)).ok_or(Status::InvalidCqSize)
 }
 
 impl Ref<Ca> {

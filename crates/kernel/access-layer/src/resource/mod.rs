@@ -14,7 +14,9 @@ mod capture;
 mod cq;
 mod memory;
 mod pd;
+mod post;
 mod qp;
+mod qp_events;
 mod qp_handle;
 mod srq;
 
@@ -27,7 +29,9 @@ pub use self::capture::Capture;
 pub use self::cq::Cq;
 pub use self::memory::{Lock, Mr, MrChange, Mw, Range};
 pub use self::pd::Pd;
+pub use self::post::{SegmentList, SendWork, WorkList};
 pub use self::qp::{Attachment, Qp, QpInfo, Queues};
+pub(crate) use self::qp_events::QpObserver;
 pub use self::srq::Srq;
 use crate::object::Handle;
 
@@ -35,13 +39,3 @@ use crate::object::Handle;
 pub trait MakeSink: FnOnce(Handle) -> Result<Arc<dyn EventSink>> {}
 
 impl<F: FnOnce(Handle) -> Result<Arc<dyn EventSink>>> MakeSink for F {}
-
-/// What the quota is charged for `depth` sends. It is at least what the software adapter keeps.
-fn send_queue_bytes(depth: u32, segments: u32, inline: u32) -> u64 {
-    u64::from(depth).saturating_mul(256 + 16 * u64::from(segments) + u64::from(inline))
-}
-
-/// The same for `depth` receives.
-fn receive_queue_bytes(depth: u32, segments: u32) -> u64 {
-    u64::from(depth).saturating_mul(32 + 32 * u64::from(segments))
-}

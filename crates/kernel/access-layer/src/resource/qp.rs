@@ -3,16 +3,15 @@
 use complib_kmode::mem::{Arc, Box};
 use complib_kmode::trace::{AL_DBG_MCAST, AL_DBG_QP};
 use complib_kmode::{Passive, trace_info, trace_scope, unsize};
-use ibal_abi::raw;
 use verbs::{
-    DatagramTarget, Destination, EventSink, Gid, Payload, QpAttr, QpCreate, QpModify, QpQueues,
-    QpType, Result, Segment, SendRequest, Status, Vendor,
+    EventSink, Gid, MAX_INLINE, QpAttr, QpCreate, QpModify, QpQueues, QpType, Result, Status,
+    Vendor, queue_bytes,
 };
 
-use super::{Av, Cq, MakeSink, Pd, Srq, receive_queue_bytes, send_queue_bytes};
+use super::qp_events::QpEvents;
+use super::{Cq, MakeSink, Pd, Srq};
 use crate::Device;
-use crate::cm::QpEventHook;
-use crate::object::{Body, Charge, Handle, Held, Kind, ObjectType, Ref, Resource, Usage};
+use crate::object::{Body, Charge, Handle, Kind, ObjectType, Ref, Resource, Usage};
 
 /// The queues that a QP uses, as references or as handles.
 #[derive(Clone, Copy)]
@@ -43,14 +42,14 @@ pub struct Qp {
     pub device: Arc<Device>,
     /// Its type and the objects that it uses.
     pub info: QpInfo,
-    pub(crate) hook: Arc<QpEventHook>,
+    pub(crate) events: Arc<QpEvents>,
     _usages: Queues<Usage, Usage>,
     _charge: Charge,
 }
 
 impl Body for Qp {
     fn release(&self, passive: Passive) {
-        self.hook.close();
+        self.events.destroying();
         self.hardware.destroy(passive);
     }
 
@@ -79,11 +78,11 @@ fn bytes(device: &Device, create: &QpCreate, has_srq: bool) -> Result<u64> {
     if create.sq_sge.max(rq_sge) > device.limits().max_sges {
         return Err(Status::InvalidMaxSge);
     }
-    if create.sq_max_inline as usize > Qp::MAX_INLINE {
+    if create.sq_max_inline as usize > MAX_INLINE {
         return Err(Status::InvalidSetting);
     }
-    Ok(send_queue_bytes(create.sq_depth, create.sq_sge, create.sq_max_inline)
-        .saturating_add(receive_queue_bytes(rq_depth, rq_sge)))
+    Ok(queue_bytes::sends(create.sq_depth, create.sq_sge, create.sq_max_inline)
+        .saturating_add(queue_bytes::receives(rq_depth, rq_sge)))
 }
 
 impl Ref<Pd> {
@@ -127,8 +126,8 @@ impl Ref<Pd> {
                 recv_cq: &*recv_cq.hardware,
                 srq: srq.as_ref().map(|srq| &*srq.hardware),
             };
-            let hook = QpEventHook::try_new(events(qp.handle())?)?;
-            let sink = hook.clone();
+            let events = QpEvents::try_new(events(qp.handle())?)?;
+            let sink = events.clone();
             Ok(Qp {
                 hardware: pd.hardware.create_qp(
                     passive,
@@ -139,7 +138,7 @@ impl Ref<Pd> {
                 )?,
                 device: pd.device.clone(),
                 info: QpInfo { qp_type: create.qp_type, pd: self.handle(), queues: handles },
-                hook,
+                events,
                 _usages: usages,
                 _charge: charge,
             })
@@ -152,13 +151,6 @@ impl Ref<Qp> {
     pub fn query(&self, passive: Passive, vendor: Vendor<'_>) -> Result<(QpAttr, QpInfo)> {
         let qp = self.hold()?;
         Ok((qp.hardware.query(passive, vendor)?, qp.info))
-    }
-
-    /// The transition that a client's request means for this QP.
-    pub fn transition(&self, passive: Passive, request: &raw::QpMod) -> Result<QpModify> {
-        let qp = self.hold_ordinary()?;
-        request
-            .to_transition(qp.info.qp_type, || Ok(qp.hardware.query(passive, None)?.primary_port))
     }
 
     /// Makes a state transition.
@@ -184,38 +176,6 @@ impl Ref<Qp> {
                 qp: self.clone(),
             })
         })
-    }
-}
-
-impl Qp {
-    /// The most bytes in an inline send, whatever the adapter allows.
-    pub const MAX_INLINE: usize = 1024;
-
-    /// Holds an address vector for a send. One of another protection domain is refused.
-    pub fn route<'a>(&self, av: &'a Ref<Av>) -> Result<Held<'a, Av>> {
-        av.hold().ok().filter(|_| av.parent() == Some(self.info.pd)).ok_or(Av::INVALID)
-    }
-
-    /// Posts to the send queue. A datagram needs an address vector and a remote QP.
-    pub fn post_send(
-        &self,
-        request: &SendRequest,
-        payload: Payload<'_>,
-        datagram: Option<(&Ref<Av>, DatagramTarget)>,
-    ) -> Result<()> {
-        let Some((av, target)) = datagram else {
-            return self.hardware.post_send(request, payload, None);
-        };
-        self.hardware.post_send(
-            request,
-            payload,
-            Some(Destination { av: &*self.route(av)?.0, target }),
-        )
-    }
-
-    /// Posts to the receive queue.
-    pub fn post_recv(&self, wr_id: u64, segments: &[Segment]) -> Result<()> {
-        self.hardware.post_recv(wr_id, segments)
     }
 }
 

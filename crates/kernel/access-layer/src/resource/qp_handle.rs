@@ -1,8 +1,7 @@
 //! The verbs on a QP's handle, which may also be that of an alias of QP0 or QP1.
 
 use complib_kmode::Passive;
-use ibal_abi::raw;
-use verbs::{Result, Status, Vendor};
+use verbs::{QpAttr, QpHandles, Result, Status, Vendor};
 
 use super::{Qp, QpInfo};
 use crate::mad::Alias;
@@ -15,13 +14,14 @@ impl Ref<Instance> {
         passive: Passive,
         handle: u64,
         vendor: Vendor<'_>,
-    ) -> Result<raw::QpAttr> {
+    ) -> Result<(QpAttr, QpHandles)> {
         let qp = self.lookup::<Qp>(handle)?;
         if !qp.is_alias() {
             return qp.describe(passive, vendor);
         }
         let attr = self.lookup::<Alias>(handle)?.query(passive)?;
-        Ok(raw::QpAttr { h_pd: qp.parent().ok_or(Qp::INVALID)?.to_raw(), ..(&attr).into() })
+        let pd = qp.parent().ok_or(Qp::INVALID)?.to_raw();
+        Ok((attr, QpHandles { pd, ..QpHandles::default() }))
     }
 }
 
@@ -38,14 +38,14 @@ impl Ref<Qp> {
     }
 
     /// The present attributes, with the handles of the objects that it uses.
-    pub fn describe(&self, passive: Passive, vendor: Vendor<'_>) -> Result<raw::QpAttr> {
+    pub fn describe(&self, passive: Passive, vendor: Vendor<'_>) -> Result<(QpAttr, QpHandles)> {
         let (attr, QpInfo { pd, queues, .. }) = self.query(passive, vendor)?;
-        Ok(raw::QpAttr {
-            h_pd: pd.to_raw(),
-            h_sq_cq: queues.send_cq.to_raw(),
-            h_rq_cq: queues.recv_cq.to_raw(),
-            h_srq: queues.srq.map_or(0, Handle::to_raw),
-            ..(&attr).into()
-        })
+        let handles = QpHandles {
+            pd: pd.to_raw(),
+            send_cq: queues.send_cq.to_raw(),
+            recv_cq: queues.recv_cq.to_raw(),
+            srq: queues.srq.map_or(0, Handle::to_raw),
+        };
+        Ok((attr, handles))
     }
 }

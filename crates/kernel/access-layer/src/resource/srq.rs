@@ -4,9 +4,9 @@ use complib_kmode::mem::{Arc, Box};
 use complib_kmode::sync::Mutex;
 use complib_kmode::trace::AL_DBG_SRQ;
 use complib_kmode::{Passive, trace_scope};
-use verbs::{Result, Segment, SrqAttr, SrqModify, Status, Vendor};
+use verbs::{Result, SrqAttr, SrqModify, Status, Vendor, queue_bytes};
 
-use super::{MakeSink, Pd, receive_queue_bytes};
+use super::{MakeSink, Pd};
 use crate::Device;
 use crate::object::{Body, Charge, Kind, ObjectType, Ref, Resource, Users};
 
@@ -47,7 +47,7 @@ fn bytes(device: &Device, max_wr: u32, max_sge: u32) -> Result<u64> {
     if max_sge > device.limits().max_srq_sges {
         return Err(Status::InvalidMaxSge);
     }
-    Ok(receive_queue_bytes(max_wr, max_sge))
+    Ok(queue_bytes::receives(max_wr, max_sge))
 }
 
 impl Ref<Pd> {
@@ -99,12 +99,5 @@ impl Ref<Srq> {
             .max_wr
             .map_or(Ok(charge.amount()), |max_wr| bytes(&srq.device, max_wr, srq.max_sge))?;
         charge.resize(bytes, || srq.hardware.modify(passive, change, vendor))
-    }
-}
-
-impl Srq {
-    /// Posts a receive.
-    pub fn post_recv(&self, wr_id: u64, segments: &[Segment]) -> Result<()> {
-        self.hardware.post_recv(wr_id, segments)
     }
 }

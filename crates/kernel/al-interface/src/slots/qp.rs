@@ -40,13 +40,15 @@ pub(crate) fn create(
 }
 
 pub(crate) fn query(edge: &Edge, h_qp: u64, out: Ptr<QpAttr>) -> Result<()> {
-    out.write(edge.root.query_qp(passive()?, h_qp, None)?);
+    out.write(edge.root.query_qp(passive()?, h_qp, None)?.into());
     out.required()
 }
 
 pub(crate) fn modify(edge: &Edge, h_qp: u64, change: Ptr<QpMod>) -> Result<()> {
     let (qp, passive) = (edge.lookup::<Qp>(h_qp)?, passive()?);
-    qp.modify(passive, &qp.transition(passive, &change.read()?)?, None)
+    let (change, qp_type) = (change.read()?, qp.hold_ordinary()?.info.qp_type);
+    let own_port = || Ok(qp.query(passive, None)?.0.primary_port);
+    qp.modify(passive, &change.to_transition(qp_type, own_port)?, None)
 }
 
 pub(crate) fn destroy(edge: &Edge, h_qp: u64, callback: u64) -> Result<()> {

@@ -26,7 +26,7 @@ pub(crate) fn create(
         Callbacks::new(input.context, (input.ev_notify != 0).then_some(MiscRecordType::QpError));
     let qp =
         pd.create_qp(call.passive, &create.try_into()?, queues, events.sink(call.session), vendor)?;
-    output.attr = call.describe(&qp, |qp| qp.describe(call.passive, None))?;
+    output.attr = call.describe(&qp, |qp| qp.describe(call.passive, None))?.into();
     output.h_qp = qp.handle().to_raw();
     Ok(())
 }
@@ -37,7 +37,7 @@ pub(crate) fn query(
     output: &mut QueryQpOut,
     vendor: Vendor<'_>,
 ) -> Result<()> {
-    output.attr = call.session.instance.query_qp(call.passive, input.h_qp, vendor)?;
+    output.attr = call.session.instance.query_qp(call.passive, input.h_qp, vendor)?.into();
     Ok(())
 }
 
@@ -48,11 +48,13 @@ pub(crate) fn modify(
     vendor: Vendor<'_>,
 ) -> Result<()> {
     let qp = call.lookup::<Qp>(input.h_qp)?;
-    let change = qp.transition(call.passive, &input.modify_attr)?;
+    let qp_type = qp.hold_ordinary()?.info.qp_type;
+    let own_port = || Ok(qp.query(call.passive, None)?.0.primary_port);
+    let change = input.modify_attr.to_transition(qp_type, own_port)?;
     // With this key a datagram reaches any port's QP1, which takes an alias and so an administrator.
     if !call.file.administrator
         && new_qkey(&change) == Some(GSI_QKEY)
-        && qp.hold()?.info.qp_type == QpType::UnreliableDatagram
+        && qp_type == QpType::UnreliableDatagram
     {
         return Err(Status::InvalidPermission);
     }

@@ -4,6 +4,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU64};
 
 use complib_kmode::mem::{AllocError, Vec};
+pub use iba::mad::smp::FIRST_MULTICAST_LID;
 use iba::mad::smp::PortInfo;
 use verbs::{Gid, Guid, LinkState};
 
@@ -11,8 +12,6 @@ use super::{LinkId, NO_PORT, PerLink};
 use crate::TAG;
 use crate::fabric::Config;
 use crate::limits::{MAX_GROUPS, MAX_PKEYS};
-
-pub const FIRST_MULTICAST_LID: u16 = 0xc000;
 
 /// An end port, and the state of the switch port that it is cabled to.
 pub struct Link {

@@ -4,7 +4,7 @@ use complib_kmode::mem::{Ring, Vec};
 use iba::packet::Psn;
 use verbs::{
     AvAttr, CompletionType, DatagramTarget, Operation, OrNoMemory, Payload, QpCreate, Result,
-    Segment, SendFlags, Status,
+    Segment, SendFlags, Status, queue_bytes,
 };
 
 use crate::TAG;
@@ -113,6 +113,8 @@ pub struct SendQueue {
     next_slot: u32,
     signal_all: bool,
 }
+
+const _: () = assert!(size_of::<Send>() + size_of::<Option<Route>>() <= queue_bytes::SEND);
 
 impl SendQueue {
     /// The sizes in `create` are within their limits.

@@ -1,7 +1,7 @@
 //! Posted receives.
 
 use complib_kmode::mem::{Ring, Vec};
-use verbs::{OrNoMemory, Result, Segment, Status};
+use verbs::{OrNoMemory, Result, Segment, Status, queue_bytes};
 
 use super::elastic::{self, Elastic};
 use crate::TAG;
@@ -12,6 +12,10 @@ pub struct Part {
     segment: Segment,
     last: bool,
 }
+
+const _: () = assert!(
+    size_of::<Part>() <= queue_bytes::RECEIVE && size_of::<Part>() <= queue_bytes::RECEIVE_SEGMENT
+);
 
 pub struct ReceiveQueue {
     parts: Elastic<Part>,

@@ -98,7 +98,7 @@ fn is_mentioned(name: &str) -> bool {
         [crate::natvis::NATVIS, include_str!("../../../../../debugger/ibbus.js")];
     let generic = name.split('<').next().unwrap_or(name);
     let is_ours =
-        ["complib_kmode::", "access_layer::", "ibal_abi::"].iter().any(|it| name.starts_with(it));
+        ["complib_kmode::", "access_layer::", "iba::"].iter().any(|it| name.starts_with(it));
     is_ours && SOURCES.iter().any(|source| source.contains(generic))
 }
 

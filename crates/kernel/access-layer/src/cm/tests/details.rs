@@ -5,11 +5,12 @@ use core::time::Duration;
 
 use iba::mad::cm::{self, *};
 use iba::mad::sa::{PathRecord, Selected};
-use verbs::{ApmState, EventCode, EventSink, QpType, Status};
+use verbs::{ApmState, EventCode, QpType, Status};
 
 use super::stage::*;
 use crate::cm::cep::Cep;
 use crate::cm::{Endpoint, LocalQp, State};
+use crate::resource::QpObserver;
 
 fn asking(stage: &Stage, qp: &LocalQp, request: &ReqParam<'_>) -> (Endpoint, Req) {
     let endpoint = stage.endpoint();
@@ -335,7 +336,7 @@ fn an_mra_lengthens_the_wait_and_a_peer_cannot_make_an_orphan_wait_long() {
 
         let qp = stage.qp(QP);
         let endpoint = accepted(stage, &qp);
-        qp.hook.close();
+        qp.hook.destroying();
         assert!(remaining(&endpoint) <= cm::duration(20));
         stage.deliver(&message(&endpoint.cep, |_: &mut Drep| ()));
         assert!(remaining(&endpoint) <= cm::duration(22));

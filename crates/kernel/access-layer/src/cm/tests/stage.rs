@@ -10,13 +10,13 @@ use complib_kmode::{Passive, unsize};
 use iba::mad::cm::{self, *};
 use iba::mad::sa::{PathRecord, Selected};
 use iba::mad::{Attribute, Mad};
-use verbs::{AsyncEvent, Attributes, DatagramSource, EventSink, Gid, Guid, PortNumber, QpType};
+use verbs::{Attributes, DatagramSource, Gid, Guid, PortNumber, QpType};
 
 use super::attributes::attributes;
 use crate::cm::cep::Cep;
 use crate::cm::event::Received;
 use crate::cm::manager::{Cause, CmAgent};
-use crate::cm::{Endpoint, LocalQp, Manager, PeerAddress, QpEventHook, Service, TAG, Wake};
+use crate::cm::{Endpoint, LocalQp, Manager, PeerAddress, Service, TAG, Wake};
 use crate::object::Quotas;
 
 pub const CA: Guid = Guid::new(0x100).unwrap();
@@ -105,10 +105,6 @@ impl Wake for Owner {
     }
 }
 
-impl EventSink for Owner {
-    fn event(&self, _: AsyncEvent) {}
-}
-
 pub struct Stage {
     pub manager: Arc<Manager>,
     pub owner: Arc<Owner>,
@@ -151,8 +147,7 @@ impl Stage {
     }
 
     pub fn qp(&self, number: u32) -> LocalQp {
-        let sink = self.owner.clone();
-        let hook = QpEventHook::try_new(unsize!(sink => dyn EventSink)).unwrap();
+        let hook = Arc::try_new(TAG, Default::default()).unwrap();
         LocalQp { adapter: CA, number, qp_type: QpType::ReliableConnected, has_srq: false, hook }
     }
 

@@ -12,12 +12,13 @@ use complib_kmode::host;
 use complib_kmode::mem::Arc;
 use iba::mad::Mad;
 use iba::mad::cm::{self, Message, PathStatus, RejectReason, subject};
-use verbs::{EventCode, EventSink, Result};
+use verbs::{EventCode, Result};
 
 use self::Step::*;
 use super::stage::*;
 use crate::cm::cep::Cep;
 use crate::cm::{Endpoint, LocalQp, Service, State};
+use crate::resource::QpObserver;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Step {
@@ -301,7 +302,7 @@ impl<'a> Run<'a> {
                 expire(&self.cep);
             }
             Destroy => self.endpoint = None,
-            DestroyQp => self.qp.hook.close(),
+            DestroyQp => self.qp.hook.destroying(),
             RemoveAdapter => stage.manager.remove_adapter(host::passive(), CA),
             _ => match self.message(step) {
                 Some(mad) => stage.deliver(&mad),
