@@ -6,7 +6,7 @@
 use core::ptr::{self, NonNull, null_mut};
 
 use complib_kmode::Passive;
-use complib_kmode::mem::{Arc, SharedBytes, unsize};
+use complib_kmode::mem::{Arc, SharedBytes, SharedBytesMut, unsize};
 use verbs::{Memory, OrNoMemory, PhysicalLayout, Result, Status};
 use wdk_sys::_LOCK_OPERATION::{IoReadAccess, IoWriteAccess};
 use wdk_sys::_MEMORY_CACHING_TYPE::MmCached;
@@ -43,13 +43,15 @@ pub struct Pages {
     /// Null until they are mapped.
     start: *mut u8,
     length: usize,
+    /// Whether the pages are locked and mapped for writing.
+    writable: bool,
     /// Set once this driver has locked them.
     owner: Option<Owner>,
 }
 
 // SAFETY: the mapping is valid in every process, and any thread may end it and unlock the pages.
 unsafe impl Send for Pages {}
-// SAFETY: the bytes are reached only as `SharedBytes`.
+// SAFETY: the bytes are reached only through shared views.
 unsafe impl Sync for Pages {}
 
 /// Locks and maps a range of virtual addresses.
@@ -80,8 +82,8 @@ pub fn lock(
         }
         _ => return Err(Status::InvalidPermission),
     }
-    // SAFETY: the probe has locked the pages.
-    unsafe { pages.map(if writable { 0 } else { MdlMappingNoWrite }) }
+    // SAFETY: the probe has locked the pages, and for writing if that was asked for.
+    unsafe { pages.map(writable) }
 }
 
 /// Maps a sound layout in one piece, for the software adapter. The kernel client that owns the
@@ -103,7 +105,7 @@ pub fn map_physical(_: Passive, layout: &PhysicalLayout) -> Result<Arc<dyn Memor
             pages.mdl.add(1).cast::<u64>().add(index).write(frame);
         }
         (*pages.mdl.as_ptr()).MdlFlags |= MDL_PAGES_LOCKED as i16;
-        pages.map(0)
+        pages.map(true)
     }
 }
 
@@ -118,13 +120,14 @@ impl Pages {
         // SAFETY: an MDL only describes the range, and does not touch it.
         let mdl = unsafe { IoAllocateMdl(address, length, false.into(), false.into(), null_mut()) };
         let mdl = NonNull::new(mdl).ok_or(Status::InsufficientMemory)?;
-        Ok(Self { mdl, start: null_mut(), length: length as usize, owner: None })
+        Ok(Self { mdl, start: null_mut(), length: length as usize, writable: false, owner: None })
     }
 
     /// # Safety
     ///
-    /// The MDL holds the frames of pages that are locked.
-    unsafe fn map(mut self, protection: u32) -> Result<Arc<dyn Memory>> {
+    /// The MDL holds the frames of pages that are locked, and for writing if `writable`.
+    unsafe fn map(mut self, writable: bool) -> Result<Arc<dyn Memory>> {
+        let protection = if writable { 0 } else { MdlMappingNoWrite };
         // SAFETY: as the caller promises.
         let start = unsafe {
             MmMapLockedPagesSpecifyCache(
@@ -139,15 +142,20 @@ impl Pages {
         if start.is_null() {
             return Err(Status::InsufficientMemory);
         }
-        self.start = start.cast();
+        (self.start, self.writable) = (start.cast(), writable);
         Ok(unsize!(Arc::try_new(TAG, self).or_no_memory()? => dyn Memory))
     }
 }
 
 impl Memory for Pages {
     fn bytes(&self) -> SharedBytes<'_> {
-        // SAFETY: the mapping lasts as long as `self`, and is writable if that was asked for.
+        // SAFETY: the mapping lasts as long as `self`.
         unsafe { SharedBytes::from_raw_parts(self.start, self.length) }
+    }
+
+    fn writable(&self) -> Option<SharedBytesMut<'_>> {
+        // SAFETY: the mapping lasts as long as `self`, and is writable.
+        self.writable.then(|| unsafe { SharedBytesMut::from_raw_parts(self.start, self.length) })
     }
 }
 

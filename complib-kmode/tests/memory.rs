@@ -6,7 +6,7 @@ use std::any::Any;
 
 use complib_kmode::host::{Ledger, fail_allocation, passive};
 use complib_kmode::mem::tracker::{self, LiveSite};
-use complib_kmode::mem::{self, Arc, Box, SharedBuffer, SharedBytes, Tag, Weak, unsize};
+use complib_kmode::mem::{self, Arc, Box, Tag, Weak, unsize};
 
 const TAG: Tag = Tag::new(b"Test");
 
@@ -139,18 +139,4 @@ fn a_cyclic_value_can_reach_itself_once_it_exists() {
     );
     assert!(Arc::into_inner(again).unwrap().0.upgrade().is_none());
     assert_eq!(ledger.live_blocks(), 0);
-}
-
-#[test]
-fn shared_bytes_stay_within_their_bounds() {
-    let buffer = SharedBuffer::try_zeroed(TAG, 20).unwrap();
-    let (all, mut copy) = (buffer.bytes(), [9; 22]);
-    assert_eq!(all.slice(2, 3).unwrap().write(b"abcdef"), 3);
-    assert_eq!(all.slice(3, 17).unwrap().copy_from(all.slice(2, 3).unwrap()), 3);
-    assert_eq!(all.read(&mut copy), 20);
-    assert_eq!((&copy[..7], &copy[19..]), (&b"\0\0aabc\0"[..], &[0, 9, 9][..]));
-    assert!(all.slice(20, 0).is_some() && all.slice(20, 1).or(all.slice(1, usize::MAX)).is_none());
-    assert!(all.atomic_u64(8).is_some() && all.atomic_u64(4).or(all.atomic_u64(16)).is_none());
-    assert_eq!(SharedBytes::from(&mut copy[..1]).write(b"xy"), 1);
-    assert_eq!(copy[..2], *b"x\0");
 }

@@ -30,7 +30,7 @@ pub(crate) use holders::Hold;
 pub use holders::Holder;
 pub use prefetch::CacheLines;
 pub use ring::Ring;
-pub use shared::{SharedBuffer, SharedBytes};
+pub use shared::{SharedBuffer, SharedBytes, SharedBytesMut, SharedU64};
 #[doc(hidden)]
 pub use unsize::Unsize;
 pub use vec::{IntoIter, Vec};

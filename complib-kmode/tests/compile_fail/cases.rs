@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use complib_kmode::list::*;
-use complib_kmode::mem::{Arc, Box, unsize};
+use complib_kmode::mem::{Arc, Box, SharedBytes, SharedBytesMut, unsize};
 use complib_kmode::sync::*;
 use complib_kmode::trace::*;
 use complib_kmode::*;
@@ -101,4 +101,18 @@ pub fn freed_while_lent(list: &mut QList<Linked>) -> bool {
 
 pub fn not_a_coercion(number: Arc<u8>) {
     unsize!(number => u64); //~ mismatched types
+}
+
+pub fn written_though_read_only(view: SharedBytes, constant: &[u8]) {
+    _ = view.write(&[0]); //~ no method named `write`
+    _ = view.copy_from(view); //~ no method named `copy_from`
+    _ = view.atomic_u64(0); //~ no method named `atomic_u64`
+    _ = SharedBytesMut::from(view); //~ is not satisfied
+    _ = SharedBytesMut::from(constant); //~ is not satisfied
+}
+
+pub fn plain_access_beside_a_shared_one(bytes: &mut [u8]) -> Option<()> {
+    let view = SharedBytesMut::from(&mut *bytes);
+    bytes.fill(1); //~ cannot borrow
+    view.write(&[0])
 }

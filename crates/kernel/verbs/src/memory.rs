@@ -2,7 +2,7 @@
 
 use core::any::Any;
 
-use complib_kmode::mem::{Arc, SharedBytes, Vec};
+use complib_kmode::mem::{Arc, SharedBuffer, SharedBytes, SharedBytesMut, Vec};
 
 use crate::Access;
 
@@ -11,11 +11,24 @@ pub trait Memory: Any + Send + Sync {
     /// The bytes. Their owner may change them at any time.
     fn bytes(&self) -> SharedBytes<'_>;
 
+    /// The same bytes, if the memory was locked for writing.
+    fn writable(&self) -> Option<SharedBytesMut<'_>>;
+
     /// Where the memory lies, if its owner has named it by physical address.
     ///
     /// Such memory may have no mapping, and then no bytes. An adapter that needs them gives `Unsupported`.
     fn physical(&self) -> Option<&PhysicalLayout> {
         None
+    }
+}
+
+impl Memory for SharedBuffer {
+    fn bytes(&self) -> SharedBytes<'_> {
+        *self.view()
+    }
+
+    fn writable(&self) -> Option<SharedBytesMut<'_>> {
+        Some(self.view())
     }
 }
 
@@ -44,7 +57,7 @@ pub struct PhysicalLayout {
 /// Memory to register.
 #[derive(Clone)]
 pub struct Region {
-    /// The memory. It is writable if `access` needs that.
+    /// The memory. It has to be [writable](Memory::writable) if `access` writes.
     pub memory: Arc<dyn Memory>,
     /// The address by which work requests and peers name its first byte.
     pub address: u64,

@@ -1,7 +1,7 @@
 //! The members for regions and windows. Like a real driver, this one locks user pages itself.
 
 use complib_kmode::host::passive;
-use complib_kmode::mem::{Arc, SharedBytes, unsize};
+use complib_kmode::mem::{Arc, SharedBytes, SharedBytesMut, unsize};
 use ibal_abi::raw;
 use parking_lot::Mutex;
 use testbed::native::{Cpu, Stop};
@@ -25,14 +25,21 @@ pub struct Pages {
     /// Null for kernel memory, which is resident already.
     mdl: u64,
     system_address: u64,
+    writable: bool,
 }
 
+#[allow(unsafe_code, reason = "the card's DMA")]
 impl Memory for Pages {
-    #[allow(unsafe_code, reason = "the card's DMA")]
     fn bytes(&self) -> SharedBytes<'_> {
         // SAFETY: the pages are unlocked only once the hardware has dropped its region. Kernel
         // memory stays for as long as it is registered, by the contract of `register_mr`.
         unsafe { SharedBytes::from_raw_parts(self.system_address as *mut u8, self.length as usize) }
+    }
+
+    fn writable(&self) -> Option<SharedBytesMut<'_>> {
+        let (start, length) = (self.system_address as *mut u8, self.length as usize);
+        // SAFETY: as in `bytes`, and the pages were locked for writing.
+        self.writable.then(|| unsafe { SharedBytesMut::from_raw_parts(start, length) })
     }
 }
 
@@ -44,8 +51,10 @@ impl Pages {
         access: Access,
         is_user: bool,
     ) -> Outcome<Self> {
-        let (cpu, mut pages) =
-            (call.cpu, Self { address, length, mdl: 0, system_address: address });
+        let (cpu, mut pages) = (
+            call.cpu,
+            Self { address, length, mdl: 0, system_address: address, writable: access.writes() },
+        );
         if !is_user {
             return Ok(pages);
         }

@@ -1,7 +1,7 @@
 //! Another machine on the fabric. It drives its adapter directly, so no access layer corrects what it sends.
 
 use complib_kmode::host::passive;
-use complib_kmode::mem::{Arc, Box, SharedBuffer, SharedBytes, Tag};
+use complib_kmode::mem::{Arc, Box, SharedBuffer, Tag};
 use complib_kmode::unsize;
 use iba::mad::{GSI_QKEY, Mad};
 use verbs::*;
@@ -34,14 +34,6 @@ impl EventSink for Deaf {
     fn event(&self, _: AsyncEvent) {}
 }
 
-struct Bytes(SharedBuffer);
-
-impl Memory for Bytes {
-    fn bytes(&self) -> SharedBytes<'_> {
-        self.0.bytes()
-    }
-}
-
 pub struct Peer {
     adapter: Arc<dyn Adapter>,
     port: Port,
@@ -68,7 +60,7 @@ impl Peer {
         let ca = adapter.open(passive, None)?;
         let pd = ca.alloc_pd(passive, PdType::Normal, None)?;
         let cq = ca.create_cq(passive, 1024, sink.clone(), None)?;
-        let bytes = Bytes(SharedBuffer::try_zeroed(TAG, 2 * DATA_SIZE as usize).or_no_memory()?);
+        let bytes = SharedBuffer::try_zeroed(TAG, 2 * DATA_SIZE as usize).or_no_memory()?;
         let memory = unsize!(Arc::try_new(TAG, bytes).or_no_memory()? => dyn Memory);
         // At this address, the process's reads and writes land beyond the slots.
         let address = client.data - DATA_OFFSET;
@@ -232,7 +224,7 @@ impl Peer {
             if done.wr_id < 2 * SLOTS {
                 let (mut mad, offset) = (Mad::default(), done.wr_id as usize * SLOT as usize);
                 let slot = self.region.memory.bytes().slice(offset + GRH_SIZE, size_of::<Mad>());
-                slot.expect("the slot is in the region").read(mad.as_mut_bytes());
+                slot.expect("the slot is in the region").read(mad.as_mut_bytes()).unwrap();
                 seen.heard.push((mad, done.source.remote_lid));
             }
             _ = self.offer(done.wr_id);

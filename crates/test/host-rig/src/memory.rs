@@ -2,7 +2,7 @@
 
 use std::sync::Arc as StdArc;
 
-use complib_kmode::mem::{Arc, SharedBuffer, SharedBytes, Tag};
+use complib_kmode::mem::{Arc, SharedBuffer, SharedBytes, SharedBytesMut, Tag};
 use complib_kmode::unsize;
 use verbs::{Memory, OrNoMemory, Result, Status};
 
@@ -24,8 +24,13 @@ impl AddressSpace {
 
     pub(crate) fn find(&self, address: u64, length: usize, write: bool) -> Option<View> {
         let (buffer, writable) = self.mappings.get((address / SPACING).checked_sub(1)? as usize)?;
-        let view = View { buffer: buffer.clone(), offset: (address % SPACING) as usize, length };
-        (buffer.bytes().slice(view.offset, length).is_some() && (*writable || !write))
+        let view = View {
+            buffer: buffer.clone(),
+            offset: (address % SPACING) as usize,
+            length,
+            writable: write,
+        };
+        (buffer.view().slice(view.offset, length).is_some() && (*writable || !write))
             .then_some(view)
     }
 
@@ -44,10 +49,22 @@ pub(crate) struct View {
     buffer: StdArc<SharedBuffer>,
     offset: usize,
     length: usize,
+    writable: bool,
+}
+
+impl View {
+    /// The bytes, whatever the view was made for.
+    pub(crate) fn unprotected(&self) -> SharedBytesMut<'_> {
+        self.buffer.view().slice(self.offset, self.length).expect("checked when it was made")
+    }
 }
 
 impl Memory for View {
     fn bytes(&self) -> SharedBytes<'_> {
-        self.buffer.bytes().slice(self.offset, self.length).expect("checked when it was made")
+        *self.unprotected()
+    }
+
+    fn writable(&self) -> Option<SharedBytesMut<'_>> {
+        self.writable.then(|| self.unprotected())
     }
 }

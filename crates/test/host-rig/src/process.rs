@@ -111,7 +111,8 @@ impl Process {
             .find(address, length, false)
             .expect("mapped")
             .bytes()
-            .read(&mut bytes);
+            .read(&mut bytes)
+            .unwrap();
         bytes
     }
 
@@ -122,8 +123,9 @@ impl Process {
             .unwrap()
             .find(address, bytes.len(), false)
             .expect("mapped")
-            .bytes()
-            .write(bytes);
+            .unprotected()
+            .write(bytes)
+            .unwrap();
     }
 
     /// How many ranges of its memory are locked.
@@ -228,14 +230,14 @@ impl Caller for Thread<'_> {
 
     fn read(&self, _: Passive, address: u64, buffer: &mut [u8]) -> verbs::Result<()> {
         let view = self.process.memory.lock().unwrap().find(address, buffer.len(), false);
-        view.ok_or(Status::InvalidPermission)?.bytes().read(buffer);
+        view.ok_or(Status::InvalidPermission)?.bytes().read(buffer).unwrap();
         Ok(())
     }
 
     fn write(&self, _: Passive, address: u64, bytes: &[u8]) -> verbs::Result<()> {
         assert!(!self.pended, "a write after the request may have completed");
         let view = self.process.memory.lock().unwrap().find(address, bytes.len(), true);
-        view.ok_or(Status::InvalidPermission)?.bytes().write(bytes);
+        view.ok_or(Status::InvalidPermission)?.unprotected().write(bytes).unwrap();
         Ok(())
     }
 

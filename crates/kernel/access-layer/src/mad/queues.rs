@@ -1,6 +1,7 @@
 //! The adapter's objects behind one special QP.
 
-use complib_kmode::mem::{Arc, Box, SharedBuffer, SharedBytes, Vec};
+use complib_kmode::OrBug;
+use complib_kmode::mem::{Arc, Box, SharedBuffer, SharedBytes, SharedBytesMut, Vec};
 use complib_kmode::sync::SpinLock;
 use complib_kmode::trace::AL_DBG_SMI;
 use complib_kmode::{Passive, trace_info, unsize};
@@ -30,19 +31,11 @@ pub(super) struct Queues {
     cq: Box<dyn Cq>,
     mr: Box<dyn Mr>,
     qp: Box<dyn Qp>,
-    buffers: Arc<Buffers>,
+    buffers: Arc<SharedBuffer>,
     lkey: u32,
     port: PortNumber,
     send_depth: u32,
     slots: SpinLock<Slots>,
-}
-
-struct Buffers(SharedBuffer);
-
-impl Memory for Buffers {
-    fn bytes(&self) -> SharedBytes<'_> {
-        self.0.bytes()
-    }
 }
 
 struct Slots {
@@ -128,7 +121,7 @@ impl Queues {
     ) -> Result<Self> {
         let (send_depth, entries) = (create.sq_depth, create.sq_depth + create.rq_depth);
         let buffers = SharedBuffer::try_zeroed(TAG, entries as usize * BUFFER).or_no_memory()?;
-        let buffers = Arc::try_new(TAG, Buffers(buffers)).or_no_memory()?;
+        let buffers = Arc::try_new(TAG, buffers).or_no_memory()?;
         let slots = Slots {
             free: Vec::try_from_iter(TAG, 0..send_depth).or_no_memory()?,
             posted: Vec::try_from_iter(TAG, (0..send_depth).map(|_| None)).or_no_memory()?,
@@ -178,8 +171,8 @@ impl Queues {
         Segment { address, length: length as u32, lkey: self.lkey }
     }
 
-    fn buffer(&self, buffer: u64) -> Option<SharedBytes<'_>> {
-        self.buffers.bytes().slice(usize::try_from(buffer).ok()?.checked_mul(BUFFER)?, BUFFER)
+    fn buffer(&self, buffer: u64) -> Option<SharedBytesMut<'_>> {
+        self.buffers.view().slice(usize::try_from(buffer).ok()?.checked_mul(BUFFER)?, BUFFER)
     }
 
     fn post_recv(&self, buffer: u64) -> Result<()> {
@@ -221,7 +214,15 @@ impl Queues {
             Some(u64::from(slot))
         });
         let wr_id = slot.ok_or(Status::InsufficientResources)?;
-        self.buffer(wr_id).map(|buffer| buffer.write(mad.as_bytes()));
+        let buffer = self.buffer(wr_id).and_then(|buffer| buffer.slice(0, MAD_SIZE));
+        if buffer
+            .or_bug("a send slot has no buffer")
+            .and_then(|it| it.write(mad.as_bytes()))
+            .is_none()
+        {
+            self.free_slot(wr_id);
+            return Err(Status::Error);
+        }
         let operation = Operation::Send { immediate: None };
         let work = SendRequest { wr_id, operation, flags: SendFlags::SIGNALED };
         let destination = verbs::Destination { av: &**av, target: to.target() };
@@ -258,7 +259,7 @@ impl Queues {
             return Some(Completion::Sent(request, done.status));
         }
         let incoming = match (done.status, self.buffer(done.wr_id)) {
-            (CompletionStatus::Success, Some(buffer)) => read(buffer, &done),
+            (CompletionStatus::Success, Some(buffer)) => read(*buffer, &done),
             // Any peer can cause this one. If it has stopped the QP, flushed receives follow.
             (CompletionStatus::LocalLenErr, Some(_)) => Err("it is too long"),
             _ => return Some(Completion::Broken),
@@ -274,11 +275,11 @@ fn read(buffer: SharedBytes<'_>, done: &WorkCompletion) -> Result<Incoming, &'st
     let datagram = buffer.slice(size_of::<Grh>(), MAD_SIZE);
     let datagram = datagram.filter(|_| done.length as usize == BUFFER).ok_or("it is too short")?;
     let mut message = Message::zeroed(MAD_SIZE).map_err(|_| "there is no memory")?;
-    datagram.read(message.bytes_mut());
-    let grh = done.source.grh_valid.then(|| {
-        let mut grh = Grh::default();
-        buffer.read(grh.as_mut_bytes());
-        grh
-    });
+    datagram.read(message.bytes_mut()).ok_or("it cannot be copied")?;
+    let mut grh = done.source.grh_valid.then(Grh::default);
+    if let Some(grh) = &mut grh {
+        let header = buffer.slice(0, size_of::<Grh>());
+        header.and_then(|header| header.read(grh.as_mut_bytes())).ok_or("it cannot be copied")?;
+    }
     Ok(Incoming { message, source: done.source, grh, immediate: done.immediate })
 }

@@ -35,7 +35,6 @@ pub struct Range {
 struct Pinned {
     memory: Arc<dyn Memory>,
     range: Range,
-    writable: bool,
     _charge: Charge,
 }
 
@@ -60,13 +59,8 @@ impl Pinned {
             Resource::LockedBytes,
             (last / PAGE - range.address / PAGE + 1) * PAGE,
         )?;
-        let writable = access.writes();
-        let pinned = Self {
-            memory: lock(range.address, length, writable)?,
-            range,
-            writable,
-            _charge: charge,
-        };
+        let pinned =
+            Self { memory: lock(range.address, length, access.writes())?, range, _charge: charge };
         Arc::try_new(Tag::new(b"IbMr"), pinned).or_no_memory()
     }
 }
@@ -90,7 +84,7 @@ impl Mapping {
 
     /// The same memory with other rights. Pages that were locked for reading are locked anew before any write.
     fn with_access(&self, quotas: &Arc<Quotas>, lock: Lock<'_>, access: Access) -> Result<Self> {
-        let suffices = self.pinned.writable || !access.writes();
+        let suffices = self.pinned.memory.writable().is_some() || !access.writes();
         let pinned = if suffices {
             self.pinned.clone()
         } else {
@@ -182,7 +176,6 @@ impl Ref<Pd> {
         let pinned = Pinned {
             range: Range { address: region.address, length: region.length() },
             memory: region.memory,
-            writable: true,
             _charge: Charge::new(self.quotas(), Resource::LockedBytes, 0)?,
         };
         let pinned = Arc::try_new(Tag::new(b"IbMr"), pinned).or_no_memory()?;

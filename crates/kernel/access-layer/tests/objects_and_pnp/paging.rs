@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use al_ioctl::{Buffers, Caller, File, NtStatus, PendedRequest, ProcessId, UserEvent};
 use complib_kmode::host::passive;
-use complib_kmode::mem::{Arc, Box, SharedBuffer, SharedBytes, Tag};
+use complib_kmode::mem::{Arc, Box, SharedBuffer, Tag};
 use complib_kmode::{Passive, unsize};
 use host_rig::Rig;
 use ibal_abi::request::*;
@@ -20,14 +20,6 @@ const PROCESS: ProcessId = ProcessId(1);
 const ADDRESS: u64 = 0x1000;
 /// Holds a MAD element with a destination.
 const ELEMENT: u64 = 0x2000;
-
-struct Zeros(SharedBuffer);
-
-impl Memory for Zeros {
-    fn bytes(&self) -> SharedBytes<'_> {
-        self.0.bytes()
-    }
-}
 
 /// A process whose other memory is all zeros, and whose adapter leaves during one of its page faults.
 struct Slow {
@@ -110,7 +102,7 @@ impl Caller for &Slow {
 
     fn lock(&self, _: Passive, _: u64, length: u32, _: bool) -> Result<Arc<dyn Memory>> {
         self.page_in();
-        let zeros = Zeros(SharedBuffer::try_zeroed(TAG, length as usize).unwrap());
+        let zeros = SharedBuffer::try_zeroed(TAG, length as usize).unwrap();
         let zeros = Arc::try_new(TAG, zeros).unwrap();
         Ok(unsize!(zeros => dyn Memory))
     }

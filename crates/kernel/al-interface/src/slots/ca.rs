@@ -2,7 +2,7 @@
 
 use access_layer::object::Instance;
 use access_layer::resource::Ca;
-use complib_kmode::mem::{SharedBytes, Vec};
+use complib_kmode::mem::{SharedBytesMut, Vec};
 use ibal_abi::attr_block::Block;
 use ibal_abi::raw::{CaAttr, CiOp, PortAttrMod};
 use verbs::{Attributes, Gid, OrNoMemory, Result, Status, VendorCall};
@@ -83,7 +83,8 @@ pub(crate) fn vendor_call(
     let result = ca.vendor_call(passive()?, &mut call, None);
     if !call.buffer.is_empty() {
         Ptr::<u8>::at(op.p_buf)
-            .fill(op.buf_size as usize, |out| SharedBytes::from(out).write(&call.buffer))?;
+            .fill(op.buf_size as usize, |out| SharedBytesMut::from(out).write(&call.buffer))?
+            .ok_or(Status::Error)?;
     }
     operation.write(CiOp { status: call.status, num_bytes_ret: call.bytes_returned, ..op });
     result

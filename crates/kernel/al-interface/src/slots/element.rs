@@ -5,10 +5,11 @@
 
 use access_layer::mad::{Incoming, MAX_MESSAGE, SendId};
 use access_layer::object::{Charge, Resource};
+use complib_kmode::OrBug;
 use complib_kmode::list::ListArc;
 use complib_kmode::map::{MapItem, QMap};
 use complib_kmode::map_adapter;
-use complib_kmode::mem::{Arc, SharedBuffer, SharedBytes};
+use complib_kmode::mem::{Arc, SharedBuffer, SharedBytes, SharedBytesMut};
 use complib_kmode::sync::SpinLock;
 use iba::mad::MAD_SIZE;
 use ibal_abi::raw::{Grh, MadElement};
@@ -44,24 +45,37 @@ map_adapter!(ByAddress = Element { by_address });
 
 impl Element {
     pub(super) fn address(&self) -> u64 {
-        self.memory.bytes().address()
+        self.memory.view().address()
     }
 
-    pub(super) fn head(&self) -> MadElement {
+    /// `size` bytes at `offset`, for which the element was made with room.
+    fn part(&self, offset: usize, size: usize) -> Result<SharedBytesMut<'_>> {
+        self.memory
+            .view()
+            .slice(offset, size)
+            .or_bug("an element is too small")
+            .ok_or(Status::Error)
+    }
+
+    fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.part(offset, bytes.len())?.write(bytes).ok_or(Status::Error)
+    }
+
+    pub(super) fn head(&self) -> Result<MadElement> {
         let mut head = MadElement::default();
-        self.memory.bytes().read(head.as_mut_bytes());
-        head
+        self.part(0, size_of::<MadElement>())?.read(head.as_mut_bytes()).ok_or(Status::Error)?;
+        Ok(head)
     }
 
-    pub(super) fn edit_head(&self, edit: impl FnOnce(&mut MadElement)) {
-        let mut head = self.head();
+    pub(super) fn edit_head(&self, edit: impl FnOnce(&mut MadElement)) -> Result<()> {
+        let mut head = self.head()?;
         edit(&mut head);
-        self.memory.bytes().write(head.as_bytes());
+        self.write(0, head.as_bytes())
     }
 
     /// The first `size` bytes of the message, if the element has that many.
     pub(super) fn message(&self, size: usize) -> Result<SharedBytes<'_>> {
-        self.memory.bytes().slice(MESSAGE, size).ok_or(Status::InvalidSetting)
+        (*self.memory.view()).slice(MESSAGE, size).ok_or(Status::InvalidSetting)
     }
 }
 
@@ -95,7 +109,7 @@ impl Elements {
             head.size = size as u32;
             head.p_grh = element.address() + GRH as u64;
             head.p_mad_buf = element.address() + MESSAGE as u64;
-        });
+        })?;
         let element = Arc::try_new(TAG, element).or_no_memory()?;
         if let Ok(entry) = ListArc::claim(element.clone()) {
             self.0.with(|map| map.insert(element.address(), entry).ok());
@@ -117,12 +131,9 @@ impl Elements {
         element.edit_head(|head| {
             let MadElement { p_grh, p_mad_buf, .. } = *head;
             *head = MadElement { p_grh, p_mad_buf, send_context1, send_context2, ..arrived };
-        });
-        let write = |offset, part: &[u8]| {
-            element.memory.bytes().slice(offset, part.len()).map(|place| place.write(part))
-        };
-        write(GRH, incoming.grh.as_ref().map_or(&[], IntoBytes::as_bytes));
-        write(MESSAGE, message);
+        })?;
+        element.write(GRH, incoming.grh.as_ref().map_or(&[], IntoBytes::as_bytes))?;
+        element.write(MESSAGE, message)?;
         Ok(element.address())
     }
 
@@ -139,7 +150,7 @@ impl Elements {
             return Err(Status::ResourceBusy);
         }
         self.0.with(|map| map.remove_item(&element)).ok_or(Status::InvalidParameter)?;
-        Ok(element.head().p_next)
+        Ok(element.head()?.p_next)
     }
 
     /// Frees what a client that has closed still holds.

@@ -115,7 +115,8 @@ pub(crate) fn send(
 ) -> Result<()> {
     let mut address = list.address();
     // The client could not otherwise tell which elements are still its own.
-    if edge.elements.find(address).is_ok_and(|first| first.head().p_next != 0) {
+    if edge.elements.find(address).and_then(|first| first.head()).is_ok_and(|head| head.p_next != 0)
+    {
         failure.required()?;
     }
     loop {
@@ -130,7 +131,7 @@ pub(crate) fn send(
 fn send_one(edge: &Edge, h_service: u64, address: u64) -> Result<u64> {
     let (service, node) = edge.find::<Service>(h_service)?;
     let (service, element) = (service.hold()?, edge.elements.find(address)?);
-    let head = element.head();
+    let head = element.head()?;
     let outgoing = outgoing(edge, &service, &element, &head)?;
     let (elements, own) = (edge.elements.clone(), element.clone());
     let prepared = Agent::prepare(&service.agent, outgoing, move |finished| {
@@ -167,7 +168,7 @@ fn outgoing(
     };
     let message = element.message(head.size as usize)?;
     let mut outgoing = Outgoing::zeroed(message.len(), destination)?;
-    message.read(outgoing.bytes_mut());
+    message.read(outgoing.bytes_mut()).ok_or(Status::Error)?;
     outgoing.expects_response = head.resp_expected != 0;
     outgoing.retry = Retry::from_raw(head.timeout_ms, head.retry_cnt);
     outgoing.rmpp = head.rmpp_version != 0;
@@ -177,17 +178,19 @@ fn outgoing(
 /// Gives the client the response, if there is one, and then its own element back.
 fn report(elements: &Elements, service: &Node, element: Arc<Element>, finished: Finished) {
     let Some(callbacks) = service.mad_callbacks.get() else { return };
-    let (head, address, mut status) = (element.head(), element.address(), finished.status);
+    let (address, mut status) = (element.address(), finished.status);
     let call = |callback: Callback, element| {
         callback.call_at_dispatch([service.handle(), service.context, element]);
     };
     if let Some(response) = finished.response {
-        match elements.receive(&service.client, &response, (head.context1, head.context2)) {
+        let contexts = element.head().map(|head| (head.context1, head.context2));
+        match contexts.and_then(|contexts| elements.receive(&service.client, &response, contexts)) {
             Ok(response) => call(callbacks.received, response),
             Err(_) => status = CompletionStatus::GeneralErr,
         }
     }
-    element.edit_head(|head| (head.p_next, head.status) = (0, status.to_raw()));
+    // Only a bug, which has been reported, fails this. The client still needs its element back.
+    _ = element.edit_head(|head| (head.p_next, head.status) = (0, status.to_raw()));
     element.holder.with(|holder| *holder = Holder::Client);
     // Without this reference, putting the element back frees its place in the pool at once.
     drop(element);

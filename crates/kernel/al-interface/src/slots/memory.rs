@@ -4,7 +4,7 @@ use access_layer::object::{Kind, Ref};
 use access_layer::resource::{Mr, MrChange, Mw, Pd, Range};
 use al_abi::{PhysCreate, PhysRange};
 use complib_kmode::Passive;
-use complib_kmode::mem::{Arc, SharedBytes, Vec, unsize};
+use complib_kmode::mem::{Arc, SharedBytes, SharedBytesMut, Vec, unsize};
 use ibal_abi::Be32;
 use ibal_abi::raw::{BindWr, MR_MOD_ACCESS, MR_MOD_ADDR, MR_MOD_PD, MrAttr, MrCreate};
 use verbs::{Memory, OrNoMemory, PhysicalLayout, PhysicalRange, Region, Result, Status};
@@ -57,7 +57,11 @@ struct Unmapped(PhysicalLayout);
 
 impl Memory for Unmapped {
     fn bytes(&self) -> SharedBytes<'_> {
-        SharedBytes::from(&mut [][..])
+        SharedBytes::default()
+    }
+
+    fn writable(&self) -> Option<SharedBytesMut<'_>> {
+        Some(SharedBytesMut::default())
     }
 
     fn physical(&self) -> Option<&PhysicalLayout> {

@@ -154,7 +154,10 @@ impl Management {
         let (lid, service_level) = (headers.lrh.slid.get(), headers.lrh.service_level());
         let sender = Sender { link, lid, qp: headers.deth.source_qp(), service_level };
         let mut letter = Letter { sender, mad: Mad::default() };
-        packet.payload.read(letter.mad.as_mut_bytes());
+        if packet.payload.read(letter.mad.as_mut_bytes()).is_none() {
+            taken();
+            return true;
+        }
         let stored = management.inbox.with(|inbox| inbox.push(letter).map(|()| taken()).is_ok());
         Self::wake(subnet);
         stored

@@ -102,8 +102,7 @@ impl Agents<'_> {
                 let headers = headers(PERMISSIVE_LID, PERMISSIVE_LID, 0, 0, mad);
                 self.publish_changes();
                 Transit::with(self.subnet, |transit| {
-                    transit
-                        .send_directed(exit, &Packet::single(&headers, mad.as_mut_bytes().into()))
+                    transit.send_directed(exit, &Packet::single(&headers, mad.as_bytes().into()))
                 });
             }
             Some(Hop::Agent) | None => {}
@@ -125,7 +124,7 @@ impl Agents<'_> {
             mad,
         );
         Transit::with(self.subnet, |transit| {
-            transit.send(LinkId::SWITCH, &Packet::single(&headers, mad.as_mut_bytes().into()), 0);
+            transit.send(LinkId::SWITCH, &Packet::single(&headers, mad.as_bytes().into()), 0);
         });
     }
 }

@@ -3,8 +3,8 @@
 mod region;
 mod window;
 
-use complib_kmode::mem::{AllocError, SharedBytes};
-use verbs::{Access, Segment};
+use complib_kmode::mem::{AllocError, SharedBytes, SharedBytesMut};
+use verbs::{Access, Memory, Segment};
 
 pub use region::RegionHandle;
 pub use window::{Bind, WindowHandle};
@@ -46,6 +46,25 @@ impl RemoteRange {
     }
 }
 
+/// The read-only or the writable view of a region's memory.
+pub trait View<'a>: Default {
+    fn of(memory: &'a dyn Memory, offset: usize, length: usize) -> Option<Self>;
+}
+
+impl<'a> View<'a> for SharedBytes<'a> {
+    #[inline]
+    fn of(memory: &'a dyn Memory, offset: usize, length: usize) -> Option<Self> {
+        memory.bytes().slice(offset, length)
+    }
+}
+
+impl<'a> View<'a> for SharedBytesMut<'a> {
+    #[inline]
+    fn of(memory: &'a dyn Memory, offset: usize, length: usize) -> Option<Self> {
+        memory.writable()?.slice(offset, length)
+    }
+}
+
 /// One processor's cache of [`Keys`]. Memory is only ever borrowed from here, under the engine's lock, so a
 /// region that has left every cache is no longer touched.
 pub struct KeyCache {
@@ -60,13 +79,13 @@ impl KeyCache {
 
     /// The memory of `segment`, if its key is `pd`'s and grants `access`.
     #[inline]
-    pub fn local(
-        &mut self,
+    pub fn local<'a, V: View<'a>>(
+        &'a mut self,
         keys: &Keys,
         pd: PdId,
         segment: &Segment,
         access: Access,
-    ) -> Option<SharedBytes<'_>> {
+    ) -> Option<V> {
         self.regions.get(&keys.regions, segment.lkey)?.view(
             pd,
             segment.address,
@@ -77,25 +96,26 @@ impl KeyCache {
 
     /// Whether [`Self::local`] accepts each of `segments`. An empty one needs no key.
     pub fn allows(&mut self, keys: &Keys, pd: PdId, segments: &[Segment], access: Access) -> bool {
-        segments
-            .iter()
-            .all(|segment| segment.length == 0 || self.local(keys, pd, segment, access).is_some())
+        segments.iter().all(|segment| {
+            segment.length == 0
+                || self.local::<SharedBytes<'_>>(keys, pd, segment, access).is_some()
+        })
     }
 
     /// Runs `touch` on the memory of `range`, if its key is `pd`'s and grants `access`. An empty range needs no key.
     ///
     /// A window stays bound only while `touch` runs; see [`is_window`].
     #[inline]
-    pub fn remote<'a, R>(
+    pub fn remote<'a, V: View<'a>, R>(
         &'a mut self,
         keys: &Keys,
         pd: PdId,
         range: RemoteRange,
         access: Access,
-        touch: impl FnOnce(SharedBytes<'a>) -> R + Send,
+        touch: impl FnOnce(V) -> R + Send,
     ) -> Option<R> {
         if range.length == 0 {
-            return Some(touch(no_bytes()));
+            return Some(touch(V::default()));
         }
         let regions = &mut self.regions;
         if !is_window(range.rkey) {
@@ -130,9 +150,10 @@ impl KeyCache {
         let mut copied = 0;
         for piece in pieces(segments, offset, payload.len()) {
             let target = self
-                .local(keys, pd, piece.segment, Access::LOCAL_WRITE)?
+                .local::<SharedBytesMut<'_>>(keys, pd, piece.segment, Access::LOCAL_WRITE)?
                 .slice(piece.start, piece.length)?;
-            copied += target.copy_from(payload.slice(piece.done, piece.length)?);
+            target.copy_from(payload.slice(piece.done, piece.length)?)?;
+            copied += piece.length;
         }
         (copied == payload.len()).then_some(())
     }
@@ -151,18 +172,18 @@ impl KeyCache {
             pieces(segments, offset, length).next().filter(|piece| piece.length == length)
         {
             return self
-                .local(keys, pd, piece.segment, Access::empty())?
+                .local::<SharedBytes<'_>>(keys, pd, piece.segment, Access::empty())?
                 .slice(piece.start, length);
         }
         let mut copied = 0;
         for piece in pieces(segments, offset, length) {
             let source = self
-                .local(keys, pd, piece.segment, Access::empty())?
+                .local::<SharedBytes<'_>>(keys, pd, piece.segment, Access::empty())?
                 .slice(piece.start, piece.length)?;
-            copied += source.read(scratch.get_mut(piece.done..)?);
+            copied += source.read_into(scratch.get_mut(piece.done..)?)?.len();
         }
         // The rest of `scratch` holds what other QPs have sent.
-        scratch.get_mut(..copied).filter(|_| copied == length).map(Into::into)
+        scratch.get(..copied).filter(|_| copied == length).map(Into::into)
     }
 }
 
@@ -172,7 +193,7 @@ pub fn is_window(rkey: u32) -> bool {
 }
 
 pub fn no_bytes<'a>() -> SharedBytes<'a> {
-    SharedBytes::from(&mut [][..])
+    SharedBytes::default()
 }
 
 /// The sum of the lengths, or `u32::MAX` if it is more.

@@ -5,11 +5,11 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use complib_kmode::Passive;
 use complib_kmode::map::{MapItem, map_adapter};
-use complib_kmode::mem::{Arc, Box, SharedBytes};
+use complib_kmode::mem::{Arc, Box};
 use complib_kmode::sync::Mutex;
 use verbs::{Access, Mr, MrAttr, MrKeys, MrModify, OrNoMemory, Region, Resource, Result, Status};
 
-use super::WINDOW_BIT;
+use super::{View, WINDOW_BIT};
 use crate::TAG;
 use crate::adapter::{Claim, Hca, Owned, kind};
 use crate::pd::{Domain, PdId};
@@ -29,18 +29,18 @@ map_adapter!(pub ByKey = Registration { item });
 impl Registration {
     /// `length` bytes at `address`, if they are within the region, and that is `pd`'s and grants `access`.
     #[inline]
-    pub(super) fn view(
-        &self,
+    pub(super) fn view<'a, V: View<'a>>(
+        &'a self,
         pd: PdId,
         address: u64,
         length: u32,
         access: Access,
-    ) -> Option<SharedBytes<'_>> {
+    ) -> Option<V> {
         if self.pd != pd || !self.region.access.contains(access) {
             return None;
         }
         let offset = usize::try_from(address.checked_sub(self.region.address)?).ok()?;
-        self.region.memory.bytes().slice(offset, length as usize)
+        V::of(&*self.region.memory, offset, length as usize)
     }
 
     fn keys(&self) -> MrKeys {
@@ -71,7 +71,9 @@ impl RegionHandle {
     }
 
     fn register(&self, pd: PdId, region: Region) -> Result<Arc<Registration>> {
-        if region.access.writes() && !region.access.contains(Access::LOCAL_WRITE) {
+        let may_write =
+            region.access.contains(Access::LOCAL_WRITE) && region.memory.writable().is_some();
+        if region.access.writes() && !may_write {
             return Err(Status::InvalidPermission);
         }
         if region.length() != region.memory.bytes().len() as u64 {

@@ -4,7 +4,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use complib_kmode::Passive;
 use complib_kmode::map::{MapItem, map_adapter};
-use complib_kmode::mem::{Arc, Box};
+use complib_kmode::mem::{Arc, Box, SharedBytes};
 use complib_kmode::sync::SpinLock;
 use verbs::{Access, BindRequest, Mw, OrNoMemory, Resource, Result, Segment, Status, Vendor};
 
@@ -75,7 +75,12 @@ impl Window {
             keys.regions.with(|regions| {
                 if new.segment.length != 0 {
                     let region = regions.get(new.segment.lkey.into())?;
-                    region.view(self.pd, new.segment.address, new.segment.length, needed)?;
+                    region.view::<SharedBytes<'_>>(
+                        self.pd,
+                        new.segment.address,
+                        new.segment.length,
+                        needed,
+                    )?;
                     region.windows.fetch_add(1, Relaxed);
                 }
                 let old = core::mem::replace(bound, new).segment;

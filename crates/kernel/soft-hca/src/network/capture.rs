@@ -3,6 +3,7 @@
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
+use complib_kmode::OrBug;
 use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box, Vec, unsize};
 use complib_kmode::sync::SpinLock;
@@ -64,7 +65,11 @@ impl Tape {
             bytes.iter().zip(&mut places).for_each(|(byte, place)| *place = *byte);
         });
         let rest = places.into_slice();
-        let copied = packet.payload.read(rest);
+        let copied = packet
+            .payload
+            .read_into(rest)
+            .or_bug("a record has no room for its payload")
+            .map_or(0, |copy| copy.len());
         rest.iter_mut().skip(copied).for_each(|padding| *padding = 0);
         self.next = Self::after(self.next, size);
         self.used += size;

@@ -44,7 +44,7 @@ struct Held {
 impl Held {
     fn release(&mut self) -> Packet<'_> {
         self.waiting = None;
-        let payload = self.payload.get_mut(..self.length).unwrap_or_default();
+        let payload = self.payload.get(..self.length).unwrap_or_default();
         Packet::single(&self.headers, payload.into())
     }
 }
@@ -116,9 +116,9 @@ impl Injector {
                 deliver(&overtaken.release());
             } else if reordered
                 && let Some(room) = held.iter_mut().find(|held| held.waiting.is_none())
+                && let Some(copy) = packet.payload.read_into(&mut room.payload)
             {
-                (room.headers, room.length) =
-                    (*packet.headers, packet.payload.read(&mut room.payload));
+                (room.headers, room.length) = (*packet.headers, copy.len());
                 room.waiting = Some((target, Instant::now() + LONGEST_HOLD));
                 Timer::<Injector>::trim(subnet, LONGEST_HOLD);
             } else {

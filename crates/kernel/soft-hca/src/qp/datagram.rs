@@ -85,12 +85,11 @@ impl Context {
         if length > total_length(&self.receive.segments) {
             return self.fail_receive(CompletionStatus::LocalLenErr);
         }
-        let (pd, grh_valid, mut grh) = (self.receive_pd(), headers.lrh.is_global(), headers.grh);
+        let (pd, grh_valid, grh) = (self.receive_pd(), headers.lrh.is_global(), headers.grh);
         let mut store = |offset, bytes: SharedBytes<'_>| {
             keys.scatter(&self.subnet.keys, pd, &self.receive.segments, offset, bytes).is_some()
         };
-        if (grh_valid && !store(0, grh.as_mut_bytes().into())) || !store(GRH_BYTES, packet.payload)
-        {
+        if (grh_valid && !store(0, grh.as_bytes().into())) || !store(GRH_BYTES, packet.payload) {
             return self.fail_receive(CompletionStatus::LocalProtectionErr);
         }
         let source = DatagramSource {

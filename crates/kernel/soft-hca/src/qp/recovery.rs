@@ -107,12 +107,12 @@ impl Context {
         let (operation, mtu) = (packet.headers.bth.opcode.operation(), self.settings.mtu.bytes());
         let index = self.requester.unacknowledged.since(send.first_psn);
         let (offset, left) = (index * mtu, send.packets - index);
-        let mut original = packet.headers.original.get().to_ne_bytes();
+        let original = packet.headers.original.get().to_ne_bytes();
         let (expected, payload) = match send.kind() {
             CompletionType::RdmaRead => (operation.is_read_response(), packet.payload),
             _ => (
                 send.fetches() && operation == Operation::ATOMIC_ACKNOWLEDGE,
-                SharedBytes::from(&mut original[..]),
+                SharedBytes::from(&original[..]),
             ),
         };
         let length = (send.length - offset).min(packet.count * mtu);

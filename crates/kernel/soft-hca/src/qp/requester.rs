@@ -215,7 +215,7 @@ impl Context {
             // The queue's copy cannot be borrowed beyond the QP's lock.
             let copy = source.scratch.get_mut(..length)?;
             copy.copy_from_slice(self.sends.inline(send)?.get(offset as usize..)?.get(..length)?);
-            Some(copy.into())
+            Some(SharedBytes::from(&*copy))
         } else {
             source.keys.gather(
                 &self.subnet.keys,

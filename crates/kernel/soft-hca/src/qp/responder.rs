@@ -1,8 +1,6 @@
 //! The half of a connected QP that carries out the peer's requests.
 
-use core::sync::atomic::Ordering::SeqCst;
-
-use complib_kmode::mem::CacheLines;
+use complib_kmode::mem::{CacheLines, SharedBytes, SharedBytesMut};
 use complib_kmode::trace::{AL_DBG_QP, trace_warn};
 use iba::packet::{Headers, Nak, Operation, Psn, Syndrome};
 use verbs::{Access, CompletionStatus, CompletionType, EventCode, WorkCompletion};
@@ -245,9 +243,14 @@ impl Context {
             return Err(Refusal::NoReceive);
         }
         // The whole range is checked, so a write that would not fit changes nothing.
-        keys.remote(&self.subnet.keys, self.pd, target, Access::RDMA_WRITE, |bytes| {
-            bytes.copy_from(payload)
-        })
+        keys.remote(
+            &self.subnet.keys,
+            self.pd,
+            target,
+            Access::RDMA_WRITE,
+            |bytes: SharedBytesMut<'_>| bytes.slice(0, payload.len())?.copy_from(payload),
+        )
+        .flatten()
         .ok_or(Refusal::Access)?;
         self.responder.target = target.after(length);
         Ok(())
@@ -258,7 +261,7 @@ impl Context {
         if range.length > MAX_MESSAGE || !self.settings.access.contains(Access::RDMA_READ) {
             return Err(Refusal::Invalid);
         }
-        keys.remote(&self.subnet.keys, self.pd, range, Access::RDMA_READ, |_| ())
+        keys.remote(&self.subnet.keys, self.pd, range, Access::RDMA_READ, |_: SharedBytes<'_>| ())
             .ok_or(Refusal::Access)?;
         let packets = self.settings.mtu.packets(range.length);
         self.responses.add(
@@ -282,15 +285,20 @@ impl Context {
         {
             return Err(Refusal::Invalid);
         }
-        let original = keys.remote(&self.subnet.keys, self.pd, range, Access::ATOMIC, |bytes| {
-            let (word, operand) = (bytes.atomic_u64(0)?, request.swap_or_add.get());
-            Some(if headers.bth.opcode.operation() == Operation::FETCH_ADD {
-                word.fetch_add(operand, SeqCst)
-            } else {
-                word.compare_exchange(request.compare.get(), operand, SeqCst, SeqCst)
-                    .unwrap_or_else(|found| found)
-            })
-        });
+        let original = keys.remote(
+            &self.subnet.keys,
+            self.pd,
+            range,
+            Access::ATOMIC,
+            |bytes: SharedBytesMut<'_>| {
+                let (word, operand) = (bytes.atomic_u64(0)?, request.swap_or_add.get());
+                Some(if headers.bth.opcode.operation() == Operation::FETCH_ADD {
+                    word.fetch_add(operand)
+                } else {
+                    word.compare_swap(request.compare.get(), operand)
+                })
+            },
+        );
         let original = original.ok_or(Refusal::Access)?.ok_or(Refusal::Invalid)?;
         self.responses.add(headers.bth.psn(), 1, Answer::Atomic(original), self.responder.messages);
         Ok(())

@@ -186,14 +186,18 @@ impl Context {
                 }
                 let piece = RemoteRange { length: range.length.min(count * mtu.bytes()), ..*range };
                 let Source { keys, scratch, .. } = source;
-                let read =
-                    keys.remote(&self.subnet.keys, self.pd, piece, Access::RDMA_READ, |bytes| {
+                let read = keys.remote(
+                    &self.subnet.keys,
+                    self.pd,
+                    piece,
+                    Access::RDMA_READ,
+                    |bytes: SharedBytes<'_>| {
                         if !through_window {
                             return Some(bytes);
                         }
-                        let length = bytes.read(scratch);
-                        SharedBytes::from(scratch).slice(0, length)
-                    });
+                        Some(SharedBytes::from(&*bytes.read_into(scratch)?))
+                    },
+                );
                 if let Some(bytes) = read.flatten() {
                     *range = range.after(piece.length);
                     (payload, operation) = (bytes, Operation::read_response(position));

@@ -1,6 +1,6 @@
 //! Regions and windows.
 
-use complib_kmode::mem::Arc;
+use complib_kmode::mem::{Arc, SharedBytes, SharedBytesMut, Tag, unsize};
 
 use crate::rig::*;
 
@@ -16,6 +16,34 @@ fn a_region_with_impossible_rights_or_bounds_is_refused() {
         Some(Status::InvalidParameter)
     );
     assert_eq!(register(Region { address: u64::MAX - 7, ..region(8, ALL_RIGHTS) }), None);
+}
+
+#[test]
+fn rights_are_never_widened_over_read_only_memory() {
+    struct Constant;
+
+    impl Memory for Constant {
+        fn bytes(&self) -> SharedBytes<'_> {
+            b"constant"[..].into()
+        }
+
+        fn writable(&self) -> Option<SharedBytesMut<'_>> {
+            None
+        }
+    }
+
+    let rig = Rig::new();
+    let host = rig.host(0, 1);
+    let memory = unsize!(Arc::try_new(Tag::new(b"Test"), Constant).unwrap() => dyn Memory);
+    let register = |access| {
+        let region = Region { memory: memory.clone(), address: 0x1000, access };
+        host.pd.register(passive(), region).map(Owned)
+    };
+    assert_eq!(register(Access::LOCAL_WRITE).err(), Some(Status::InvalidPermission));
+    let mr = register(Access::RDMA_READ).unwrap();
+    let wider = MrModify { region: None, pd: None, access: Some(ALL_RIGHTS) };
+    assert_eq!(mr.modify(passive(), wider), Err(Status::InvalidPermission));
+    assert_eq!(mr.query(passive()).unwrap().access, Access::RDMA_READ);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use complib_kmode::host::Ledger;
 pub use complib_kmode::host::passive;
-use complib_kmode::mem::{Arc, Box, SharedBuffer, SharedBytes, Tag, unsize};
+use complib_kmode::mem::{Arc, Box, SharedBuffer, Tag, unsize};
 pub use soft_hca::{Config, Fabric, limits};
 pub use verbs::CompletionStatus::*;
 pub use verbs::*;
@@ -286,16 +286,8 @@ impl Host {
     }
 }
 
-struct Bytes(SharedBuffer);
-
-impl Memory for Bytes {
-    fn bytes(&self) -> SharedBytes<'_> {
-        self.0.bytes()
-    }
-}
-
 pub fn region(length: usize, access: Access) -> Region {
-    let bytes = Arc::try_new(TAG, Bytes(SharedBuffer::try_zeroed(TAG, length).unwrap())).unwrap();
+    let bytes = Arc::try_new(TAG, SharedBuffer::try_zeroed(TAG, length).unwrap()).unwrap();
     Region { memory: unsize!(bytes => dyn Memory), address: 0x7000_1000, access }
 }
 
@@ -323,12 +315,13 @@ impl Buffer {
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) {
-        self.region.memory.bytes().slice(offset, bytes.len()).unwrap().write(bytes);
+        let memory = self.region.memory.writable().unwrap();
+        memory.slice(offset, bytes.len()).unwrap().write(bytes).unwrap();
     }
 
     pub fn read(&self, offset: usize, length: usize) -> Vec<u8> {
         let mut bytes = vec![0; length];
-        self.region.memory.bytes().slice(offset, length).unwrap().read(&mut bytes);
+        self.region.memory.bytes().slice(offset, length).unwrap().read(&mut bytes).unwrap();
         bytes
     }
 
