@@ -2,7 +2,6 @@
 
 mod administrator;
 mod ioctls;
-mod partitions;
 mod services;
 
 use std::time::Duration;

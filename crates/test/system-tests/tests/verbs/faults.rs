@@ -1,195 +1,284 @@
-//! The software switch's faults, and the reliable service's answer to them.
+//! Injected loss, duplication and reordering, and how the RC service recovers from them.
 
-use ibal::{
-    CompletionStatus, Connection, Endpoint, EventCode, Faults, Mtu, PnpClass, PnpEvent, QpType,
-    QueuePair, Receive, Work,
-};
-use system_tests::{Bed, GLANCE, Node, PATIENCE, QKEY, connect, connect_with, pattern};
+use ibal::CompletionStatus::Success;
+use ibal::{CompletionQueue, Connection, Faults, QueuePair, Receive, Status, Work, WorkCompletion};
+use system_tests::{Bed, GLANCE, Node, PATIENCE, QKEY, eventually, on_each_adapter, pattern};
 
-const FIVE_PERCENT: u32 = Faults::ALWAYS / 20;
-const STORM: Faults =
-    Faults { seed: 7, loss: FIVE_PERCENT, duplication: FIVE_PERCENT, reordering: FIVE_PERCENT };
+use crate::connection::*;
+use crate::unreliable_datagram::GRH_SIZE;
 
-/// A connection of small packets that retransmits after a millisecond.
-fn quick_connection(a: &Node, b: &Node) -> (QueuePair, QueuePair) {
-    let (near, far) = (a.qp(QpType::ReliableConnected), b.qp(QpType::ReliableConnected));
-    connect_with((a, &near), (b, &far), |connection| Connection {
-        local: Endpoint { mtu: Mtu::Bytes256, ..connection.local },
-        ack_timeout: 8,
-        ..connection
-    });
-    (near, far)
+/// Loss, duplication and reordering, in percent.
+pub fn faults(seed: u64, percent: [u32; 3]) -> Faults {
+    let [loss, duplication, reordering] = percent.map(|percent| Faults::ALWAYS / 100 * percent);
+    Faults { seed, loss, duplication, reordering }
 }
 
-#[test]
-fn a_hundred_thousand_messages_arrive_intact_once_and_in_order() {
-    const MESSAGES: usize = 100_000;
-    const WINDOW: usize = 100;
-    const SLOT: usize = 600;
-    let bed = Bed::boot();
-    let (a, b) = bed.nodes();
-    let (near, far) = quick_connection(&a, &b);
-    let source = pattern(1, 60_000);
-    a.memory.write(0, &source);
-    a.adapter.set_faults(STORM).unwrap();
+/// Ends the faults once all that was sent has met them, and gives the receives that completed on `cq`.
+///
+/// `send_marker` sends a message with the given immediate data, behind the others and to the same QP.
+pub fn arrivals_before_marker(
+    bed: &Bed,
+    cq: &CompletionQueue,
+    send_marker: impl Fn(u32),
+) -> Vec<WorkCompletion> {
+    const UNDER_FAULTS: u32 = u32::MAX - 1;
+    const LAST: u32 = u32::MAX;
+    let mut arrivals: Vec<WorkCompletion> = Vec::new();
+    eventually("a marker has survived the faults", || {
+        send_marker(UNDER_FAULTS);
+        arrivals.extend(std::iter::from_fn(|| cq.wait(GLANCE).unwrap()));
+        arrivals.iter().any(|arrival| arrival.immediate == Some(UNDER_FAULTS))
+    });
+    // That marker may have overtaken a packet that was held back. This one cannot.
+    bed.set_faults(Faults::default()).unwrap();
+    send_marker(LAST);
+    let rest =
+        std::iter::repeat_with(|| cq.wait(PATIENCE).unwrap().expect("the marker did not arrive"));
+    arrivals.extend(rest.take_while(|arrival| arrival.immediate != Some(LAST)));
+    assert!(arrivals.iter().all(|arrival| arrival.status == Success));
+    arrivals.retain(|arrival| arrival.immediate != Some(UNDER_FAULTS));
+    arrivals
+}
 
-    // Most messages are one packet, and every sixteenth is up to three.
-    let range = |id: usize| {
-        id * 7 % 59_000..id * 7 % 59_000 + if id.is_multiple_of(16) { id / 16 % SLOT } else { 24 }
-    };
-    let slot = |id: usize| id % WINDOW * SLOT;
-    let take = |node: &Node| {
-        let mut taken = Vec::with_capacity(WINDOW);
-        while taken.len() < WINDOW {
-            if node.cq.poll_into(&mut taken).unwrap() == 0 {
-                taken.push(node.completion());
+/// Sends `count` numbered messages, and checks that each arrives intact, once and in order.
+pub fn assert_streams(
+    (a, requester): (&Node, &QueuePair),
+    (b, responder): (&Node, &QueuePair),
+    count: usize,
+    length_of: impl Fn(usize) -> usize,
+) {
+    const WINDOW: usize = 128;
+    const SLOT: usize = 1024;
+    let data = pattern(1, count + SLOT);
+    let (source, target) = (region_of(a, &data), zeroed_region(b, WINDOW * SLOT));
+    let message = |id: usize| id..id + length_of(id);
+    let slot = |id: usize, length: usize| id % WINDOW * SLOT..id % WINDOW * SLOT + length;
+    let (mut posted, mut done) = (0, 0);
+    let (mut sends, mut receives) = (Vec::new(), Vec::new());
+    while done < count {
+        let ids = posted..count.min(done + WINDOW);
+        posted = ids.end;
+        let receive =
+            |id| Receive { wr_id: id as u64, into: target.segment(slot(id, SLOT)).into() };
+        responder.post_recv_all(&ids.clone().map(receive).collect::<Vec<_>>()).unwrap();
+        let send =
+            |id| Work::send_with_immediate(id as u64, source.segment(message(id)), id as u32);
+        requester.post_all(&ids.map(send).collect::<Vec<_>>()).unwrap();
+
+        for (node, completions) in [(a, &mut sends), (b, &mut receives)] {
+            if node.cq.poll_into(completions).unwrap() == 0 && completions.is_empty() {
+                completions.push(node.completion());
+                assert_eq!(completions[0].status, Success);
             }
         }
-        assert_eq!(taken.len(), WINDOW);
-        taken
-    };
-    for ids in (0..MESSAGES).step_by(WINDOW).map(|first| first..first + WINDOW) {
-        let receive = |id| Receive {
-            wr_id: id as u64,
-            into: b.memory.segment(slot(id)..slot(id) + SLOT).into(),
-        };
-        far.post_recv_all(&ids.clone().map(receive).collect::<Vec<_>>()).unwrap();
-        let send =
-            |id| Work::send_with_immediate(id as u64, a.memory.segment(range(id)), id as u32);
-        near.post_all(&ids.clone().map(send).collect::<Vec<_>>()).unwrap();
-        for (id, (sent, received)) in ids.zip(take(&a).into_iter().zip(take(&b))) {
+        let both = sends.len().min(receives.len());
+        for (sent, received) in sends.drain(..both).zip(receives.drain(..both)) {
+            let expected = (done as u64, Success);
             assert_eq!(
                 [(sent.wr_id, sent.status), (received.wr_id, received.status)],
-                [(id as u64, CompletionStatus::Success); 2]
+                [expected; 2]
             );
-            assert_eq!(received.immediate, Some(id as u32));
+            assert_eq!(received.immediate, Some(done as u32));
             assert_eq!(
-                b.memory.to_vec(slot(id)..slot(id) + received.length as usize),
-                source[range(id)],
-                "message {id}"
+                target.to_vec(slot(done, received.length as usize)),
+                data[message(done)],
+                "message {done}"
             );
+            done += 1;
         }
     }
-    far.post_recv(0, b.memory.segment(..)).unwrap();
-    b.assert_quiet();
+    assert!(sends.is_empty() && receives.is_empty());
+}
+
+fn recovering_quickly(bed: &Bed) -> impl Fn(Connection) -> Connection {
+    |connection| Connection { ack_timeout: bed.short_ack_timeout, ..connection }
+}
+
+fn assert_streams_under(
+    bed: &Bed,
+    faults: Faults,
+    count: usize,
+    length_of: impl Fn(usize) -> usize,
+) {
+    let (a, b) = bed.nodes();
+    let (requester, responder) = pair_with(RC, &a, &b, recovering_quickly(bed));
+    bed.set_faults(faults).unwrap();
+    assert_streams((&a, &requester), (&b, &responder), count, length_of);
+    // No duplicate that is still on its way may take this receive.
+    responder.post_recv(0, b.memory.segment(..)).unwrap();
+    bed.set_faults(Faults::default()).unwrap();
+    b.assert_nothing_from(&a);
+    a.assert_nothing_from(&b);
 }
 
 #[test]
-fn writes_reads_and_atomics_each_happen_once_under_faults() {
-    let bed = Bed::boot();
-    let (a, b) = bed.nodes();
-    let (near, _far) = quick_connection(&a, &b);
-    a.adapter.set_faults(STORM).unwrap();
-    for round in 0..300 {
-        let data = pattern(round, 3000);
-        a.memory.write(1000, &data);
-        near.post_all(&[
-            Work::write(1, a.memory.segment(1000..4000), b.memory.remote(1000)),
-            Work::fetch_add(2, a.memory.segment(..8), b.memory.remote(0), 1),
-            Work::read(3, a.memory.segment(5000..8000), b.memory.remote(1000)),
-            Work::compare_swap(4, a.memory.segment(8..16), b.memory.remote(8), round, round + 1),
-        ])
-        .unwrap();
-        assert!((1..=4).all(|id| a.success(id).wr_id == id));
-        assert_eq!(a.memory.to_vec(..16), [round.to_ne_bytes(); 2].concat());
-        assert!(a.memory.to_vec(5000..8000) == data, "round {round}");
-    }
+fn a_hundred_thousand_messages_survive_five_percent_of_each_fault() {
+    // Most messages are one packet, and every sixteenth is up to three.
+    let length_of = |id: usize| if id.is_multiple_of(16) { id / 16 % 600 } else { 24 };
+    on_each_adapter(|bed| assert_streams_under(bed, faults(7, [5, 5, 5]), 100_000, length_of));
 }
 
-/// The numbers of 400 datagrams, in the order in which they arrive.
-fn arrivals(faults: Faults) -> Vec<u32> {
-    let bed = Bed::boot();
-    let (a, b) = bed.nodes();
-    let far = b.pd.qp(QpType::UnreliableDatagram, &b.cq).depth(1, 1000).create().unwrap();
-    far.activate(b.port.attr.number, QKEY).unwrap();
-    (0..1000).for_each(|_| far.post_recv(0, b.memory.segment(..40)).unwrap());
-    let (near, route) = (a.datagram_qp(), a.route_to(&b));
-    a.adapter.set_faults(faults).unwrap();
-    for number in 0..=400 {
-        // The last one marks the end, and must get through.
-        if number == 400 {
-            a.adapter.set_faults(Faults::default()).unwrap();
+#[test]
+fn long_messages_survive_each_fault_alone() {
+    on_each_adapter(|bed| {
+        for percent in [[5, 0, 0], [0, 100, 0], [0, 0, 30]] {
+            assert_streams_under(bed, faults(2, percent), 1000, |id| id * 37 % 1024);
         }
-        near.post(Work::send_with_immediate(1, &[], number).to(&route, far.number(), QKEY))
-            .unwrap();
-        a.success(1);
-    }
-    std::iter::repeat_with(|| b.success(0).immediate.unwrap())
-        .take_while(|&number| number != 400)
+    });
+}
+
+#[test]
+fn under_faults_each_atomic_happens_once_and_reads_and_writes_are_intact() {
+    const ROUNDS: usize = 80;
+    on_each_adapter(|bed| {
+        let mixes = (0..4).map(|seed| (faults(seed, [4, 10, 5]), 1000));
+        for (faults, size) in mixes.chain([(faults(7, [5, 5, 5]), 3000)]) {
+            let (a, b) = bed.nodes();
+            let requester = a.pd.qp(RC, &a.cq).depth(4 * ROUNDS as u32, 1).create().unwrap();
+            let responder = b.qp(RC);
+            connect_qps((&a, &requester), (&b, &responder), recovering_quickly(bed));
+            let data = pattern(3, ROUNDS * size);
+            let (source, remote, copy) = (
+                region_of(&a, &data),
+                zeroed_region(&b, data.len()),
+                zeroed_region(&a, data.len()),
+            );
+            bed.set_faults(faults).unwrap();
+            for round in 0..ROUNDS {
+                let (id, value, range) =
+                    (4 * round as u64, round as u64, round * size..(round + 1) * size);
+                let old = |offset| a.memory.segment(round * 16 + offset..round * 16 + offset + 8);
+                let list = [
+                    Work::write(id, source.segment(range.clone()), remote.remote(range.start)),
+                    Work::fetch_add(id + 1, old(0), b.memory.remote(0), 1),
+                    Work::read(id + 2, copy.segment(range.clone()), remote.remote(range.start)),
+                    Work::compare_swap(id + 3, old(8), b.memory.remote(8), value, value + 1),
+                ];
+                requester.post_all(&list).unwrap();
+            }
+            for id in 0..4 * ROUNDS {
+                a.success(id as u64);
+            }
+            assert!(copy.to_vec(..) == data);
+            assert_eq!([word(&b.memory, 0), word(&b.memory, 8)], [ROUNDS as u64; 2]);
+            for round in 0..ROUNDS {
+                assert_eq!(
+                    [0, 8].map(|offset| word(&a.memory, round * 16 + offset)),
+                    [round as u64; 2]
+                );
+            }
+        }
+    });
+}
+
+#[test]
+fn both_directions_survive_faults_and_late_receives_at_once() {
+    on_each_adapter(|bed| {
+        let (a, b) = bed.nodes();
+        let data = pattern(4, 3000);
+        let ends = [&a, &b].map(|node| {
+            let recv_cq = node.adapter.create_cq(8).unwrap();
+            let qp = node.pd.qp(RC, &node.cq).recv_cq(&recv_cq).create().unwrap();
+            (node, qp, recv_cq, region_of(node, &data))
+        });
+        connect_qps((&a, &ends[0].1), (&b, &ends[1].1), recovering_quickly(bed));
+        bed.set_faults(faults(5, [3, 5, 5])).unwrap();
+        std::thread::scope(|scope| {
+            for ((node, qp, recv_cq, source), (.., peers_source)) in
+                ends.iter().zip(ends.iter().rev())
+            {
+                scope.spawn(move || {
+                    for round in 0..150 {
+                        qp.post(Work::send(round, source.segment(..600))).unwrap();
+                        qp.post(Work::read(
+                            round,
+                            node.memory.segment(600..3000),
+                            peers_source.remote(600),
+                        ))
+                        .unwrap();
+                        qp.post_recv(round, node.memory.segment(..600)).unwrap();
+                        for cq in [&node.cq, &node.cq, recv_cq] {
+                            expect_on(cq, round, Success);
+                        }
+                        assert!(node.memory.to_vec(..3000) == source.to_vec(..));
+                        node.memory.write(0, &[0; 3000]);
+                    }
+                });
+            }
+        });
+    });
+}
+
+/// The numbers of 2,000 datagrams, in the order in which they arrive.
+fn arrivals(bed: &Bed, faults: Faults) -> Vec<u32> {
+    const ROOM: u32 = 4096;
+    let (a, b) = bed.nodes();
+    let cq = b.adapter.create_cq(ROOM).unwrap();
+    let receiver = b.pd.qp(UD, &cq).depth(1, ROOM).create().unwrap();
+    receiver.activate(b.port.attr.number, QKEY).unwrap();
+    let receive = Receive { wr_id: 0, into: b.memory.segment(..GRH_SIZE).into() };
+    receiver.post_recv_all(&vec![receive; ROOM as usize]).unwrap();
+    let (sender, av) = (a.datagram_qp(), a.route_to(&b));
+    let send = |number| {
+        let work = Work::send_with_immediate(0, &[], number).to(&av, receiver.number(), QKEY);
+        assert_eq!(run(&a, &sender, work), Success);
+    };
+    bed.set_faults(faults).unwrap();
+    (0..2000).for_each(send);
+    arrivals_before_marker(bed, &cq, send)
+        .iter()
+        .map(|arrival| arrival.immediate.unwrap())
         .collect()
 }
 
 #[test]
-fn each_fault_happens_at_about_its_rate_and_follows_its_seed() {
-    let (none, quarter) = (Faults { seed: 1, ..Faults::default() }, Faults::ALWAYS / 4);
-    assert!(arrivals(none).into_iter().eq(0..400));
-    let lossy = arrivals(Faults { loss: quarter, ..none });
-    assert!((260..340).contains(&lossy.len()) && lossy.is_sorted(), "{lossy:?}");
-    let doubled = arrivals(Faults { duplication: quarter, ..none });
-    assert!((460..540).contains(&doubled.len()), "{doubled:?}");
-    let shuffled = arrivals(Faults { reordering: quarter, ..none });
-    assert!(
-        (5..140).contains(&shuffled.windows(2).filter(|pair| pair[0] > pair[1]).count()),
-        "{shuffled:?}"
-    );
+fn each_fault_happens_at_its_rate_and_a_seed_repeats_it() {
+    on_each_adapter(|bed| {
+        let arrivals = |seed, percent| arrivals(bed, faults(seed, percent));
+        assert!(arrivals(1, [0, 0, 0]).into_iter().eq(0..2000));
+        let lossy = arrivals(1, [10, 0, 0]);
+        assert!((1750..1850).contains(&lossy.len()) && lossy.is_sorted(), "{lossy:?}");
+        assert!(lossy == arrivals(1, [10, 0, 0]) && lossy != arrivals(2, [10, 0, 0]));
+        let doubled = arrivals(1, [0, 10, 0]);
+        assert!((2150..2250).contains(&doubled.len()) && doubled.is_sorted(), "{doubled:?}");
+        let mut shuffled = arrivals(1, [0, 0, 10]);
+        let overtaken = shuffled.windows(2).filter(|pair| pair[0] > pair[1]).count();
+        assert!((130..250).contains(&overtaken), "{overtaken}");
+        shuffled.sort_unstable();
+        assert!(shuffled.into_iter().eq(0..2000));
 
-    // A packet that is held back is released after a time if no other follows, so only its fate is fixed.
-    let fates = |seed| {
-        let mut numbers = arrivals(Faults { seed, ..STORM });
-        numbers.sort_unstable();
-        numbers
-    };
-    assert_eq!(fates(7), fates(7));
-    assert_ne!(fates(7), fates(8));
+        // A packet that is held back is released after a time if no other follows, so only its fate is fixed.
+        let fates = |seed| {
+            let mut numbers = arrivals(seed, [5, 5, 5]);
+            numbers.sort_unstable();
+            numbers
+        };
+        let first = fates(7);
+        assert!(first == fates(7) && first != fates(8));
+    });
 }
 
 #[test]
-fn a_cable_pulled_at_any_step_completes_each_request_once() {
-    let bed = Bed::boot();
-    let (a, b) = bed.nodes();
-    let mut watch = a.instance.watch(PnpClass::Port).unwrap();
-    let mut until = |last| {
-        let events = std::iter::repeat_with(|| watch.next(PATIENCE).unwrap().unwrap().event);
-        events.take_while(|&event| event != last).collect::<Vec<_>>()
-    };
-    until(PnpEvent::RegComplete);
-    for step in 0..8 {
-        let pulled = if step % 2 == 0 { &a } else { &b };
-        let (near, far) = quick_connection(&a, &b);
-        (0..step).for_each(|id| far.post_recv(id, b.memory.segment(..)).unwrap());
-        near.post_all(
-            &(0..8).map(|id| Work::send(id, a.memory.segment(..3000))).collect::<Vec<_>>(),
-        )
-        .unwrap();
-        bed.set_link(pulled, false);
-        until(PnpEvent::PortDown);
+fn total_loss_lets_nothing_through_and_counts_each_packet() {
+    on_each_adapter(|bed| {
+        let (a, b) = bed.nodes();
+        let (sender, receiver, av) = (a.datagram_qp(), b.datagram_qp(), a.route_to(&b));
+        receiver.post_recv(1, b.memory.segment(..)).unwrap();
+        let total = faults(1, [100, 0, 0]);
         assert_eq!(
-            pulled.adapter.next_event(PATIENCE).map(|event| (event.code, event.port)),
-            Some((EventCode::PortDown, Some(pulled.port.attr.number)))
+            bed.set_faults(Faults { loss: total.loss + 1, ..total }),
+            Err(Status::InvalidParameter)
         );
-
-        let completions = [(); 8].map(|()| a.completion());
-        let failed = completions
-            .iter()
-            .position(|completion| completion.status != CompletionStatus::Success)
-            .unwrap();
-        assert!(completions.iter().map(|completion| completion.wr_id).eq(0..8));
-        assert_eq!(completions[failed].status, CompletionStatus::TimeoutRetryErr);
-        assert!(
-            completions[failed + 1..]
-                .iter()
-                .all(|completion| completion.status == CompletionStatus::WrFlushedErr)
-        );
-        drop((near, far));
-
-        bed.set_link(pulled, true);
-        assert!(!until(PnpEvent::PortActive).contains(&PnpEvent::PortDown));
-        for node in [&a, &b] {
-            while node.adapter.next_event(PATIENCE).unwrap().code != EventCode::PortActive {}
-            while node.adapter.next_event(GLANCE).is_some() || node.cq.poll().unwrap().is_some() {}
+        bed.set_faults(total).unwrap();
+        for _ in 0..2000 {
+            assert_eq!(
+                run(&a, &sender, Work::send(0, &[]).to(&av, receiver.number(), QKEY)),
+                Success
+            );
         }
-        let (near, _far) = connect(&a, &b);
-        near.post(Work::write(9, a.memory.segment(..), b.memory.remote(0))).unwrap();
-        a.success(9);
-    }
+        eventually("every packet is counted as lost", || b.counters().receive_errors == 2000);
+        bed.set_faults(Faults::default()).unwrap();
+        b.assert_nothing_from(&a);
+        assert_eq!(b.counters().receive_errors, 2000);
+    });
 }

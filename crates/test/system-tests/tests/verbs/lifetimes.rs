@@ -1,12 +1,13 @@
 //! Destruction in any order, with work outstanding.
 
 use std::any::Any;
+use std::time::Duration;
 
 use ibal::diagnostics::ObjectType;
-use ibal::{Access, Buffer, CompletionStatus, Payload, QpModify, QpType, Status, ToRts, Work};
-use system_tests::{
-    ALL_ACCESS, Node, QKEY, connect, connect_with, on_each_adapter, pattern, refusal,
-};
+use ibal::{Access, CompletionStatus, Connection, Payload, Status, Work};
+use system_tests::{Node, connect, connect_with, on_each_adapter, pattern, refusal};
+
+use crate::connection::{RC, pair_with};
 
 #[test]
 fn objects_can_be_dropped_in_any_order_with_work_outstanding() {
@@ -15,19 +16,18 @@ fn objects_can_be_dropped_in_any_order_with_work_outstanding() {
         for seed in 0..40 {
             let node = Node::first(bed.instance());
             let srq = node.pd.create_srq(4, 1).unwrap();
-            let (near, far) = (
-                node.pd.qp(QpType::ReliableConnected, &node.cq).srq(&srq).create().unwrap(),
-                peer.qp(QpType::ReliableConnected),
-            );
-            connect_with((&node, &near), (&peer, &far), |connection| connection);
-            let (window, route) = (node.pd.create_mw().unwrap(), node.route_to(&peer));
+            let (requester, responder) =
+                (node.pd.qp(RC, &node.cq).srq(&srq).create().unwrap(), peer.qp(RC));
+            connect_with((&node, &requester), (&peer, &responder), |connection| connection);
+            let (window, av) = (node.pd.create_mw().unwrap(), node.route_to(&peer));
             srq.post_recv(1, node.memory.segment(..)).unwrap();
-            near.bind(2, &window, &node.memory, .., Access::RDMA_READ).unwrap();
-            near.post_all(&[
-                Work::read(3, node.memory.segment(..), peer.memory.remote(0)),
-                Work::send(4, node.memory.segment(..)),
-            ])
-            .unwrap();
+            requester.bind(2, &window, &node.memory, .., Access::RDMA_READ).unwrap();
+            requester
+                .post_all(&[
+                    Work::read(3, node.memory.segment(..), peer.memory.remote(0)),
+                    Work::send(4, node.memory.segment(..)),
+                ])
+                .unwrap();
 
             let Node { instance, adapter, pd, cq, memory, .. } = node;
             let objects: [Box<dyn Any>; 9] = [
@@ -37,9 +37,9 @@ fn objects_can_be_dropped_in_any_order_with_work_outstanding() {
                 Box::new(cq),
                 Box::new(memory),
                 Box::new(srq),
-                Box::new(near),
+                Box::new(requester),
                 Box::new(window),
-                Box::new(route),
+                Box::new(av),
             ];
             let mut shuffled: Vec<_> = pattern(seed, 9).into_iter().zip(objects).collect();
             shuffled.sort_by_key(|(key, _)| *key);
@@ -53,13 +53,13 @@ fn objects_can_be_dropped_in_any_order_with_work_outstanding() {
 }
 
 #[test]
-fn a_queue_pair_keeps_working_after_all_that_it_came_from_is_dropped() {
+fn a_qp_keeps_working_after_all_that_it_came_from_is_dropped() {
     on_each_adapter(|bed| {
         let (a, b) = bed.nodes();
-        let (near, far) = connect(&a, &b);
+        let (requester, responder) = connect(&a, &b);
         drop(a);
-        far.post_recv(1, b.memory.segment(..)).unwrap();
-        near.post(Work::send(2, Payload::Inline(b"alive"))).unwrap();
+        responder.post_recv(1, b.memory.segment(..)).unwrap();
+        requester.post(Work::send(2, Payload::Inline(b"alive"))).unwrap();
         assert_eq!(b.success(1).length, 5);
     });
 }
@@ -68,10 +68,10 @@ fn a_queue_pair_keeps_working_after_all_that_it_came_from_is_dropped() {
 fn an_explicit_destroy_takes_its_dependants_and_their_handles_fail() {
     on_each_adapter(|bed| {
         let (a, b) = bed.nodes();
-        let (near, _far) = connect(&a, &b);
-        near.post(Work::send(1, a.memory.segment(..))).unwrap();
+        let (requester, _responder) = connect(&a, &b);
+        requester.post(Work::send(1, a.memory.segment(..))).unwrap();
         a.cq.destroy().unwrap();
-        assert_eq!(refusal(near.query()), Status::InvalidQpHandle);
+        assert_eq!(refusal(requester.query()), Status::InvalidQpHandle);
         a.memory.query().unwrap();
         a.adapter.close().unwrap();
         assert_eq!(refusal(a.memory.query()), Status::InvalidMrHandle);
@@ -83,55 +83,23 @@ fn an_explicit_destroy_takes_its_dependants_and_their_handles_fail() {
 fn objects_of_two_instances_are_not_confused() {
     on_each_adapter(|bed| {
         let (a, b) = bed.nodes();
-        assert!(matches!(
-            a.pd.qp(QpType::ReliableConnected, &b.cq).create(),
-            Err(ibal::Error::InvalidArgument(_))
-        ));
+        assert!(matches!(a.pd.qp(RC, &b.cq).create(), Err(ibal::Error::InvalidArgument(_))));
     });
 }
 
 #[test]
-fn a_posted_datagram_keeps_its_route() {
+fn a_qp_can_be_destroyed_while_its_timer_runs() {
     on_each_adapter(|bed| {
         let (a, b) = bed.nodes();
-        let (near, far) = (a.datagram_qp(), b.datagram_qp());
-        far.post_recv(1, b.memory.segment(..)).unwrap();
-        near.modify(&QpModify::Sqd { event: false }).unwrap();
-        near.post(Work::send(2, &[]).to(&a.route_to(&b), far.number(), QKEY)).unwrap();
-        let _in_its_place = a.route_to(&a);
-        near.modify(&QpModify::Rts(ToRts::default())).unwrap();
-        assert_eq!((a.success(2).wr_id, b.success(1).wr_id), (2, 1));
-    });
-}
-
-#[test]
-fn memory_is_not_touched_once_its_region_is_gone() {
-    on_each_adapter(|bed| {
-        let (a, b) = bed.nodes();
-        let (source, target) =
-            (a.pd.register(1 << 20, Access::empty()).unwrap(), Buffer::new(1 << 20).unwrap());
-        source.write(0, &vec![1; 1 << 20]);
-        for _ in 0..5 {
-            let (near, _far) = connect(&a, &b);
-            let region = b.pd.register_buffer(&target, ALL_ACCESS).unwrap();
-            near.post_all(&[Work::write(1, source.segment(..), region.remote(0)); 32]).unwrap();
-            drop(region);
-            target.write(0, &[0; 8]);
-            let statuses = [(); 32].map(|()| a.completion().status);
-            assert!(
-                statuses.iter().filter(|&&status| status == CompletionStatus::RemAccessErr).count()
-                    <= 1
-            );
-            assert_eq!(target.to_vec(..8), [0; 8]);
+        for round in 0..40 {
+            // The RNR timer expires every 10 µs.
+            let (requester, _responder) =
+                pair_with(RC, &a, &b, |connection| Connection { rnr_timeout: 1, ..connection });
+            requester.post(Work::send(1, &[])).unwrap();
+            std::thread::sleep(Duration::from_micros(round));
+            drop(requester);
         }
-
-        let (near, far) = connect(&a, &b);
-        let region = b.pd.register_buffer(&target, ALL_ACCESS).unwrap();
-        far.post_recv(2, region.segment(..)).unwrap();
-        drop(region);
-        near.post(Work::send(3, source.segment(..8))).unwrap();
-        b.expect(2, CompletionStatus::LocalProtectionErr);
-        assert_eq!(target.to_vec(..8), [0; 8]);
+        a.assert_nothing_from(&b);
     });
 }
 
@@ -141,16 +109,18 @@ fn a_process_can_exit_while_its_peer_writes_to_it() {
         let process = bed.process();
         let (a, b) =
             (Node::first(bed.instance()), Node::last(ibal::Instance::open_in(&process).unwrap()));
-        let (near, far) = (a.qp(QpType::ReliableConnected), b.qp(QpType::ReliableConnected));
-        connect_with((&a, &near), (&b, &far), |connection| ibal::Connection {
+        let (requester, responder) = (a.qp(RC), b.qp(RC));
+        connect_with((&a, &requester), (&b, &responder), |connection| Connection {
             ack_timeout: 10,
             ..connection
         });
         let write = |id| Work::write(id, a.memory.segment(..), b.memory.remote(0));
-        near.post_all(&(0..100).map(write).collect::<Vec<_>>()).unwrap();
+        requester.post_all(&(0..100).map(write).collect::<Vec<_>>()).unwrap();
         process.exit();
-        near.post(write(100)).unwrap();
-        assert!((0..100).all(|id| a.completion().wr_id == id));
+        requester.post(write(100)).unwrap();
+        for id in 0..100 {
+            assert_eq!(a.completion().wr_id, id);
+        }
         assert_ne!(a.completion().status, CompletionStatus::Success);
     });
 }

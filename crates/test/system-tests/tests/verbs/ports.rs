@@ -9,9 +9,7 @@ use testbed::Pnp;
 fn only_the_capabilities_in_the_mask_change_and_only_on_that_port() {
     on_each_adapter(|bed| {
         let (a, b) = bed.nodes();
-        let capabilities = || {
-            [&a, &b].map(|node| a.adapter.port(node.port.attr.number).unwrap().attr.capabilities)
-        };
+        let capabilities = || [&a, &b].map(|node| node.port_attr().capabilities);
         let before = capabilities();
         let mut change = PortModify {
             mask: PortModifyMask::DEV_MGMT,
@@ -30,12 +28,12 @@ fn only_the_capabilities_in_the_mask_change_and_only_on_that_port() {
 fn a_program_outlives_its_adapter_and_can_open_it_again() {
     let bed = Bed::boot();
     let (a, b) = bed.nodes();
-    let (near, _far) = connect(&a, &b);
-    near.post(Work::send(1, a.memory.segment(..))).unwrap();
+    let (requester, _responder) = connect(&a, &b);
+    requester.post(Work::send(1, a.memory.segment(..))).unwrap();
     let mut watch = a.instance.watch(PnpClass::Ca).unwrap();
     assert!(bed.pnp(Pnp::Sleep).is_success());
     assert_eq!(
-        (refusal(near.query()), a.instance.adapters().unwrap()),
+        (refusal(requester.query()), a.instance.adapters().unwrap()),
         (Status::InvalidQpHandle, vec![])
     );
 
@@ -60,7 +58,7 @@ fn a_program_outlives_its_adapter_and_can_open_it_again() {
 fn a_listing_longer_than_one_request_has_each_object_once() {
     let bed = Bed::boot();
     let (a, b) = bed.nodes();
-    let _routes: Vec<_> = (0..2500).flat_map(|_| [a.route_to(&b), b.route_to(&a)]).collect();
+    let _avs: Vec<_> = (0..2500).flat_map(|_| [a.route_to(&b), b.route_to(&a)]).collect();
     let objects = a.instance.objects().unwrap();
     let distinct: std::collections::HashSet<_> =
         objects.iter().map(|object| (object.process, object.handle)).collect();

@@ -1,68 +1,51 @@
-//! The queue pair state machine.
+//! The QP state machine.
 
 use ibal::CompletionStatus::WrFlushedErr;
-use ibal::QpState::{Error, Init, Reset, Rtr, Rts, Sqd, SqdDrained, SqdDraining};
+use ibal::QpState::{Error, Init, Reset, Rtr, Rts, SqdDrained, SqdDraining};
 use ibal::{
-    Connection, EventCode, PortNumber, QpModify, QpOptions, QpState, QpType, QueuePair, Status,
-    ToInit, ToRts, Work,
+    Access, ApmState, AvAttr, Connection, Endpoint, EventCode, PortNumber, QpModify, QpOptions,
+    QpState, Status, ToInit, ToRtr, ToRts, Work,
 };
-use system_tests::{Node, PATIENCE, connect, connect_with, on_each_adapter, refusal};
+use system_tests::{on_each_adapter, refusal};
 
-const STATES: [QpState; 6] = [Reset, Init, Rtr, Rts, Sqd, Error];
+use crate::connection::*;
 
-fn to_itself(node: &Node, qp: &QueuePair) -> Connection {
-    Connection::new(qp.endpoint(&node.port), qp.endpoint(&node.port))
-}
-
-/// The move to each of [`STATES`].
-fn moves(node: &Node, qp: &QueuePair) -> [QpModify; 6] {
-    let [init, rtr, rts] = to_itself(node, qp).transitions();
-    [QpModify::Reset, init, rtr, rts, QpModify::Sqd { event: false }, QpModify::Error]
-}
-
-fn state(qp: &QueuePair) -> QpState {
-    match qp.query().unwrap().state {
-        SqdDraining | SqdDrained => Sqd,
-        other => other,
-    }
-}
+/// Each state, on the way from RESET, with the states that it may move to besides RESET and ERROR.
+const TRANSITIONS: [(QpState, &[QpState]); 6] = [
+    (Reset, &[Init]),
+    (Init, &[Init, Rtr]),
+    (Rtr, &[Rts]),
+    (Rts, &[Rts, SqdDrained]),
+    (SqdDrained, &[Rts, SqdDrained]),
+    (Error, &[]),
+];
 
 #[test]
 fn exactly_the_specified_transitions_are_allowed() {
     on_each_adapter(|bed| {
         let (node, _) = bed.nodes();
-        for qp_type in
-            [QpType::ReliableConnected, QpType::UnreliableConnected, QpType::UnreliableDatagram]
-        {
-            for (steps, from) in STATES.into_iter().enumerate() {
-                for (target, to) in STATES.into_iter().enumerate() {
-                    let qp = node.qp(qp_type);
-                    let moves = moves(&node, &qp);
-                    moves[..=steps].iter().for_each(|change| qp.modify(change).unwrap());
+        for qp_type in [RC, UC, UD] {
+            let qp = node.qp(qp_type);
+            let [init, rtr, rts] = settings((&node, &qp), (&node, &qp)).transitions();
+            let moves =
+                [QpModify::Reset, init, rtr, rts, QpModify::Sqd { event: false }, QpModify::Error];
+            for (steps, (from, allowed)) in TRANSITIONS.into_iter().enumerate() {
+                for (change, (to, _)) in moves.iter().zip(TRANSITIONS) {
+                    for step in &moves[..=steps] {
+                        qp.modify(step).unwrap();
+                    }
                     let before = qp.query().unwrap();
-                    let result = qp.modify(&moves[target]);
-                    match (from, to) {
-                        // Releases of the specification differ on this one.
-                        (Reset, Error) => {}
-                        (_, Reset | Error)
-                        | (Reset | Init, Init)
-                        | (Init, Rtr)
-                        | (Rtr | Rts | Sqd, Rts)
-                        | (Rts | Sqd, Sqd) => {
-                            assert_eq!(
-                                (result.map_err(|error| error.to_string()), state(&qp)),
-                                (Ok(()), to),
-                                "{qp_type} from {from}"
-                            );
-                        }
-                        _ => {
-                            assert_eq!(
-                                result.err().and_then(|error| error.status()),
-                                Some(Status::InvalidQpState),
-                                "{qp_type}: {from} to {to}"
-                            );
-                            assert_eq!(qp.query().unwrap(), before);
-                        }
+                    assert_eq!(before.state, from);
+                    let result = system_tests::status_of(qp.modify(change));
+                    let case = format!("{qp_type} from {from} to {to}");
+                    if allowed.contains(&to) || matches!(to, Reset | Error) {
+                        assert_eq!((result, state(&qp)), (Ok(()), to), "{case}");
+                    } else {
+                        assert_eq!(
+                            (result, qp.query().unwrap()),
+                            (Err(Status::InvalidQpState), before),
+                            "{case}"
+                        );
                     }
                 }
             }
@@ -71,40 +54,62 @@ fn exactly_the_specified_transitions_are_allowed() {
 }
 
 #[test]
-fn a_bad_attribute_leaves_the_state_alone() {
+fn a_bad_attribute_changes_nothing() {
     on_each_adapter(|bed| {
         let (node, _) = bed.nodes();
-        let qp = node.qp(QpType::ReliableConnected);
-        let [QpModify::Init(init), QpModify::Rtr(rtr), _] = to_itself(&node, &qp).transitions()
+        let qp = node.qp(RC);
+        let assert_refused = |change, status| {
+            let before = qp.query().unwrap();
+            assert_eq!(
+                (refusal(qp.modify(&change)), qp.query().unwrap()),
+                (status, before),
+                "{change:?}"
+            );
+        };
+        let [QpModify::Init(init), QpModify::Rtr(rtr), QpModify::Rts(rts)] =
+            settings((&node, &qp), (&node, &qp)).transitions()
         else {
             unreachable!()
         };
         let no_port = PortNumber::new(3).unwrap();
-        assert_eq!(
-            refusal(qp.modify(&QpModify::Init(ToInit { port: no_port, ..init }))),
-            Status::InvalidPort
-        );
-        assert_eq!(
-            refusal(qp.modify(&QpModify::Init(ToInit { pkey_index: 0x7FFF, ..init }))),
-            Status::InvalidPkey
-        );
-        assert_eq!(state(&qp), Reset);
-
-        qp.modify(&QpModify::Init(init)).unwrap();
-        let before = qp.query().unwrap();
-        let route = rtr.primary_av.unwrap();
-        for primary_av in [
-            None,
-            Some(ibal::AvAttr { port: no_port, ..route }),
-            Some(ibal::AvAttr { path_mtu: 0, ..route }),
-            Some(ibal::AvAttr { path_mtu: 6, ..route }),
-        ] {
-            assert!(
-                qp.modify(&QpModify::Rtr(ibal::ToRtr { primary_av, ..rtr })).is_err(),
-                "{primary_av:?}"
-            );
-            assert_eq!(qp.query().unwrap(), before);
+        assert_refused(QpModify::Init(ToInit { port: no_port, ..init }), Status::InvalidPort);
+        // An empty entry of the P_Key table, the first beyond it, and one far beyond.
+        for pkey_index in [1, 32, 0x7FFF] {
+            assert_refused(QpModify::Init(ToInit { pkey_index, ..init }), Status::InvalidPkey);
         }
+        qp.modify(&QpModify::Init(init)).unwrap();
+
+        let path = rtr.primary_av.unwrap();
+        let with_path = |path| ToRtr { primary_av: Some(path), ..rtr };
+        for (bad, status) in [
+            (ToRtr { primary_av: None, ..rtr }, Status::InvalidPort),
+            (with_path(AvAttr { port: no_port, ..path }), Status::InvalidPort),
+            (with_path(AvAttr { path_mtu: 0, ..path }), Status::InvalidSetting),
+            (with_path(AvAttr { path_mtu: 6, ..path }), Status::InvalidSetting),
+            (ToRtr { dest_qp: 1 << 24, ..rtr }, Status::InvalidSetting),
+            (ToRtr { resp_res: 17, ..rtr }, Status::InvalidSetting),
+            (ToRtr { rnr_nak_timeout: 32, ..rtr }, Status::InvalidSetting),
+        ] {
+            assert_refused(QpModify::Rtr(bad), status);
+        }
+        qp.modify(&QpModify::Rtr(rtr)).unwrap();
+
+        let (with, none) = (|options| ToRts { options, ..rts }, QpOptions::default());
+        let deeper = qp.query().unwrap().create.sq_depth + 1;
+        for (bad, status) in [
+            (ToRts { retry_cnt: 8, ..rts }, Status::InvalidSetting),
+            (ToRts { local_ack_timeout: 32, ..rts }, Status::InvalidSetting),
+            (with(QpOptions { current_state: Some(Init), ..none }), Status::InvalidQpState),
+            (with(QpOptions { apm_state: Some(ApmState::Rearm), ..none }), Status::InvalidApmState),
+            (with(QpOptions { sq_depth: Some(deeper), ..none }), Status::Unsupported),
+        ] {
+            assert_refused(QpModify::Rts(bad), status);
+        }
+        qp.modify(&QpModify::Rts(rts)).unwrap();
+        assert_refused(
+            QpModify::Rts(with(QpOptions { primary_av: Some(path), ..none })),
+            Status::InvalidQpState,
+        );
     });
 }
 
@@ -112,12 +117,20 @@ fn a_bad_attribute_leaves_the_state_alone() {
 fn a_query_returns_what_the_transitions_set() {
     on_each_adapter(|bed| {
         let (a, b) = bed.nodes();
-        let qp = a.qp(QpType::ReliableConnected);
-        let local = ibal::Endpoint { psn: 0x12_3456, ..qp.endpoint(&a.port) };
-        let remote = ibal::Endpoint { psn: 0x65_4321, qp: 0xAB_CDEF, ..qp.endpoint(&b.port) };
-        qp.connect(&Connection { reads: 2, ..Connection::new(local, remote) }).unwrap();
-        let options = QpOptions { access: Some(ibal::Access::RDMA_READ), ..Default::default() };
-        qp.modify(&QpModify::Rts(ToRts { options, ..Default::default() })).unwrap();
+        let qp = a.qp(RC);
+        // Only 24 bits of a PSN count.
+        let local = Endpoint { psn: 0x112_3456, ..qp.endpoint(&a.port) };
+        let remote = Endpoint { psn: 0x65_4321, qp: 0xAB_CDEF, ..qp.endpoint(&b.port) };
+        let [init, QpModify::Rtr(rtr), QpModify::Rts(rts)] =
+            Connection { reads: 2, ..Connection::new(local, remote) }.transitions()
+        else {
+            unreachable!()
+        };
+        let rts = ToRts { retry_cnt: 3, local_ack_timeout: 15, ..rts };
+        for change in [init, QpModify::Rtr(rtr), QpModify::Rts(rts)] {
+            qp.modify(&change).unwrap();
+        }
+        to_rts(&qp, QpOptions { access: Some(Access::RDMA_READ), ..QpOptions::default() }).unwrap();
         let attr = qp.query().unwrap();
         assert_eq!(
             (attr.number, attr.dest_number, attr.sq_psn, attr.rq_psn),
@@ -125,101 +138,119 @@ fn a_query_returns_what_the_transitions_set() {
         );
         assert_eq!(
             (attr.init_depth, attr.resp_res, attr.access, attr.primary_port),
-            (2, 2, ibal::Access::RDMA_READ, Some(local.port))
+            (2, 2, Access::RDMA_READ, Some(local.port))
         );
-        assert_eq!(attr.primary_av.unwrap().dlid, b.port.attr.lid);
+        let path = AvAttr {
+            dlid: b.port.attr.lid,
+            seq_err_retry_cnt: 3,
+            local_ack_timeout: 15,
+            ..rtr.primary_av.unwrap()
+        };
+        assert_eq!(attr.primary_av, Some(path));
     });
 }
 
 #[test]
-fn each_state_takes_only_the_requests_that_it_may() {
+fn the_error_state_flushes_every_request_once_and_a_reset_makes_the_qp_new() {
+    const DEPTH: u32 = 256;
     on_each_adapter(|bed| {
-        let (node, _) = bed.nodes();
-        let qp = node.qp(QpType::ReliableConnected);
-        let moves = moves(&node, &qp);
-        assert_eq!(refusal(qp.post_recv(1, &[])), Status::InvalidQpState);
-        for change in &moves[..3] {
-            qp.modify(change).unwrap();
-            assert_eq!(refusal(qp.post(Work::send(1, &[]))), Status::InvalidQpState);
+        let (a, b) = bed.nodes();
+        let recv_cq = a.adapter.create_cq(1024).unwrap();
+        let requester = a.pd.qp(RC, &a.cq).recv_cq(&recv_cq).depth(DEPTH, DEPTH).create().unwrap();
+        let responder = responder_for(&a, &requester, &b);
+        let post_both = |id: u32| {
+            [requester.post_recv(id.into(), &[]), requester.post(Work::send(id.into(), &[]))]
+                .map(system_tests::status_of)
+        };
+        for id in 0..DEPTH {
+            assert_eq!(post_both(id), [Ok(()); 2]);
         }
-        qp.post_recv(2, &[]).unwrap();
-        qp.modify(&QpModify::Error).unwrap();
-        node.expect(2, WrFlushedErr);
-        qp.post_recv(3, &[]).unwrap();
-        node.expect(3, WrFlushedErr);
-        qp.post(Work::send(4, &[]).unsignaled()).unwrap();
-        node.expect(4, WrFlushedErr);
-        node.assert_quiet();
-    });
-}
-
-#[test]
-fn a_full_queue_refuses_the_rest_of_a_list() {
-    on_each_adapter(|bed| {
-        let (a, b) = bed.nodes();
-        let (near, far) = (
-            a.pd.qp(QpType::ReliableConnected, &a.cq).depth(5, 5).create().unwrap(),
-            b.qp(QpType::ReliableConnected),
-        );
-        connect_with((&a, &near), (&b, &far), |connection| connection);
-        let size = near.query().unwrap().create;
-        let sends = near.post_all(&vec![Work::send(1, &[]); size.sq_depth as usize + 2]);
-        let receives = near.post_recv_all(&vec![
-            ibal::Receive { wr_id: 2, into: (&[]).into() };
-            size.rq_depth as usize + 2
-        ]);
-        for (result, depth) in [(sends, size.sq_depth), (receives, size.rq_depth)] {
-            assert!(
-                matches!(result, Err(ibal::Error::Post { posted, status: Status::InsufficientResources }) if posted == depth as usize),
-                "{result:?}"
-            );
+        assert_eq!(post_both(0), [Err(Status::InsufficientResources); 2]);
+        // The flush is part of the transition, and involves no packet.
+        requester.modify(&QpModify::Error).unwrap();
+        assert_eq!([a.cq.peek().unwrap(), recv_cq.peek().unwrap()], [DEPTH; 2]);
+        assert_eq!(post_both(DEPTH), [Ok(()); 2]);
+        for id in 0..=DEPTH {
+            expect_on(&a.cq, id.into(), WrFlushedErr);
+            expect_on(&recv_cq, id.into(), WrFlushedErr);
         }
+        a.assert_nothing_from(&b);
+        assert_eq!(recv_cq.poll().unwrap(), None);
+
+        requester.modify(&QpModify::Reset).unwrap();
+        responder.modify(&QpModify::Reset).unwrap();
+        connect_qps((&a, &requester), (&b, &responder), |connection| Connection {
+            local: Endpoint { psn: 5, ..connection.local },
+            remote: Endpoint { psn: 5, ..connection.remote },
+            ..connection
+        });
+        responder.post_recv(1, &[]).unwrap();
+        requester.post(Work::send(2, &[])).unwrap();
+        a.success(2);
+        b.success(1);
     });
 }
 
 #[test]
-fn a_reset_forgets_all_work_and_allows_a_new_connection() {
+fn a_reset_drops_all_requests_without_completions() {
     on_each_adapter(|bed| {
         let (a, b) = bed.nodes();
-        let (near, far) = connect(&a, &b);
-        near.post(Work::send(1, &[])).unwrap();
-        near.post_recv(2, &[]).unwrap();
-        near.modify(&QpModify::Reset).unwrap();
-        far.modify(&QpModify::Reset).unwrap();
-        a.assert_quiet();
-        connect_with((&a, &near), (&b, &far), |connection| connection);
-        near.post_recv(3, &[]).unwrap();
-        far.post(Work::send(4, &[])).unwrap();
-        assert_eq!((a.success(3).wr_id, b.success(4).wr_id), (3, 4));
+        let (first, second) = pair(RC, &a, &b);
+        first.post_recv(1, &[]).unwrap();
+        post_until_rnr(&a, &first, &[Work::send(2, &[])]);
+        first.modify(&QpModify::Reset).unwrap();
+        second.modify(&QpModify::Reset).unwrap();
+        a.assert_nothing_from(&b);
+        connect_qps((&a, &first), (&b, &second), |connection| connection);
+        first.post_recv(3, &[]).unwrap();
+        second.post(Work::send(4, &[])).unwrap();
+        a.success(3);
+        b.success(4);
     });
 }
 
 #[test]
-fn a_drained_queue_holds_new_sends_until_it_resumes() {
+fn sqd_finishes_the_sends_that_have_started_and_holds_the_rest() {
     on_each_adapter(|bed| {
         let (a, b) = bed.nodes();
-        let (near, _far) = connect(&a, &b);
-        near.modify(&QpModify::Sqd { event: true }).unwrap();
-        assert_eq!(near.next_event(PATIENCE).unwrap().code, EventCode::SqDrained);
-        near.post(Work::write(1, a.memory.segment(..8), b.memory.remote(0))).unwrap();
-        a.assert_quiet();
-        near.modify(&QpModify::Rts(ToRts::default())).unwrap();
+        let (requester, responder) = pair(RC, &a, &b);
+        let resume = || to_rts(&requester, QpOptions::default());
+        requester.modify(&QpModify::Sqd { event: true }).unwrap();
+        expect_event(&requester, EventCode::SqDrained);
+        resume().unwrap();
+
+        post_until_rnr(&a, &requester, &[Work::send(1, &[])]);
+        requester.modify(&QpModify::Sqd { event: true }).unwrap();
+        requester.post(Work::send(2, &[])).unwrap();
+        assert_eq!((state(&requester), refusal(resume())), (SqdDraining, Status::InvalidQpState));
+        responder.post_recv(1, &[]).unwrap();
+        responder.post_recv(2, &[]).unwrap();
+        expect_event(&requester, EventCode::SqDrained);
         a.success(1);
+        requester.post(Work::write(3, a.memory.segment(..8), b.memory.remote(0))).unwrap();
+        a.assert_nothing_from(&b);
+        assert_eq!(state(&requester), SqdDrained);
+        resume().unwrap();
+        a.success(2);
+        a.success(3);
     });
 }
 
 #[test]
-fn the_first_packet_in_rtr_announces_the_connection() {
+fn the_first_packet_in_rtr_raises_communication_established() {
     on_each_adapter(|bed| {
         let (a, b) = bed.nodes();
-        let (near, far) = (a.qp(QpType::ReliableConnected), b.qp(QpType::ReliableConnected));
-        let (here, there) = (near.endpoint(&a.port), far.endpoint(&b.port));
-        near.connect(&Connection::new(here, there)).unwrap();
-        Connection::new(there, here).transitions()[..2]
-            .iter()
-            .for_each(|change| far.modify(change).unwrap());
-        near.post(Work::write(1, a.memory.segment(..8), b.memory.remote(0))).unwrap();
-        a.success(1);
-        assert_eq!(far.next_event(PATIENCE).unwrap().code, EventCode::QpComm);
+        for work in [Work::send(1, &[]), Work::write(1, a.memory.segment(..8), b.memory.remote(0))]
+        {
+            let (requester, responder) = (a.qp(RC), b.qp(RC));
+            requester.connect(&settings((&a, &requester), (&b, &responder))).unwrap();
+            for change in &settings((&b, &responder), (&a, &requester)).transitions()[..2] {
+                responder.modify(change).unwrap();
+            }
+            responder.post_recv(2, &[]).unwrap();
+            requester.post(work).unwrap();
+            a.success(1);
+            expect_event(&responder, EventCode::QpComm);
+        }
     });
 }

@@ -1,0 +1,92 @@
+//! UD multicast.
+
+use iba::packet::MULTICAST_QP;
+use ibal::CompletionStatus::Success;
+use ibal::{Gid, Payload, Status, Work};
+use system_tests::{Bed, QKEY, on_each_adapter, refusal};
+
+use crate::connection::*;
+use crate::unreliable_datagram::{GRH_SIZE, global_address};
+
+const MGID: Gid = Gid([0xFF, 0x12, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x12, 0x34]);
+const MLID: u16 = 0xC123;
+
+fn assert_reaches_each_attached_qp_once(bed: &Bed) {
+    const MEMBERS: usize = 30;
+    const SLOT: usize = GRH_SIZE + 8;
+    let (a, b) = bed.nodes();
+    let nodes = [a.sibling(2), a, b];
+    let node_of = |index: usize| &nodes[index % nodes.len()];
+    // Member 0 also sends. Its sends complete apart from the receives.
+    let (source, send_cq) = (&nodes[0], nodes[0].adapter.create_cq(1).unwrap());
+    let sender = source.pd.qp(UD, &send_cq).recv_cq(&source.cq).create().unwrap();
+    sender.activate(source.port.attr.number, QKEY).unwrap();
+    let others: Vec<_> = (1..MEMBERS).map(|index| node_of(index).datagram_qp()).collect();
+
+    // Every QP is in two groups that share only the MLID or the MGID, and in this one twice, once or not at all.
+    let times_attached = |index: usize| 2 - index / nodes.len() % 3;
+    let (mut unrelated, mut attachments) = (Vec::new(), Vec::new());
+    for (index, qp) in std::iter::once(&sender).chain(&others).enumerate() {
+        for _ in 0..4 {
+            qp.post_recv(
+                index as u64,
+                node_of(index).memory.segment(index * SLOT..(index + 1) * SLOT),
+            )
+            .unwrap();
+        }
+        unrelated.extend([
+            qp.attach(Gid([0xFF; 16]), MLID).unwrap(),
+            qp.attach(MGID, MLID + 1).unwrap(),
+        ]);
+        for _ in 0..times_attached(index) {
+            attachments.push((index, qp.attach(MGID, MLID).unwrap()));
+        }
+    }
+
+    let av = source.pd.create_av(&global_address(source, MLID, MGID)).unwrap();
+    let assert_reaches = |message: &[u8; 8], members: Vec<usize>| {
+        sender.post(Work::send(0, Payload::Inline(message)).to(&av, MULTICAST_QP, QKEY)).unwrap();
+        expect_on(&send_cq, 0, Success);
+        let mut reached = Vec::new();
+        for &index in &members {
+            let received = node_of(index).completion();
+            assert_eq!((received.status, received.source.grh_valid), (Success, true));
+            reached.push(received.wr_id as usize);
+        }
+        reached.sort_unstable();
+        assert_eq!(reached, members);
+        for node in &nodes {
+            node.assert_nothing_from(source);
+        }
+        for index in 0..MEMBERS {
+            let payload = node_of(index).memory.to_vec(index * SLOT + GRH_SIZE..(index + 1) * SLOT);
+            assert_eq!(payload == message, members.contains(&index), "QP {index}");
+        }
+    };
+    let attached = (0..MEMBERS).filter(|&index| times_attached(index) != 0);
+    assert_reaches(b"everyone", attached.clone().collect());
+    attachments.retain(|(index, _)| index % 2 == 1);
+    assert_reaches(b"odd ones", attached.filter(|index| index % 2 == 1).collect());
+    attachments.clear();
+    unrelated.clear();
+    assert_reaches(b"nobody!!", Vec::new());
+}
+
+#[test]
+fn a_multicast_reaches_each_attached_qp_once() {
+    on_each_adapter(assert_reaches_each_attached_qp_once);
+    assert_reaches_each_attached_qp_once(&Bed::with(|config| config.dword("SoftAdapters", 2)));
+}
+
+#[test]
+fn only_a_ud_qp_attaches_and_only_to_a_multicast_address() {
+    on_each_adapter(|bed| {
+        let (a, b) = bed.nodes();
+        let qp = a.datagram_qp();
+        assert_eq!(refusal(qp.attach(a.port.gids[0], MLID)), Status::InvalidGid);
+        for lid in [5, 0xBFFF] {
+            assert_eq!(refusal(qp.attach(MGID, lid)), Status::InvalidLid);
+        }
+        assert_eq!(refusal(pair(RC, &a, &b).0.attach(MGID, MLID)), Status::InvalidServiceType);
+    });
+}
