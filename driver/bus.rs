@@ -5,18 +5,19 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use access_layer::Device;
 use bus_config::{AdapterKind, ChildTable};
-use complib_kmode::Passive;
+use ci_adapter::{ChannelInterface, LowerDriver};
 use complib_kmode::mem::{Arc, Vec};
 use complib_kmode::sync::Mutex;
+use complib_kmode::{OrBug, Passive};
 use ibal_abi::request::PkeyArray;
-use verbs::{Adapter, Guid, Transport};
+use verbs::{Adapter, Guid};
 use wdk_sys::{
     NTSTATUS, STATUS_INSUFFICIENT_RESOURCES, STATUS_NO_SUCH_DEVICE, WDFDEVICE, WDFDEVICE__,
 };
 
 use crate::children::ChildList;
 use crate::entry::Driver;
-use crate::lower::{Connection, LowerDriver};
+use crate::lower::FilterStack;
 use crate::status::{Failure, Result};
 use crate::wdf::Handle;
 use crate::{TAG, event_log};
@@ -26,7 +27,7 @@ pub enum Source {
     /// From a software fabric of its own.
     Software(FabricNumber),
     /// From the driver below.
-    Lower(LowerDriver),
+    Lower(LowerDriver<FilterStack>),
 }
 
 /// Makes a software fabric's GUIDs differ from the others'. It is the lowest that is free, so a
@@ -55,7 +56,7 @@ impl Drop for FabricNumber {
 struct Powered {
     devices: Vec<Arc<Device>>,
     fabric: Option<soft_hca::Fabric>,
-    connection: Option<Connection>,
+    channel: Option<ChannelInterface>,
 }
 
 /// The state of one PnP device.
@@ -69,8 +70,7 @@ pub struct Bus {
 
 impl Bus {
     pub fn new(source: Source, child_list: ChildList) -> Self {
-        let powered =
-            Mutex::new(Powered { devices: Vec::new(TAG), fabric: None, connection: None });
+        let powered = Mutex::new(Powered { devices: Vec::new(TAG), fabric: None, channel: None });
         Self { source, powered, child_list, children: Mutex::default() }
     }
 
@@ -94,13 +94,13 @@ impl Bus {
         if let Some(fabric) = powered.fabric.take() {
             fabric.stop(passive);
         }
-        if let Some(connection) = powered.connection.take() {
-            connection.release(passive);
+        if let Some(channel) = powered.channel.take() {
+            channel.release(passive);
         }
     }
 
     fn add_adapters(&self, passive: Passive, driver: &Driver) -> Result {
-        let Powered { devices, fabric, connection } = &mut *self.powered.lock(passive);
+        let Powered { devices, fabric, channel } = &mut *self.powered.lock(passive);
         let mut add = |adapter: Arc<dyn Adapter>| -> Result {
             // Room first, so that an adapter which has been added is never forgotten.
             devices.try_reserve(1)?;
@@ -110,7 +110,9 @@ impl Bus {
                 let (guid, name) = (guid.get(), status.name());
                 event_log::refuse!(status.into(), "adapter {:016x} is refused: {}", guid, name)
             })?;
-            devices.push_within_capacity(device).map_err(|_| Failure(STATUS_INSUFFICIENT_RESOURCES))
+            let listed =
+                devices.push_within_capacity(device).or_bug("no room is reserved for an adapter");
+            listed.map_err(|_| Failure(STATUS_INSUFFICIENT_RESOURCES))
         };
         match &self.source {
             Source::Software(number) => {
@@ -119,10 +121,10 @@ impl Bus {
                 fabric.adapters().try_for_each(add)
             }
             Source::Lower(lower) => {
-                *connection = lower.connect(passive)?;
-                let Some(connection) = connection else { return Ok(()) };
-                add(connection.adapter())?;
-                connection.announce(passive);
+                *channel = lower.acquire(passive)?;
+                let Some(channel) = channel else { return Ok(()) };
+                add(channel.adapter())?;
+                lower.announce(passive, channel);
                 Ok(())
             }
         }
@@ -132,8 +134,8 @@ impl Bus {
         let mut ports = Vec::new(TAG);
         for device in &self.powered.lock(passive).devices {
             for port in &device.attributes().ports {
-                if port.attr.transport == Transport::InfiniBand {
-                    ports.try_push((port.attr.guid, port.attr.number))?;
+                if let Some(port) = bus_config::parent_port(&port.attr) {
+                    ports.try_push(port)?;
                 }
             }
         }

@@ -6,6 +6,7 @@
 
 use core::ptr::null_mut;
 
+use ci_adapter::LowerDriver;
 use complib_kmode::Passive;
 use complib_kmode::mem::Arc;
 use complib_kmode::trace::{AL_DBG_PNP, trace_error, trace_scope};
@@ -24,7 +25,7 @@ use crate::TAG;
 use crate::bus::{Bus, Source};
 use crate::children::{self, ChildList};
 use crate::entry::Driver;
-use crate::lower::LowerDriver;
+use crate::lower::{FilterStack, NtProcesses};
 use crate::status::{Failure, Result, check, status_of};
 use crate::wdf::Context;
 use crate::{clients, event_log};
@@ -63,8 +64,11 @@ unsafe fn create(mut init: PWDFDEVICE_INIT) -> Result {
         clients::configure(init)?;
         check(wdf!(WdfDeviceCreate(&raw mut init, &raw mut attributes, &raw mut device)))?;
 
-        let source =
-            if is_root { Source::software()? } else { Source::Lower(LowerDriver::under(device)) };
+        let source = if is_root {
+            Source::software()?
+        } else {
+            Source::Lower(LowerDriver::new(FilterStack::of(device), &NtProcesses))
+        };
         BUS.put(device, Arc::try_new(TAG, Bus::new(source, ChildList::of(device)))?);
         clients::offer_on_bus(device)
     }

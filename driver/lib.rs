@@ -1,5 +1,5 @@
-//! The KMDF edge of the InfiniBand bus driver. It turns callbacks into calls of the access layer,
-//! and knows nothing about InfiniBand.
+//! The KMDF edge of the InfiniBand bus driver. It turns callbacks into calls of the crates in
+//! `crates/kernel`, and gives those what they need of Windows. Verbs and protocols are theirs alone.
 //!
 //! | Module | Faces |
 //! |---|---|
@@ -9,7 +9,7 @@
 //! | `control`, `file`, `request`, `pended`, `process` | Programs, through `\\.\ibal` |
 //! | `clients` | Other drivers, through `GUID_IB_AL_INTERFACE` |
 //! | `pages`, `guarded` | The memory that either kind of client registers, and copies from and to a program |
-//! | `lower` | An adapter's own driver, when this one is its upper filter |
+//! | `lower` | An adapter's own driver, for `ci-adapter`, when this one is its upper filter |
 
 #![cfg(windows)]
 #![no_std]

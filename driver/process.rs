@@ -87,10 +87,10 @@ impl<T> Drop for Object<T> {
     }
 }
 
-/// The address space of a process.
-pub struct AddressSpace(Object<_KPROCESS>);
+/// A reference to a process.
+pub struct Process(Object<_KPROCESS>);
 
-impl AddressSpace {
+impl Process {
     /// The one that this thread runs in.
     pub fn current() -> Self {
         // SAFETY: a thread always has a process, which is live while the thread runs in it.
@@ -100,16 +100,16 @@ impl AddressSpace {
             Self(Object::adopt(process))
         }
     }
+}
 
-    /// Runs `work` in this address space. It must not wait for I/O.
-    pub fn enter<R>(&self, _: Passive, work: impl FnOnce() -> R) -> R {
+impl ci_adapter::AddressSpace for Process {
+    fn enter(&self, _: Passive, work: &mut dyn FnMut()) {
         let mut previous = KAPC_STATE::default();
         // SAFETY: this is passive level, the process is referenced, and `previous` stays in place.
         unsafe { KeStackAttachProcess(self.0.as_ptr(), &raw mut previous) };
-        let result = work();
+        work();
         // SAFETY: this undoes the call above.
         unsafe { KeUnstackDetachProcess(&raw mut previous) };
-        result
     }
 }
 

@@ -27,6 +27,6 @@ pub use identity::{AdapterKind, Identity};
 pub use partition::Partition;
 pub use registry::{Key, Problem, Registry, Value, ValueName};
 pub use settings::ChildSettings;
-pub use table::{ChildTable, MAX_CHILDREN};
+pub use table::{ChildTable, MAX_CHILDREN, parent_port};
 
 const TAG: complib_kmode::mem::Tag = complib_kmode::mem::Tag::new(b"BCfg");

@@ -1,6 +1,7 @@
 //! The children of one bus.
 
 use complib_kmode::mem::{AllocError, Vec};
+use iba::verbs::{PortAttr, Transport};
 use iba::{Guid, PortNumber};
 use ibal_abi::ntstatus;
 use ibal_abi::request::{PORT_TYPE_EOIB, PORT_TYPE_IPOIB, PkeyArray};
@@ -22,6 +23,11 @@ impl Default for ChildTable {
     fn default() -> Self {
         Self { ports: Vec::new(TAG), children: Vec::new(TAG) }
     }
+}
+
+/// A port as [`ChildTable::for_ports`] takes it, if it can have children. One that carries Ethernet cannot.
+pub fn parent_port(port: &PortAttr) -> Option<(Guid, PortNumber)> {
+    (port.transport == Transport::InfiniBand).then_some((port.guid, port.number))
 }
 
 impl ChildTable {

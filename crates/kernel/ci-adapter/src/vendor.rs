@@ -5,7 +5,7 @@ use core::ptr::null_mut;
 use ibal_abi::raw::UmvBuf;
 use verbs::{Result, Status, Vendor};
 
-use super::Object;
+use crate::object::Object;
 
 /// Runs `call` with the `ci_umv_buf_t` of `vendor`, or with null if there is none.
 pub fn with_umv(vendor: Vendor<'_>, call: impl FnOnce(*mut UmvBuf) -> Result<()>) -> Result<()> {
@@ -34,7 +34,7 @@ pub fn address_of<T>(items: &mut [T]) -> u64 {
 impl Object {
     /// Runs `call` as [`with_umv`] does. Drivers take vendor data to mean that the object has a
     /// user context, and follow it unchecked, so only a provider's object may be given any.
-    pub(super) fn with_umv(
+    pub fn with_umv(
         &self,
         vendor: Vendor<'_>,
         call: impl FnOnce(*mut UmvBuf) -> Result<()>,
@@ -46,7 +46,7 @@ impl Object {
     }
 
     /// Refuses to mix a provider's queues with the kernel's, which drivers do not check either.
-    pub(super) fn expect_provider(&self, has_provider: bool) -> Result<()> {
+    pub fn expect_provider(&self, has_provider: bool) -> Result<()> {
         if self.has_provider == has_provider { Ok(()) } else { Err(Status::InvalidParameter) }
     }
 }

@@ -2,7 +2,6 @@
 
 use core::ptr::{self, null_mut};
 
-use al_ioctl::ProcessId;
 use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box, Vec};
 use complib_kmode::sync::Mutex;
@@ -13,18 +12,19 @@ use verbs::{
 };
 use zerocopy::IntoBytes;
 
-use super::events::{self, Listener};
-use super::lifetime::{Footprint, Lifetime};
-use super::table::Handle;
-use super::vendor::{address_of, with_umv};
-use super::{Link, Object, attributes, client};
-use crate::TAG;
+use crate::events::{self, Listener};
+use crate::interface::Hca;
+use crate::lifetime::{Footprint, Lifetime};
+use crate::object::Object;
+use crate::table::Handle;
+use crate::vendor::{address_of, with_umv};
+use crate::{TAG, attributes, client};
 
 /// A two-port ConnectX needs about 5 KiB.
 const MAX_ATTRIBUTE_BYTES: u32 = 1 << 20;
 
 pub struct LowerAdapter {
-    link: Arc<Link>,
+    hca: Arc<Hca>,
     guid: Guid,
     library: [u8; 32],
     opened: Mutex<Option<Opened>>,
@@ -36,15 +36,17 @@ struct Opened {
 }
 
 impl LowerAdapter {
-    pub(super) fn new(link: Arc<Link>, guid: Guid, mut library: [u8; 32]) -> Self {
+    pub fn new(hca: Arc<Hca>, guid: Guid, mut library: [u8; 32]) -> Self {
         // Programs get all the bytes, so end the name and clear what follows it.
         let length = library.iter().take(31).take_while(|&&byte| byte != 0).count();
-        library.iter_mut().skip(length).for_each(|byte| *byte = 0);
-        Self { link, guid, library, opened: Mutex::new(None) }
+        for byte in library.iter_mut().skip(length) {
+            *byte = 0;
+        }
+        Self { hca, guid, library, opened: Mutex::new(None) }
     }
 
-    pub(super) fn link(&self) -> &Link {
-        &self.link
+    pub fn hca(&self) -> &Arc<Hca> {
+        &self.hca
     }
 
     /// The open adapter.
@@ -62,7 +64,7 @@ impl LowerAdapter {
     fn read_attributes(&self, handle: Handle, vendor: Vendor<'_>) -> Result<Attributes> {
         let mut size = 0;
         // SAFETY: with no buffer, the call only sets the size.
-        match unsafe { call!(self.link, query_ca(handle, null_mut(), &raw mut size, null_mut())) } {
+        match unsafe { call!(self.hca, query_ca(handle, null_mut(), &raw mut size, null_mut())) } {
             Ok(()) | Err(Status::InsufficientMemory) => {}
             Err(status) => return Err(status),
         }
@@ -72,16 +74,16 @@ impl LowerAdapter {
         let mut block = Vec::try_filled(TAG, size.div_ceil(8) as usize, 0_u64).or_no_memory()?;
         // SAFETY: the buffer has at least `size` bytes.
         with_umv(vendor, |umv| unsafe {
-            call!(self.link, query_ca(handle, block.as_mut_ptr(), &raw mut size, umv))
+            call!(self.hca, query_ca(handle, block.as_mut_ptr(), &raw mut size, umv))
         })?;
         let base = address_of(&mut block);
         attributes::parse(block.as_bytes(), base, self.guid)
     }
 
     fn close(&self, passive: Passive, Opened { adapter, listener }: &Opened) {
-        self.link.close(passive, adapter);
+        self.hca.close(passive, adapter);
         // The close may have been refused, so the context serves no other object.
-        self.link.listeners.end(passive, listener, false);
+        self.hca.listeners.end(passive, listener, false);
     }
 }
 
@@ -96,13 +98,13 @@ impl Adapter for LowerAdapter {
 
     fn attach(&self, passive: Passive, events: Arc<dyn EventSink>) -> Result<()> {
         let (guid, mut handle) = (self.guid.get().to_be(), 0);
-        let lifetime = Lifetime::begin(None, Footprint::None)?;
+        let lifetime = Lifetime::begin(self.hca.processes, None, Footprint::None)?;
         // SAFETY: the context suits the callback, and `handle` outlives the call.
-        let listener = self.link.listeners.listen(passive, events, |context| unsafe {
-            call!(self.link, open_ca(guid, events::adapter_event, context, &raw mut handle))
+        let listener = self.hca.listeners.listen(passive, events, |context| unsafe {
+            call!(self.hca, open_ca(guid, events::adapter_event, context, &raw mut handle))
         })?;
-        let link = self.link.clone();
-        let adapter = Object { link, handle, ports: 0, has_provider: false, lifetime };
+        let hca = self.hca.clone();
+        let adapter = Object { hca, handle, ports: 0, has_provider: false, lifetime };
         let mut opened = Opened { adapter, listener };
         let attributes = self.read_attributes(handle, None);
         opened.adapter.ports =
@@ -131,7 +133,7 @@ impl Adapter for LowerAdapter {
     fn modify_port(&self, passive: Passive, port: PortNumber, change: &PortModify) -> Result<()> {
         let (handle, values) = (self.handle(passive, port)?, raw::PortAttrMod::from(change));
         // SAFETY: the adapter is open and has the port.
-        unsafe { call!(self.link, modify_ca(handle, port.get(), change.mask.bits(), &values)) }
+        unsafe { call!(self.hca, modify_ca(handle, port.get(), change.mask.bits(), &values)) }
     }
 
     fn open(&self, passive: Passive, vendor: Vendor<'_>) -> Result<Box<dyn Ca>> {
@@ -139,7 +141,7 @@ impl Adapter for LowerAdapter {
     }
 
     fn locks_pages_of(&self, passive: Passive, process: u64) -> bool {
-        self.link.refusals.concern(passive, ProcessId(process))
+        self.hca.retries.lock_pages_of(passive, process)
     }
 
     fn local_mad(
@@ -163,7 +165,7 @@ impl Adapter for LowerAdapter {
         // As words, since the driver takes a MAD to be aligned.
         let (input, mut output): ([u64; 32], _) = (zerocopy::transmute!(*request), [0; 32]);
         // SAFETY: the adapter is open and has the port, and both buffers hold a MAD.
-        unsafe { call!(self.link, local_mad(handle, port.get(), route, &input, &mut output)) }?;
+        unsafe { call!(self.hca, local_mad(handle, port.get(), route, &input, &mut output)) }?;
         *response = zerocopy::transmute!(output);
         // mlx4 succeeds for a MAD that it does not answer too. It then writes no base version,
         // though it still sets the direction bit of a directed route.

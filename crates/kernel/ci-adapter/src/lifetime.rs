@@ -7,17 +7,15 @@
 use core::sync::atomic::Ordering::SeqCst;
 use core::sync::atomic::{AtomicBool, AtomicU32};
 
-use al_ioctl::ProcessId;
 use complib_kmode::list::ListItem;
-use complib_kmode::mem::Arc;
+use complib_kmode::mem::{Arc, Box};
 use complib_kmode::sync::{Once, SpinLock};
-use complib_kmode::{Passive, list_adapter};
+use complib_kmode::{OrBug, Passive, list_adapter};
 use verbs::{Memory, OrNoMemory, Result, Status};
 
-use super::Link;
-use super::table::Handle;
-use crate::TAG;
-use crate::process::{self, AddressSpace};
+use crate::interface::Hca;
+use crate::table::Handle;
+use crate::{AddressSpace, Processes, TAG};
 
 /// The kind of an object, with what its destroy needs.
 pub enum Kind {
@@ -50,19 +48,19 @@ pub enum Footprint {
 
 /// One object, from its creation until the driver below has let go of it.
 pub struct Lifetime {
-    refused: ListItem,
+    in_retries: ListItem,
     /// The process that must not end before the object has.
-    pub process: Option<ProcessId>,
-    space: Option<AddressSpace>,
+    pub process: Option<u64>,
+    space: Option<Box<dyn AddressSpace>>,
     /// Its parent, and for a QP then its queues.
     uses: SpinLock<[Option<Usage>; 4]>,
     users: AtomicU32,
     /// Set when the destroy begins.
-    doomed: Once<(Kind, Handle)>,
-    over: AtomicBool,
+    destroy_with: Once<(Kind, Handle)>,
+    ended: AtomicBool,
 }
 
-list_adapter!(pub Refusal = Lifetime { refused });
+list_adapter!(pub InRetries = Lifetime { in_retries });
 
 struct Usage(Arc<Lifetime>);
 
@@ -80,15 +78,23 @@ impl Drop for Usage {
 }
 
 impl Lifetime {
-    pub fn begin(parent: Option<&Arc<Self>>, footprint: Footprint) -> Result<Arc<Self>> {
+    pub fn begin(
+        processes: &dyn Processes,
+        parent: Option<&Arc<Self>>,
+        footprint: Footprint,
+    ) -> Result<Arc<Self>> {
+        let space = match footprint {
+            Footprint::Mapped => Some(processes.current_space().or_no_memory()?),
+            Footprint::None | Footprint::Locked => None,
+        };
         let lifetime = Self {
-            refused: ListItem::new(),
-            process: (footprint != Footprint::None).then(process::current),
-            space: (footprint == Footprint::Mapped).then(AddressSpace::current),
+            in_retries: ListItem::new(),
+            process: (footprint != Footprint::None).then(|| processes.current_id()),
+            space,
             uses: SpinLock::new([parent.map(Usage::of), None, None, None]),
             users: AtomicU32::new(0),
-            doomed: Once::new(),
-            over: AtomicBool::new(false),
+            destroy_with: Once::new(),
+            ended: AtomicBool::new(false),
         };
         Arc::try_new(TAG, lifetime).or_no_memory()
     }
@@ -104,8 +110,8 @@ impl Lifetime {
     }
 
     /// Says how to destroy the object. Only the first call counts, and gives true.
-    pub fn doom(&self, kind: Kind, handle: Handle) -> bool {
-        self.doomed.set((kind, handle)).is_ok()
+    pub fn begin_destroy(&self, kind: Kind, handle: Handle) -> bool {
+        self.destroy_with.set((kind, handle)).is_ok()
     }
 
     pub fn is_used(&self) -> bool {
@@ -113,23 +119,23 @@ impl Lifetime {
     }
 
     /// Whether it is destroyed, or has been left to the adapter's reset.
-    pub fn is_over(&self) -> bool {
-        self.over.load(SeqCst)
+    pub fn has_ended(&self) -> bool {
+        self.ended.load(SeqCst)
     }
 
     /// Notes that the driver below has destroyed the object.
     pub fn end(&self) {
         drop(self.uses.with(core::mem::take));
-        self.over.store(true, SeqCst);
+        self.ended.store(true, SeqCst);
     }
 
     /// Notes that no further try will be made.
     pub fn abandon(&self) {
-        self.over.store(true, SeqCst);
+        self.ended.store(true, SeqCst);
     }
 
     pub fn name(&self) -> &'static str {
-        self.doomed.get().map_or("live object", |(kind, _)| match kind {
+        self.destroy_with.get().map_or("live object", |(kind, _)| match kind {
             Kind::Ca => "CA",
             Kind::UserContext { .. } => "user context",
             Kind::Pd => "PD",
@@ -143,37 +149,45 @@ impl Lifetime {
     }
 
     /// Runs `call` in the process that the object is mapped in.
-    pub fn at_home<R>(&self, passive: Passive, call: impl Fn() -> R) -> R {
-        self.space.as_ref().map_or_else(&call, |space| space.enter(passive, &call))
+    pub fn in_its_space(&self, passive: Passive, call: impl Fn() -> Result<()>) -> Result<()> {
+        let Some(space) = &self.space else { return call() };
+        let mut result = None;
+        space.enter(passive, &mut || result = Some(call()));
+        result.or_bug("an address space has not run its work").ok_or(Status::Error)?
     }
 
-    /// Asks the driver below to destroy a doomed object. An object that is in use gives `ResourceBusy`.
+    /// Asks the driver below to destroy an object whose destroy has begun. An object that is in use gives `ResourceBusy`.
     ///
     /// # Safety
     ///
-    /// It is not over, and no other call on it runs. Unless it is an AV, the caller is
-    /// [`at_home`](Self::at_home).
-    pub unsafe fn destroy(&self, link: &Link) -> Result<()> {
+    /// It has not ended, and no other call on it runs. Unless it is an AV, the caller runs
+    /// [in its address space](Self::in_its_space).
+    pub unsafe fn destroy(&self, hca: &Hca) -> Result<()> {
         const NO_TIME_WAIT: u64 = 0;
-        let &(ref kind, handle) = self.doomed.get().ok_or(Status::InvalidState)?;
+        let &(ref kind, handle) = self
+            .destroy_with
+            .get()
+            .or_bug("an object is destroyed before its kind is known")
+            .ok_or(Status::Error)?;
         // SAFETY: as the caller promises. The handle is of that kind, and nothing uses the object.
         unsafe {
             match *kind {
                 // This only ends the adapter's events, which must not outlast the driver's image.
-                Kind::Ca => call!(link, close_ca(handle)),
+                Kind::Ca => call!(hca, close_ca(handle)),
                 _ if self.is_used() => Err(Status::ResourceBusy),
-                Kind::UserContext { ca } => link.with(|verbs| {
+                Kind::UserContext { ca } => hca.with(|verbs| {
                     verbs.um_close_ca.map(|close| close(ca, handle)).ok_or(Status::Unsupported)
                 }),
-                Kind::Pd => call!(link, deallocate_pd(handle)),
-                Kind::Av => call!(link, destroy_av(handle)),
-                Kind::Cq => call!(link, destroy_cq(handle)),
-                Kind::Srq => call!(link, destroy_srq(handle)),
-                Kind::Qp => call!(link, destroy_qp(handle, NO_TIME_WAIT)),
-                Kind::Region { .. } => call!(link, deregister_mr(handle)),
-                Kind::Window => call!(link, destroy_mw(handle)),
+                Kind::Pd => call!(hca, deallocate_pd(handle)),
+                Kind::Av => call!(hca, destroy_av(handle)),
+                Kind::Cq => call!(hca, destroy_cq(handle)),
+                Kind::Srq => call!(hca, destroy_srq(handle)),
+                Kind::Qp => call!(hca, destroy_qp(handle, NO_TIME_WAIT)),
+                Kind::Region { .. } => call!(hca, deregister_mr(handle)),
+                Kind::Window => call!(hca, destroy_mw(handle)),
             }
-        }
-        .inspect(|()| self.end())
+        }?;
+        self.end();
+        Ok(())
     }
 }

@@ -10,14 +10,13 @@ use verbs::{
     Result, Status, Vendor,
 };
 
-use super::client::Domain;
-use super::lifetime::{Footprint, Kind};
-use super::table::Handle;
-use super::{Object, own};
 use crate::TAG;
-use crate::pages::{Owner, Pages};
+use crate::client::LowerPd;
+use crate::lifetime::{Footprint, Kind};
+use crate::object::{Object, downcast};
+use crate::table::Handle;
 
-struct Registration {
+struct LowerMr {
     object: Object,
     /// `None` once it is deregistered. Changes hold this lock throughout.
     state: Mutex<Option<(Region, MrKeys)>>,
@@ -26,8 +25,8 @@ struct Registration {
 }
 
 /// Whether the address is a process's, and not the kernel's.
-fn is_user(region: &Region) -> bool {
-    own::<Pages>(&*region.memory).is_ok_and(|pages| pages.owner() == Some(Owner::Process))
+fn is_user(object: &Object, region: &Region) -> bool {
+    object.hca.processes.own(&*region.memory)
 }
 
 fn describe(region: &Region) -> raw::MrCreate {
@@ -59,37 +58,37 @@ fn with_keys(call: impl FnOnce(*mut u32, *mut u32) -> Result<()>) -> Result<MrKe
 }
 
 /// Registers `region`, which is the memory of `source` if there is one.
-pub(super) fn register(
+pub fn register(
     passive: Passive,
     pd: &Object,
     source: Option<&dyn Mr>,
     mut region: Region,
 ) -> Result<Box<dyn Mr>> {
     // The driver secures a process's range.
-    let footprint = if is_user(&region) { Footprint::Mapped } else { Footprint::None };
-    let empty = Registration {
+    let footprint = if is_user(pd, &region) { Footprint::Mapped } else { Footprint::None };
+    let empty = LowerMr {
         object: pd.child_with(footprint)?,
         state: Mutex::new(None),
         bindable: SpinLock::new(None),
     };
     let mut mr = Box::try_new(TAG, empty).or_no_memory()?;
     let (handle, create, user) =
-        (&raw mut mr.object.handle, describe(&region), is_user(&region).into());
+        (&raw mut mr.object.handle, describe(&region), is_user(pd, &region).into());
     let keys = match (source, region.memory.physical()) {
         (None, Some(layout)) => {
             let (create, address) =
                 (describe_physical(layout, create.access_ctrl), &raw mut region.address);
             // SAFETY: the domain is live, and so are the ranges.
             with_keys(|lkey, rkey| unsafe {
-                call!(pd.link, register_pmr(pd.handle, &create, address, lkey, rkey, handle))
+                call!(pd.hca, register_pmr(pd.handle, &create, address, lkey, rkey, handle))
             })?
         }
         // SAFETY: the domain is live, and a process's address is registered in its own thread.
         (None, None) => with_keys(|lkey, rkey| unsafe {
-            call!(pd.link, register_mr(pd.handle, &create, lkey, rkey, handle, user))
+            call!(pd.hca, register_mr(pd.handle, &create, lkey, rkey, handle, user))
         })?,
         (Some(source), _) => {
-            let source = own::<Registration>(source)?;
+            let source = downcast::<LowerMr>(source)?;
             let state = source.state.lock(passive);
             state.as_ref().ok_or(Status::InvalidMrHandle)?;
             let (source, access) = (source.object.handle, create.access_ctrl);
@@ -97,7 +96,7 @@ pub(super) fn register(
             // SAFETY: the domain is live, and the lock keeps the source registered.
             with_keys(|lkey, rkey| unsafe {
                 call!(
-                    pd.link,
+                    pd.hca,
                     register_smr(source, pd.handle, access, address, lkey, rkey, handle, user)
                 )
             })?
@@ -108,7 +107,7 @@ pub(super) fn register(
     Ok(unsize!(mr => dyn Mr))
 }
 
-impl Mr for Registration {
+impl Mr for LowerMr {
     /// ConnectX's driver cannot be asked.
     fn query(&self, passive: Passive) -> Result<MrAttr> {
         let state = self.state.lock(passive);
@@ -124,15 +123,16 @@ impl Mr for Registration {
         let mask = bit(change.region.is_some(), raw::MR_MOD_ADDR | raw::MR_MOD_ACCESS)
             | bit(change.pd.is_some(), raw::MR_MOD_PD)
             | bit(change.access.is_some(), raw::MR_MOD_ACCESS);
-        let domain = change.pd.map(|pd| own::<Domain>(pd)).transpose()?;
+        let domain = change.pd.map(|pd| downcast::<LowerPd>(pd)).transpose()?;
         let pd = domain.map_or(0, |domain| domain.0.handle);
         let mut region = change.region.unwrap_or_else(|| old.clone());
         region.access = change.access.unwrap_or(region.access);
 
-        let (mr, create, user) = (&self.object, describe(&region), is_user(&region).into());
+        let (mr, create, user) =
+            (&self.object, describe(&region), is_user(&self.object, &region).into());
         // SAFETY: the lock keeps it registered, and a process's address comes in its own thread.
         let keys = with_keys(|lkey, rkey| unsafe {
-            call!(mr.link, modify_mr(mr.handle, mask, &create, lkey, rkey, pd, user))
+            call!(mr.hca, modify_mr(mr.handle, mask, &create, lkey, rkey, pd, user))
         })?;
         if let Some(domain) = domain {
             mr.lifetime.move_to(&domain.0.lifetime);
@@ -145,8 +145,8 @@ impl Mr for Registration {
         let mut state = self.state.lock(passive);
         let handle = self.bindable.with(Option::take).ok_or(Status::InvalidMrHandle)?;
         // SAFETY: it is registered, and no bind can use it any more.
-        let deregister = || unsafe { call!(self.object.link, deregister_mr(handle)) };
-        (self.object.lifetime.at_home(passive, deregister))
+        let deregister = || unsafe { call!(self.object.hca, deregister_mr(handle)) };
+        (self.object.lifetime.in_its_space(passive, deregister))
             .inspect_err(|_| self.bindable.with(|bindable| *bindable = Some(handle)))?;
         self.object.lifetime.end();
         *state = None;
@@ -154,10 +154,11 @@ impl Mr for Registration {
     }
 }
 
-impl Resource for Registration {
+impl Resource for LowerMr {
     fn destroy(&self, passive: Passive) {
         let region = self.state.lock(passive).take().map(|(region, _)| region);
-        let memory = region.filter(|region| !is_user(region)).map(|region| region.memory);
+        let memory =
+            region.filter(|region| !is_user(&self.object, region)).map(|region| region.memory);
         self.object.destroy(passive, Kind::Region { _kernel_memory: memory });
     }
 
@@ -166,30 +167,30 @@ impl Resource for Registration {
     }
 }
 
-struct Window(Object);
+struct LowerMw(Object);
 
-pub(super) fn create_window(pd: &Object, vendor: Vendor<'_>) -> Result<Box<dyn Mw>> {
+pub fn create_window(pd: &Object, vendor: Vendor<'_>) -> Result<Box<dyn Mw>> {
     let (mut mw, mut rkey) =
-        (Box::try_new(TAG, Window(pd.child(vendor.is_some())?)).or_no_memory()?, 0);
+        (Box::try_new(TAG, LowerMw(pd.child(vendor.is_some())?)).or_no_memory()?, 0);
     // SAFETY: the domain is live and suits the vendor data.
     pd.with_umv(vendor, |umv| unsafe {
-        call!(pd.link, create_mw(pd.handle, &raw mut rkey, &raw mut mw.0.handle, umv))
+        call!(pd.hca, create_mw(pd.handle, &raw mut rkey, &raw mut mw.0.handle, umv))
     })?;
     Ok(unsize!(mw => dyn Mw))
 }
 
-impl Mw for Window {
+impl Mw for LowerMw {
     fn rkey(&self, _: Passive, vendor: Vendor<'_>) -> Result<u32> {
         let (mw, mut pd, mut rkey) = (&self.0, 0, 0);
         // SAFETY: the window is live and suits the vendor data.
         mw.with_umv(vendor, |umv| unsafe {
-            call!(mw.link, query_mw(mw.handle, &raw mut pd, &raw mut rkey, umv))
+            call!(mw.hca, query_mw(mw.handle, &raw mut pd, &raw mut rkey, umv))
         })?;
         Ok(u32::from_be(rkey))
     }
 }
 
-impl Resource for Window {
+impl Resource for LowerMw {
     fn destroy(&self, passive: Passive) {
         self.0.destroy(passive, Kind::Window);
     }
@@ -199,18 +200,13 @@ impl Resource for Window {
     }
 }
 
-pub(super) fn bind(
-    qp: &Object,
-    window: &dyn Mw,
-    region: &dyn Mr,
-    request: &BindRequest,
-) -> Result<u32> {
-    let (queue, window) = (qp.kernel_queue()?, own::<Window>(window)?.0.handle);
-    own::<Registration>(region)?.bindable.with(|region| {
+pub fn bind(qp: &Object, window: &dyn Mw, region: &dyn Mr, request: &BindRequest) -> Result<u32> {
+    let (queue, window) = (qp.kernel_queue()?, downcast::<LowerMw>(window)?.0.handle);
+    downcast::<LowerMr>(region)?.bindable.with(|region| {
         let h_mr = region.ok_or(Status::InvalidMrHandle)?;
         let (mut work, mut rkey) = (raw::BindWr { h_mr, ..request.into() }, 0);
         // SAFETY: all three objects are live, and a bind is a post, which works at dispatch level.
-        unsafe { call!(qp.link, bind_mw(window, queue, &raw mut work, &raw mut rkey)) }?;
+        unsafe { call!(qp.hca, bind_mw(window, queue, &raw mut work, &raw mut rkey)) }?;
         Ok(u32::from_be(rkey))
     })
 }

@@ -13,13 +13,13 @@ use verbs::{
     Segment, SendRequest, Srq, SrqAttr, SrqModify, Status, Vendor, WorkCompletion,
 };
 
-use super::client::Address;
-use super::events::{self, Listener};
-use super::lifetime::Kind;
-use super::table::{CallbackContext, Handle};
-use super::vendor::{address_of, with_umv};
-use super::{Object, memory, multicast, own};
-use crate::TAG;
+use crate::client::LowerAv;
+use crate::events::{self, Listener};
+use crate::lifetime::Kind;
+use crate::object::{Object, downcast};
+use crate::table::{CallbackContext, Handle};
+use crate::vendor::{address_of, with_umv};
+use crate::{TAG, memory, multicast};
 
 /// An object with callbacks. `T` tells the three kinds apart.
 struct Queue<T> {
@@ -28,14 +28,14 @@ struct Queue<T> {
     kind: T,
 }
 
-struct Completions {
+struct CqState {
     /// ConnectX's driver cannot be asked.
     size: AtomicU32,
 }
-struct Pair {
+struct QpState {
     is_datagram: bool,
 }
-struct Receives;
+struct SrqState;
 
 impl<T> Queue<T> {
     /// Allocates first, so that nothing can fail once `create` has succeeded.
@@ -50,7 +50,7 @@ impl<T> Queue<T> {
         let mut queue = Box::try_new(TAG, Self { object, listener: None, kind }).or_no_memory()?;
         let handle = &raw mut queue.object.handle;
         let listener =
-            parent.link.listeners.listen(passive, sink, |context| create(context, handle))?;
+            parent.hca.listeners.listen(passive, sink, |context| create(context, handle))?;
         queue.listener = Some(listener);
         Ok(queue)
     }
@@ -59,36 +59,36 @@ impl<T> Queue<T> {
     fn end(&self, passive: Passive, kind: Kind) {
         self.object.destroy(passive, kind);
         if let Some(listener) = &self.listener {
-            self.object.link.listeners.end(passive, listener, !self.object.remains());
+            self.object.hca.listeners.end(passive, listener, !self.object.remains());
         }
     }
 
-    /// The handle, for a QP in `pd`.
-    fn beside(&self, pd: &Object) -> Result<Handle> {
+    /// The handle, for a QP in `pd`. A provider's queues and the kernel's do not mix.
+    fn handle_for(&self, pd: &Object) -> Result<Handle> {
         self.object.expect_provider(pd.has_provider).map(|()| self.object.handle)
     }
 }
 
-pub(super) fn create_cq(
+pub fn create_cq(
     passive: Passive,
     ca: &Object,
     mut size: u32,
     sink: Arc<dyn EventSink>,
     vendor: Vendor<'_>,
 ) -> Result<Box<dyn Cq>> {
-    let kind = Completions { size: AtomicU32::new(0) };
+    let kind = CqState { size: AtomicU32::new(0) };
     let (event, completion) = (events::object_event, events::completion);
     let cq = Queue::create(passive, ca, kind, sink, |context, cq| {
         // SAFETY: the parent suits the vendor data, and the context suits the callbacks.
         with_umv(vendor, |umv| unsafe {
-            call!(ca.link, create_cq(ca.handle, context, event, completion, &raw mut size, cq, umv))
+            call!(ca.hca, create_cq(ca.handle, context, event, completion, &raw mut size, cq, umv))
         })
     })?;
     cq.kind.size.store(size, Relaxed);
     Ok(unsize!(cq => dyn Cq))
 }
 
-impl Resource for Queue<Completions> {
+impl Resource for Queue<CqState> {
     fn destroy(&self, passive: Passive) {
         self.end(passive, Kind::Cq);
     }
@@ -98,13 +98,13 @@ impl Resource for Queue<Completions> {
     }
 }
 
-impl Cq for Queue<Completions> {
+impl Cq for Queue<CqState> {
     fn size(&self, _: Passive, vendor: Vendor<'_>) -> Result<u32> {
         let (cq, mut size) = (&self.object, self.kind.size.load(Relaxed));
         if vendor.is_some() {
             // SAFETY: the queue is live and suits the vendor data.
             cq.with_umv(vendor, |umv| unsafe {
-                call!(cq.link, query_cq(cq.handle, &raw mut size, umv))
+                call!(cq.hca, query_cq(cq.handle, &raw mut size, umv))
             })?;
         }
         Ok(size)
@@ -114,9 +114,7 @@ impl Cq for Queue<Completions> {
         let cq = &self.object;
         cq.expect_provider(vendor.is_some())?;
         // SAFETY: the queue is live and suits the vendor data.
-        with_umv(vendor, |umv| unsafe {
-            call!(cq.link, resize_cq(cq.handle, &raw mut size, umv))
-        })?;
+        with_umv(vendor, |umv| unsafe { call!(cq.hca, resize_cq(cq.handle, &raw mut size, umv)) })?;
         self.kind.size.store(size, Relaxed);
         Ok(size)
     }
@@ -124,33 +122,33 @@ impl Cq for Queue<Completions> {
     fn peek(&self) -> Result<u32> {
         let (cq, mut count) = (self.object.kernel_queue()?, 0);
         // SAFETY: the queue is live and the kernel's.
-        unsafe { call!(self.object.link, peek_cq(cq, &raw mut count)) }.map(|()| count)
+        unsafe { call!(self.object.hca, peek_cq(cq, &raw mut count)) }.map(|()| count)
     }
 
     fn poll(&self) -> Result<Option<WorkCompletion>> {
         let (cq, mut entry) = (self.object.kernel_queue()?, raw::Wc::default());
         let (mut free, mut done) = (&raw mut entry, null_mut());
         // SAFETY: the queue is live and the kernel's, and the free list is one entry.
-        match unsafe { call!(self.object.link, poll_cq(cq, &raw mut free, &raw mut done)) } {
+        match unsafe { call!(self.object.hca, poll_cq(cq, &raw mut free, &raw mut done)) } {
             Ok(()) | Err(Status::NotFound) => Ok((!done.is_null()).then(|| (&entry).into())),
             Err(status) => Err(status),
         }
     }
 
     fn arm(&self, notify: Notify) -> Result<()> {
-        let (link, cq) = (&self.object.link, self.object.kernel_queue()?);
+        let (hca, cq) = (&self.object.hca, self.object.kernel_queue()?);
         // SAFETY: the queue is live and the kernel's.
         unsafe {
             match notify {
-                Notify::Count(count) => call!(link, enable_ncomp_cq_notify(cq, count)),
-                _ => call!(link, enable_cq_notify(cq, (notify == Notify::Solicited).into())),
+                Notify::Count(count) => call!(hca, enable_ncomp_cq_notify(cq, count)),
+                _ => call!(hca, enable_cq_notify(cq, (notify == Notify::Solicited).into())),
             }
         }
     }
 }
 
 /// Makes the QP0 or QP1 of `special`, or else an ordinary QP.
-pub(super) fn create_qp(
+pub fn create_qp(
     passive: Passive,
     pd: &Object,
     special: Option<PortNumber>,
@@ -165,25 +163,25 @@ pub(super) fn create_qp(
         (QpType::UnreliableDatagram, None) | (QpType::Qp0 | QpType::Qp1, Some(_)) => true,
         _ => return Err(Status::Unsupported),
     };
-    let send_cq = own::<Queue<Completions>>(queues.send_cq)?;
-    let recv_cq = own::<Queue<Completions>>(queues.recv_cq)?;
-    let srq = queues.srq.map(|srq| own::<Queue<Receives>>(srq)).transpose()?;
+    let send_cq = downcast::<Queue<CqState>>(queues.send_cq)?;
+    let recv_cq = downcast::<Queue<CqState>>(queues.recv_cq)?;
+    let srq = queues.srq.map(|srq| downcast::<Queue<SrqState>>(srq)).transpose()?;
     let mut create = raw::QpCreate {
-        h_sq_cq: send_cq.beside(pd)?,
-        h_rq_cq: recv_cq.beside(pd)?,
-        h_srq: srq.map_or(Ok(0), |srq| srq.beside(pd))?,
+        h_sq_cq: send_cq.handle_for(pd)?,
+        h_rq_cq: recv_cq.handle_for(pd)?,
+        h_srq: srq.map_or(Ok(0), |srq| srq.handle_for(pd))?,
         ..create.into()
     };
     let mut attr = raw::QpAttr::default();
     let (event, create, attr) = (events::object_event, &raw mut create, &raw mut attr);
     // SAFETY: all the objects are live and suit the vendor data, and the context suits the callback.
-    let qp = Queue::create(passive, pd, Pair { is_datagram }, sink, |context, qp| unsafe {
+    let qp = Queue::create(passive, pd, QpState { is_datagram }, sink, |context, qp| unsafe {
         match special.map(PortNumber::get) {
             Some(port) => {
-                call!(pd.link, create_spl_qp(pd.handle, port, context, event, create, attr, qp))
+                call!(pd.hca, create_spl_qp(pd.handle, port, context, event, create, attr, qp))
             }
             None => with_umv(vendor, |umv| {
-                call!(pd.link, create_qp(pd.handle, context, event, create, attr, qp, umv))
+                call!(pd.hca, create_qp(pd.handle, context, event, create, attr, qp, umv))
             }),
         }
     })?;
@@ -192,7 +190,7 @@ pub(super) fn create_qp(
     Ok(unsize!(qp => dyn Qp))
 }
 
-impl Resource for Queue<Pair> {
+impl Resource for Queue<QpState> {
     fn destroy(&self, passive: Passive) {
         self.end(passive, Kind::Qp);
     }
@@ -202,12 +200,12 @@ impl Resource for Queue<Pair> {
     }
 }
 
-impl Qp for Queue<Pair> {
+impl Qp for Queue<QpState> {
     fn query(&self, _: Passive, vendor: Vendor<'_>) -> Result<QpAttr> {
         let (qp, mut attr) = (&self.object, raw::QpAttr::default());
         // SAFETY: the queue is live and suits the vendor data.
         qp.with_umv(vendor, |umv| unsafe {
-            call!(qp.link, query_qp(qp.handle, &raw mut attr, umv))
+            call!(qp.hca, query_qp(qp.handle, &raw mut attr, umv))
         })?;
         QpAttr::try_from(&attr)
     }
@@ -218,7 +216,7 @@ impl Qp for Queue<Pair> {
         let (change, mut attr) = (raw::QpMod::from(change), raw::QpAttr::default());
         // SAFETY: the queue is live and suits the vendor data.
         qp.with_umv(vendor, |umv| unsafe {
-            call!(qp.link, modify_qp(qp.handle, &change, &raw mut attr, umv))
+            call!(qp.hca, modify_qp(qp.handle, &change, &raw mut attr, umv))
         })
     }
 
@@ -232,7 +230,7 @@ impl Qp for Queue<Pair> {
         // The address vector shares its place with the remote address, which a process chooses.
         match (self.kind.is_datagram, destination) {
             (true, Some(Destination { av, target })) => {
-                work.set_datagram(own::<Address>(av)?.0.kernel_queue()?, &target);
+                work.set_datagram(downcast::<LowerAv>(av)?.0.kernel_queue()?, &target);
             }
             (false, None) => {}
             _ => return Err(Status::InvalidAvHandle),
@@ -251,7 +249,7 @@ impl Qp for Queue<Pair> {
             let (mut work, mut failed) = (raw::SendWr { ds_array, num_ds, ..work }, null_mut());
             // SAFETY: the queue is live and the kernel's, and all that the request points at
             // outlives the call.
-            unsafe { call!(self.object.link, post_send(qp, &raw mut work, &raw mut failed)) }
+            unsafe { call!(self.object.hca, post_send(qp, &raw mut work, &raw mut failed)) }
         })
     }
 
@@ -259,7 +257,7 @@ impl Qp for Queue<Pair> {
         let qp = self.object.kernel_queue()?;
         // SAFETY: the queue is live and the kernel's, and the request outlives the call.
         with_receive(wr_id, segments, |work, failed| unsafe {
-            call!(self.object.link, post_recv(qp, work, failed))
+            call!(self.object.hca, post_recv(qp, work, failed))
         })
     }
 
@@ -293,7 +291,7 @@ fn ports_of(change: &QpModify) -> impl Iterator<Item = PortNumber> {
     first.into_iter().chain(optional.into_iter().flatten().flatten())
 }
 
-pub(super) fn create_srq(
+pub fn create_srq(
     passive: Passive,
     pd: &Object,
     attr: &SrqAttr,
@@ -302,16 +300,16 @@ pub(super) fn create_srq(
 ) -> Result<Box<dyn Srq>> {
     pd.expect_provider(vendor.is_some())?;
     let (attr, event) = (raw::SrqAttr::from(attr), events::object_event);
-    let srq = Queue::create(passive, pd, Receives, sink, |context, srq| {
+    let srq = Queue::create(passive, pd, SrqState, sink, |context, srq| {
         // SAFETY: the domain is live and suits the vendor data, and the context suits the callback.
         with_umv(vendor, |umv| unsafe {
-            call!(pd.link, create_srq(pd.handle, context, event, &attr, srq, umv))
+            call!(pd.hca, create_srq(pd.handle, context, event, &attr, srq, umv))
         })
     })?;
     Ok(unsize!(srq => dyn Srq))
 }
 
-impl Resource for Queue<Receives> {
+impl Resource for Queue<SrqState> {
     fn destroy(&self, passive: Passive) {
         self.end(passive, Kind::Srq);
     }
@@ -321,12 +319,12 @@ impl Resource for Queue<Receives> {
     }
 }
 
-impl Srq for Queue<Receives> {
+impl Srq for Queue<SrqState> {
     fn query(&self, _: Passive, vendor: Vendor<'_>) -> Result<SrqAttr> {
         let (srq, mut attr) = (&self.object, raw::SrqAttr::default());
         // SAFETY: the queue is live and suits the vendor data.
         srq.with_umv(vendor, |umv| unsafe {
-            call!(srq.link, query_srq(srq.handle, &raw mut attr, umv))
+            call!(srq.hca, query_srq(srq.handle, &raw mut attr, umv))
         })?;
         Ok((&attr).into())
     }
@@ -335,7 +333,7 @@ impl Srq for Queue<Receives> {
         let (srq, (attr, mask)) = (&self.object, raw::SrqAttr::and_mask(change));
         // SAFETY: the queue is live and suits the vendor data.
         srq.with_umv(vendor, |umv| unsafe {
-            call!(srq.link, modify_srq(srq.handle, &attr, mask, umv))
+            call!(srq.hca, modify_srq(srq.handle, &attr, mask, umv))
         })
     }
 
@@ -343,7 +341,7 @@ impl Srq for Queue<Receives> {
         let srq = self.object.kernel_queue()?;
         // SAFETY: the queue is live and the kernel's, and the request outlives the call.
         with_receive(wr_id, segments, |work, failed| unsafe {
-            call!(self.object.link, post_srq_recv(srq, work, failed))
+            call!(self.object.hca, post_srq_recv(srq, work, failed))
         })
     }
 }
@@ -352,7 +350,9 @@ impl Srq for Queue<Receives> {
 fn with_segments(segments: &[Segment], post: impl FnOnce(u64, u32) -> Result<()>) -> Result<()> {
     let mut room = [raw::LocalDs::default(); MAX_SEGMENTS];
     let converted = room.get_mut(..segments.len()).ok_or(Status::InvalidMaxSge)?;
-    converted.iter_mut().zip(segments).for_each(|(raw, segment)| *raw = segment.into());
+    for (raw, segment) in converted.iter_mut().zip(segments) {
+        *raw = segment.into();
+    }
     post(address_of(converted), segments.len() as u32)
 }
 

@@ -1,19 +1,20 @@
 //! Callbacks from the lower driver.
 
-use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Vec};
 use complib_kmode::sync::{Mutex, Rundown, SpinLock};
+use complib_kmode::{OrBug, Passive};
 use verbs::{AsyncEvent, EventCode, EventSink, OrNoMemory, PortNumber, Result};
 
-use super::table::{CallbackContext, EventRecord};
 use crate::TAG;
+use crate::table::{CallbackContext, EventRecord};
 
+/// Lets the end of an object wait for the callbacks that are running.
 type Gate = Arc<Rundown<Arc<dyn EventSink>>>;
 
 /// What a callback's context points at.
 type Slot = SpinLock<Option<Gate>>;
 
-/// The contexts of one adapter. None is freed while the lower driver is connected, so a callback
+/// The contexts of one adapter. None is freed before the card is reset, so a callback
 /// that comes after its object's destruction touches no freed memory.
 pub struct Listeners(Mutex<Slots>);
 
@@ -52,7 +53,8 @@ impl Listeners {
         let Some(gate) = listener.0.with(Option::take) else { return };
         drop(gate.take(passive));
         if destroyed {
-            let _ = self.0.lock(passive).free.push_within_capacity(listener.0.clone());
+            let freed = self.0.lock(passive).free.push_within_capacity(listener.0.clone());
+            drop(freed.or_bug("no room is reserved for a free callback context"));
         }
     }
 
@@ -97,7 +99,7 @@ unsafe fn code(record: *const EventRecord) -> EventCode {
 }
 
 unsafe fn deliver(context: CallbackContext, report: impl FnOnce(&dyn EventSink)) {
-    // SAFETY: a context is a slot, which lasts as long as the connection.
+    // SAFETY: a context is a slot, which lasts until the card is reset.
     let slot = unsafe { context.cast::<Slot>().as_ref() };
     if let Some(gate) = slot.and_then(|slot| slot.with(|gate| gate.clone()))
         && let Some(sink) = gate.acquire()

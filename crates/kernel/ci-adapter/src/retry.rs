@@ -2,18 +2,18 @@
 
 use core::time::Duration;
 
-use al_ioctl::ProcessId;
 use complib_kmode::list::QList;
 use complib_kmode::mem::{AllocError, Arc};
 use complib_kmode::sync::{Event, Mutex, SpinLock};
 use complib_kmode::trace::{AL_DBG_CA, trace_error};
-use complib_kmode::{Passive, thread};
+use complib_kmode::{OrBug, Passive, bug_on, thread};
 use ibal_abi::raw;
 use verbs::{QpModify, Status};
 
-use super::lifetime::{Kind, Lifetime, Refusal};
-use super::{Link, Object};
 use crate::TAG;
+use crate::interface::Hca;
+use crate::lifetime::{InRetries, Kind, Lifetime};
+use crate::object::Object;
 
 /// The pauses, in milliseconds, between the tries that a caller waits for.
 const PAUSES: [u64; 4] = [1, 10, 40, 200];
@@ -23,24 +23,28 @@ const PERIOD: Duration = Duration::from_millis(250);
 const OLDEST: usize = 256;
 
 /// The objects of one adapter whose destroy has begun and has not succeeded.
-pub struct Refusals {
+pub struct Retries {
     /// Oldest first, so an object comes after those that use it.
-    waiting: SpinLock<QList<Refusal>>,
-    /// Those that outlasted the connection, with the memory that they can reach.
-    abandoned: SpinLock<QList<Refusal>>,
-    /// Held to try an object that waits, and to take one out. It says whether a caller has waited
-    /// in vain. Later ones then do not pause, or a cascade would take a pause for each object.
-    stuck: Mutex<bool>,
+    waiting: SpinLock<QList<InRetries>>,
+    /// Those that outlasted the stay in D0, with the memory that they can reach.
+    abandoned: SpinLock<QList<InRetries>>,
+    /// Held to call the driver below for an object that waits. It says whether a caller has given up
+    /// waiting. Later ones then do not pause, or a cascade would take a pause for each object.
+    gave_up: Mutex<bool>,
+    /// Held, after `gave_up`, to take an object out of `waiting`. It is never held across a call of the driver
+    /// below, so the exit of a process, which looks through the list, does not wait for that driver.
+    removal: Mutex<()>,
     added: Event,
     stopped: Event,
 }
 
-impl Refusals {
+impl Retries {
     pub fn try_new() -> Result<Self, AllocError> {
         Ok(Self {
             waiting: SpinLock::new(QList::try_new(TAG)?),
             abandoned: SpinLock::new(QList::try_new(TAG)?),
-            stuck: Mutex::new(false),
+            gave_up: Mutex::new(false),
+            removal: Mutex::new(()),
             added: Event::new(),
             stopped: Event::new(),
         })
@@ -55,7 +59,8 @@ impl Refusals {
                 status.name()
             );
         }
-        self.waiting.with(|waiting| waiting.claim_tail(lifetime));
+        let added = self.waiting.with(|waiting| waiting.claim_tail(lifetime));
+        bug_on!(!added, "a destroy waits for its retry twice");
         self.added.set();
     }
 
@@ -63,7 +68,7 @@ impl Refusals {
         self.waiting.with(|waiting| waiting.is_empty())
     }
 
-    /// The objects that wait, for a caller that holds `stuck`. It may take out the one that it has.
+    /// The objects that wait, for a caller that holds `gave_up` or `removal`, so that no other takes one out.
     fn walk(&self) -> impl Iterator<Item = Arc<Lifetime>> {
         let mut next = self.waiting.with(|waiting| waiting.head().map(|head| head.to_arc()));
         core::iter::from_fn(move || {
@@ -74,69 +79,71 @@ impl Refusals {
     }
 
     /// Whether the driver below still has pages of `process` locked or mapped.
-    pub fn concern(&self, passive: Passive, process: ProcessId) -> bool {
+    pub fn lock_pages_of(&self, passive: Passive, process: u64) -> bool {
         if self.is_empty() {
             return false;
         }
-        let _turn = self.stuck.lock(passive);
+        let _stable = self.removal.lock(passive);
         self.walk().any(|lifetime| lifetime.process == Some(process))
     }
 
-    /// Ends [`Link::repeat_destroys`].
+    /// Ends [`Hca::run_retries`].
     pub fn stop(&self) {
         self.stopped.set();
         self.added.set();
     }
 }
 
-impl Link {
+impl Hca {
     /// Tries up to `oldest` of the objects that wait, and then `own`.
-    fn repeat(&self, passive: Passive, oldest: usize, own: Option<&Arc<Lifetime>>) {
-        let refusals = &self.refusals;
-        let mut stuck = refusals.stuck.lock(passive);
-        for lifetime in refusals.walk().take(oldest).chain(own.cloned()) {
+    fn retry(&self, passive: Passive, oldest: usize, own: Option<&Arc<Lifetime>>) {
+        let retries = &self.retries;
+        let mut gave_up = retries.gave_up.lock(passive);
+        for lifetime in retries.walk().take(oldest).chain(own.cloned()) {
             // SAFETY: only the holder of the lock calls the driver for an object that waits.
             let destroy = || unsafe { lifetime.destroy(self) };
-            if !lifetime.is_over() && lifetime.at_home(passive, destroy).is_ok() {
-                drop(refusals.waiting.with(|waiting| waiting.remove_item(&lifetime)));
+            if !lifetime.has_ended() && lifetime.in_its_space(passive, destroy).is_ok() {
+                let _removal = retries.removal.lock(passive);
+                let removed = retries.waiting.with(|waiting| waiting.remove_item(&lifetime));
+                drop(removed.or_bug("a destroy is repeated that did not wait for that"));
             }
         }
-        *stuck &= !refusals.is_empty();
+        *gave_up &= !retries.is_empty();
     }
 
     /// Repeats `attempt` for a moment, until it gives true.
-    fn insist(&self, passive: Passive, attempt: impl Fn() -> bool) {
+    fn retry_briefly(&self, passive: Passive, attempt: impl Fn() -> bool) {
         let mut pauses = PAUSES.into_iter();
         while !attempt() {
-            let mut stuck = self.refusals.stuck.lock(passive);
-            let Some(pause) = pauses.next().filter(|_| !*stuck) else {
-                *stuck = true;
+            let mut gave_up = self.retries.gave_up.lock(passive);
+            let Some(pause) = pauses.next().filter(|_| !*gave_up) else {
+                *gave_up = true;
                 return;
             };
-            drop(stuck);
+            drop(gave_up);
             thread::sleep(passive, Duration::from_millis(pause));
         }
     }
 
     /// The adapter's own thread, which goes on when the callers have given up.
-    pub(super) fn repeat_destroys(&self, passive: Passive) {
-        let refusals = &self.refusals;
-        while !refusals.stopped.is_set() {
-            refusals.added.wait(passive);
-            refusals.added.reset();
-            while !refusals.is_empty() && !refusals.stopped.wait_for(passive, PERIOD) {
-                self.repeat(passive, usize::MAX, None);
+    pub fn run_retries(&self, passive: Passive) {
+        let retries = &self.retries;
+        while !retries.stopped.is_set() {
+            retries.added.wait(passive);
+            retries.added.reset();
+            while !retries.is_empty() && !retries.stopped.wait_for(passive, PERIOD) {
+                self.retry(passive, usize::MAX, None);
             }
         }
     }
 
     /// Makes the last tries, and closes the adapter. What is left ends when the card is reset.
-    pub(super) fn close(&self, passive: Passive, ca: &Object) {
-        let refusals = &self.refusals;
-        *refusals.stuck.lock(passive) = false;
-        self.insist(passive, || {
-            self.repeat(passive, usize::MAX, None);
-            refusals.is_empty()
+    pub fn close(&self, passive: Passive, ca: &Object) {
+        let retries = &self.retries;
+        *retries.gave_up.lock(passive) = false;
+        self.retry_briefly(passive, || {
+            self.retry(passive, usize::MAX, None);
+            retries.is_empty()
         });
         self.abandon(passive);
         ca.destroy(passive, Kind::Ca);
@@ -144,14 +151,15 @@ impl Link {
     }
 
     fn abandon(&self, passive: Passive) {
-        let refusals = &self.refusals;
-        let (mut stuck, mut count) = (refusals.stuck.lock(passive), 0_usize);
-        while let Some(lifetime) = refusals.waiting.with(QList::remove_head) {
+        let retries = &self.retries;
+        let (mut gave_up, mut count) = (retries.gave_up.lock(passive), 0_usize);
+        let _removal = retries.removal.lock(passive);
+        while let Some(lifetime) = retries.waiting.with(QList::remove_head) {
             lifetime.abandon();
-            refusals.abandoned.with(|abandoned| abandoned.insert_tail(lifetime));
+            retries.abandoned.with(|abandoned| abandoned.insert_tail(lifetime));
             count += 1;
         }
-        *stuck = false;
+        *gave_up = false;
         if count != 0 {
             trace_error!(
                 AL_DBG_CA,
@@ -165,37 +173,37 @@ impl Link {
 impl Object {
     /// Destroys the object, unless the driver below goes on refusing. It then [remains](Self::remains),
     /// and this may be called again.
-    pub(super) fn destroy(&self, passive: Passive, kind: Kind) {
-        let (link, lifetime, is_qp) = (&*self.link, &self.lifetime, matches!(kind, Kind::Qp));
-        if !lifetime.is_over() && lifetime.doom(kind, self.handle) {
+    pub fn destroy(&self, passive: Passive, kind: Kind) {
+        let (hca, lifetime, is_qp) = (&*self.hca, &self.lifetime, matches!(kind, Kind::Qp));
+        if !lifetime.has_ended() && lifetime.begin_destroy(kind, self.handle) {
             // SAFETY: this is the first try, and nothing else uses an object that is being destroyed.
-            let Err(status) = lifetime.at_home(passive, || unsafe { lifetime.destroy(link) })
+            let Err(status) = lifetime.in_its_space(passive, || unsafe { lifetime.destroy(hca) })
             else {
                 return;
             };
             if is_qp {
                 self.reset_qp();
             }
-            link.refusals.add(lifetime, status);
+            hca.retries.add(lifetime, status);
         }
-        link.insist(passive, || {
-            link.repeat(passive, if lifetime.is_used() { OLDEST } else { 0 }, Some(lifetime));
-            lifetime.is_over()
+        hca.retry_briefly(passive, || {
+            hca.retry(passive, if lifetime.is_used() { OLDEST } else { 0 }, Some(lifetime));
+            lifetime.has_ended()
         });
     }
 
     /// Destroys an AV, at up to dispatch level. A refusal is left to the adapter's thread.
-    pub(super) fn destroy_av(&self) {
-        self.lifetime.doom(Kind::Av, self.handle);
+    pub fn destroy_av(&self) {
+        self.lifetime.begin_destroy(Kind::Av, self.handle);
         // SAFETY: this is the first try, and nothing else uses an AV that is being destroyed.
-        if let Err(status) = unsafe { self.lifetime.destroy(&self.link) } {
-            self.link.refusals.add(&self.lifetime, status);
+        if let Err(status) = unsafe { self.lifetime.destroy(&self.hca) } {
+            self.hca.retries.add(&self.lifetime, status);
         }
     }
 
     /// Whether the driver below still has the object.
-    pub(super) fn remains(&self) -> bool {
-        !self.lifetime.is_over()
+    pub fn remains(&self) -> bool {
+        !self.lifetime.has_ended()
     }
 
     /// Stops a QP that stays from using its buffers, which the original's clients free whatever
@@ -205,7 +213,7 @@ impl Object {
         let no_vendor_data = core::ptr::null_mut();
         // SAFETY: the QP is live, and no other thread has it yet.
         let reset = unsafe {
-            call!(self.link, modify_qp(self.handle, &change, &raw mut attr, no_vendor_data))
+            call!(self.hca, modify_qp(self.handle, &change, &raw mut attr, no_vendor_data))
         };
         if let Err(status) = reset {
             trace_error!(AL_DBG_CA, "a QP that stays cannot be reset: {}", status.name());

@@ -8,12 +8,14 @@ use verbs::{
     Av, AvAttr, Ca, Cq, EventSink, Mr, Mw, OrNoMemory, Pd, PdType, PortNumber, Qp, QpCreate,
     QpQueues, Region, Resource, Result, Srq, SrqAttr, Vendor, VendorCall, VendorData,
 };
-use wdk_sys::_MODE::UserMode;
 
-use super::lifetime::{Footprint, Kind};
-use super::vendor::{address_of, with_umv};
-use super::{Object, memory, queues};
-use crate::TAG;
+use crate::lifetime::{Footprint, Kind};
+use crate::object::Object;
+use crate::vendor::{address_of, with_umv};
+use crate::{TAG, memory, queues};
+
+/// `UserMode`, as a `KPROCESSOR_MODE`.
+const USER_MODE: core::ffi::c_char = 1;
 
 struct Client {
     /// The adapter itself, which all clients share.
@@ -22,7 +24,7 @@ struct Client {
     user_context: Mutex<Option<Object>>,
 }
 
-pub(super) fn open(passive: Passive, adapter: Object, vendor: Vendor<'_>) -> Result<Box<dyn Ca>> {
+pub fn open(passive: Passive, adapter: Object, vendor: Vendor<'_>) -> Result<Box<dyn Ca>> {
     let adapter = Object { has_provider: vendor.is_some(), ..adapter };
     let client =
         Box::try_new(TAG, Client { adapter, user_context: Mutex::new(None) }).or_no_memory()?;
@@ -49,7 +51,7 @@ impl Client {
         let (ca, mut opened) = (&self.adapter, self.adapter.child_with(Footprint::Mapped)?);
         // SAFETY: the adapter is open, and this is the client's thread.
         with_umv(Some(vendor.unwrap_or(&mut no_command())), |umv| unsafe {
-            call!(ca.link, um_open_ca(ca.handle, UserMode as _, umv, &raw mut opened.handle))
+            call!(ca.hca, um_open_ca(ca.handle, USER_MODE, umv, &raw mut opened.handle))
         })?;
         Ok(context.insert(opened).clone())
     }
@@ -83,10 +85,10 @@ impl Ca for Client {
     fn alloc_pd(&self, passive: Passive, kind: PdType, vendor: Vendor<'_>) -> Result<Box<dyn Pd>> {
         let parent = self.parent(passive, &vendor)?;
         let mut pd =
-            Box::try_new(TAG, Domain(parent.child(parent.has_provider)?)).or_no_memory()?;
+            Box::try_new(TAG, LowerPd(parent.child(parent.has_provider)?)).or_no_memory()?;
         // SAFETY: the parent suits the vendor data.
         with_umv(vendor, |umv| unsafe {
-            call!(parent.link, allocate_pd(parent.handle, kind.to_raw(), &raw mut pd.0.handle, umv))
+            call!(parent.hca, allocate_pd(parent.handle, kind.to_raw(), &raw mut pd.0.handle, umv))
         })?;
         Ok(unsize!(pd => dyn Pd))
     }
@@ -118,7 +120,7 @@ impl Ca for Client {
         let no_handles = core::ptr::null();
         // SAFETY: the context is open, and the operation's buffer has the stated size.
         let result = with_umv(Some(vendor.unwrap_or(&mut no_command())), |umv| unsafe {
-            call!(self.adapter.link, vendor_call(context, no_handles, 0, &raw mut operation, umv))
+            call!(self.adapter.hca, vendor_call(context, no_handles, 0, &raw mut operation, umv))
         });
         call.status = operation.status;
         call.bytes_returned = operation.num_bytes_ret.min(call.buffer.len() as u32);
@@ -126,9 +128,9 @@ impl Ca for Client {
     }
 }
 
-pub(super) struct Domain(pub Object);
+pub struct LowerPd(pub Object);
 
-impl Resource for Domain {
+impl Resource for LowerPd {
     fn destroy(&self, passive: Passive) {
         self.0.destroy(passive, Kind::Pd);
     }
@@ -138,15 +140,15 @@ impl Resource for Domain {
     }
 }
 
-impl Pd for Domain {
+impl Pd for LowerPd {
     fn create_av(&self, attr: &AvAttr, vendor: Vendor<'_>) -> Result<Box<dyn Av>> {
         self.0.check_port(attr.port)?;
         let (attr, mut av) = (raw::AvAttr::from(attr), self.0.child(vendor.is_some())?);
         // SAFETY: the domain is live and suits the vendor data.
         self.0.with_umv(vendor, |umv| unsafe {
-            call!(self.0.link, create_av(self.0.handle, &attr, &raw mut av.handle, umv))
+            call!(self.0.hca, create_av(self.0.handle, &attr, &raw mut av.handle, umv))
         })?;
-        Ok(unsize!(Box::try_new(TAG, Address(av)).or_no_memory()? => dyn Av))
+        Ok(unsize!(Box::try_new(TAG, LowerAv(av)).or_no_memory()? => dyn Av))
     }
 
     fn create_qp(
@@ -200,14 +202,14 @@ impl Pd for Domain {
     }
 }
 
-pub(super) struct Address(pub Object);
+pub struct LowerAv(pub Object);
 
-impl Av for Address {
+impl Av for LowerAv {
     fn query(&self, vendor: Vendor<'_>) -> Result<AvAttr> {
         let (mut attr, mut pd) = (raw::AvAttr::default(), 0);
         // SAFETY: the vector is live and suits the vendor data.
         self.0.with_umv(vendor, |umv| unsafe {
-            call!(self.0.link, query_av(self.0.handle, &raw mut attr, &raw mut pd, umv))
+            call!(self.0.hca, query_av(self.0.handle, &raw mut attr, &raw mut pd, umv))
         })?;
         AvAttr::try_from(&attr)
     }
@@ -217,12 +219,12 @@ impl Av for Address {
         let attr = raw::AvAttr::from(attr);
         // SAFETY: the vector is live and suits the vendor data.
         self.0.with_umv(vendor, |umv| unsafe {
-            call!(self.0.link, modify_av(self.0.handle, &attr, umv))
+            call!(self.0.hca, modify_av(self.0.handle, &attr, umv))
         })
     }
 }
 
-impl Drop for Address {
+impl Drop for LowerAv {
     fn drop(&mut self) {
         self.0.destroy_av();
     }

@@ -6,9 +6,9 @@ use complib_kmode::sync::Mutex;
 use complib_kmode::trace::{AL_DBG_CA, trace_error};
 use verbs::{Gid, OrNoMemory, Resource, Result, Vendor};
 
-use super::Object;
-use super::table::Handle;
 use crate::TAG;
+use crate::object::Object;
+use crate::table::Handle;
 
 /// With no pause between them, since mlx4 fails every detach from a card that is gone.
 const TRIES: usize = 3;
@@ -29,12 +29,7 @@ enum State {
     Detached,
 }
 
-pub(super) fn attach(
-    qp: &Object,
-    mgid: Gid,
-    mlid: u16,
-    vendor: Vendor<'_>,
-) -> Result<Box<dyn Resource>> {
+pub fn attach(qp: &Object, mgid: Gid, mlid: u16, vendor: Vendor<'_>) -> Result<Box<dyn Resource>> {
     let (mgid, state) = (zerocopy::transmute!(mgid), Mutex::new(State::Detached));
     let mut group =
         Box::try_new(TAG, Attachment { qp: qp.clone(), mgid, mlid, state }).or_no_memory()?;
@@ -47,7 +42,7 @@ impl Attachment {
         let (qp, mlid, mut handle) = (&self.qp, self.mlid.to_be(), 0);
         // SAFETY: the QP outlives its attachments, and suits the vendor data.
         qp.with_umv(vendor, |umv| unsafe {
-            call!(qp.link, attach_mcast(qp.handle, &self.mgid, mlid, &raw mut handle, umv))
+            call!(qp.hca, attach_mcast(qp.handle, &self.mgid, mlid, &raw mut handle, umv))
         })?;
         Ok(handle)
     }
@@ -60,7 +55,7 @@ impl Attachment {
         };
         *state = State::Stranded;
         // SAFETY: the QP is still live, and each handle is passed once.
-        unsafe { call!(self.qp.link, detach_mcast(handle)) }?;
+        unsafe { call!(self.qp.hca, detach_mcast(handle)) }?;
         *state = State::Detached;
         Ok(())
     }

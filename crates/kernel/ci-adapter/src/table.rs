@@ -3,29 +3,18 @@
 use core::ffi::{c_char, c_void};
 use core::mem::offset_of;
 
-use al_abi::PhysCreate;
+use al_abi::{PhysCreate, guid};
 use ibal_abi::raw::{
     AvAttr, BindWr, CiOp, MrCreate, PortAttrMod, QpAttr, QpCreate, QpMod, RecvWr, SendWr, SrqAttr,
     UmvBuf, Wc,
 };
 use ibal_abi::{Be64, Bool32};
-use wdk_sys::{GUID, INTERFACE};
 
-pub const GUID_RDMA_INTERFACE_VERBS: GUID = GUID {
-    Data1: 0xF0EB_AE86,
-    Data2: 0xEDB5,
-    Data3: 0x4B40,
-    Data4: [0xA1, 0x0A, 0x44, 0xD5, 0xDB, 0x3B, 0x96, 0x4E],
-};
+pub const GUID_RDMA_INTERFACE_VERBS: [u8; 16] = guid(0xf0ebae86_edb5_4b40_a10a_44d5db3b964e);
 pub const VERBS_INTERFACE_VERSION: u16 = 0x0207;
 pub const VERBS_VERSION: u32 = 0x0002_0007;
 
-pub const MLX4_BUS_NOTIFY_GUID: GUID = GUID {
-    Data1: 0xA027_188D,
-    Data2: 0x564D,
-    Data3: 0x4D4E,
-    Data4: [0x82, 0x5A, 0x6A, 0xEC, 0x19, 0x77, 0x4B, 0xAB],
-};
+pub const MLX4_BUS_NOTIFY_GUID: [u8; 16] = guid(0xa027188d_564d_4d4e_825a_6aec19774bab);
 pub const NOTIFY_INTERFACE_VERSION: u16 = 1;
 
 /// One of the lower driver's objects. It is a pointer that only that driver follows.
@@ -61,7 +50,7 @@ type Unused = usize;
 pub struct Verbs {
     pub guid: Be64,
     _hca_object: usize,
-    _driver_id: GUID,
+    _driver_id: [u32; 4],
     _vendor_device_revision: [u16; 4],
     pub libname: [u8; 32],
     pub version: u32,
@@ -129,10 +118,20 @@ pub struct Verbs {
     _extensions: [Unused; 10],
 }
 
+/// `INTERFACE`, as another driver fills it in: its functions may be null.
+#[repr(C)]
+pub struct InterfaceHeader {
+    _size: u16,
+    pub version: u16,
+    pub context: *mut c_void,
+    _reference: Unused,
+    pub dereference: Option<unsafe extern "system" fn(*mut c_void)>,
+}
+
 /// `RDMA_INTERFACE_VERBS`.
 #[repr(C)]
 pub struct VerbsInterface {
-    pub header: INTERFACE,
+    pub header: InterfaceHeader,
     pub verbs: Verbs,
     _post_event: Unused,
 }
@@ -140,7 +139,7 @@ pub struct VerbsInterface {
 /// `MLX4_BUS_NOTIFY_INTERFACE`.
 #[repr(C)]
 pub struct NotifyInterface {
-    pub header: INTERFACE,
+    pub header: InterfaceHeader,
     pub notify: Option<unsafe extern "system" fn(*mut c_void, u32, *mut c_void, *const c_char)>,
 }
 
