@@ -6,53 +6,16 @@ use std::time::Duration;
 use iba::mad::perf::{self, PerfMad, PortCounters};
 use iba::mad::smp::{self, Smp};
 use iba::mad::{Attribute, Class, Header, Mad, Method, overlay, overlay_mut};
-use iba::verbs::{AsyncEvent, CaAttr, Port, PortModify, Status};
-use iba::{Gid, Guid, PortNumber};
-use ibal_abi::attr_block::View;
-use ibal_abi::request::{self, CloseCa, LocalMad, ModifyCa, OpenCa, QueryCa};
-use ibal_abi::{HasStatus, Request};
+use iba::verbs::{AsyncEvent, PortModify, Status};
+use iba::{Guid, PortNumber};
+use ibal_abi::request::{CloseCa, QueryCa};
 use zerocopy::transmute;
 
 use crate::callbacks::Events;
+use crate::error::failed;
 use crate::object::{Links, Object};
-use crate::session::{Session, address_of, failed};
-use crate::{Error, Result};
-
-/// A port with its GID and P_Key tables.
-pub type PortInfo = Port<Vec<Gid>, Vec<u16>>;
-
-/// Everything that an adapter reports about itself at one moment.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Attributes {
-    /// Identity and limits.
-    pub ca: CaAttr,
-    /// The page sizes that the adapter can map.
-    pub page_sizes: Vec<u32>,
-    /// The ports, in order from 1.
-    pub ports: Vec<PortInfo>,
-    /// What the adapter's own driver adds.
-    pub vendor_data: Vec<u8>,
-}
-
-impl Attributes {
-    pub(crate) fn parse(block: &[u8], base: u64) -> Result<Self, Status> {
-        let view = View::new(block, base)?;
-        let ports = view.ports()?.map(|port| {
-            let Port { attr, gids, pkeys } = port?;
-            Ok(Port {
-                attr,
-                gids: gids.to_vec(),
-                pkeys: pkeys.iter().map(|pkey| pkey.get()).collect(),
-            })
-        });
-        Ok(Self {
-            ca: view.ca()?,
-            page_sizes: view.page_sizes()?.collect(),
-            ports: ports.collect::<Result<_, Status>>()?,
-            vendor_data: view.vendor_data()?.to_vec(),
-        })
-    }
-}
+use crate::session::Session;
+use crate::{Attributes, Error, PortInfo, Result};
 
 /// An open channel adapter.
 pub struct Adapter {
@@ -64,12 +27,7 @@ pub struct Adapter {
 impl Adapter {
     pub(crate) fn open(session: &Arc<Session>, guid: Guid) -> Result<Self> {
         let events = Events::new(session);
-        let input = request::OpenCaIn {
-            guid: guid.get().into(),
-            context: events.context(),
-            ..Default::default()
-        };
-        let handle = session.main.verb::<OpenCa>(&input)?.h_ca;
+        let handle = session.main.open_ca(guid, events.context())?;
         Ok(Self { object: Object::new::<CloseCa>(session, handle, Links::default()), guid, events })
     }
 
@@ -80,29 +38,7 @@ impl Adapter {
 
     /// The present attributes of the adapter and its ports.
     pub fn query(&self) -> Result<Attributes> {
-        // The block holds pointers, so the driver wants it aligned as they are.
-        let mut block = vec![0_u64; 512];
-        loop {
-            let (base, byte_cnt) = (address_of(block.as_mut_ptr()), size_of_val(&*block) as u32);
-            let input = request::QueryCaIn {
-                h_ca: self.object.handle,
-                byte_cnt,
-                p_ca_attr: base,
-                ..Default::default()
-            };
-            let output = self.object.file().request::<QueryCa>(&input)?;
-            match output.status() {
-                Err(Status::InsufficientMemory) if output.byte_cnt > byte_cnt => {
-                    block.resize((output.byte_cnt as usize).div_ceil(size_of::<u64>()), 0);
-                }
-                Err(status) => return Err(failed::<QueryCa>(status)),
-                Ok(()) => {
-                    let block = zerocopy::IntoBytes::as_bytes(&*block);
-                    return Attributes::parse(block, base)
-                        .map_err(|_| Error::BadAnswer(QueryCa::NAME));
-                }
-            }
-        }
+        Ok(self.object.file().query_ca(self.object.handle)?)
     }
 
     /// The present attributes of one port.
@@ -116,14 +52,7 @@ impl Adapter {
 
     /// Changes a port's capabilities or counters.
     pub fn modify_port(&self, port: PortNumber, change: &PortModify) -> Result<()> {
-        let input = request::ModifyCaIn {
-            h_ca: self.object.handle,
-            port_num: port.get(),
-            ca_mod: change.mask.bits(),
-            port_attr_mod: change.into(),
-            ..Default::default()
-        };
-        self.object.file().verb::<ModifyCa>(&input).map(drop)
+        Ok(self.object.file().modify_port(self.object.handle, port, change)?)
     }
 
     /// Puts a Get request to one of a port's own management agents, and gives the response.
@@ -131,19 +60,7 @@ impl Adapter {
         if request.header.method != Method::GET {
             return Err(Error::InvalidArgument("a port's own agents are asked only with Get"));
         }
-        let (h_ca, port_num) = (self.object.handle, port.get());
-        let input = request::LocalMadIn {
-            h_ca,
-            port_num,
-            mad_in: transmute!(*request),
-            ..Default::default()
-        };
-        let output = self.object.file().verb::<LocalMad>(&input).map_err(|error| match error {
-            // As in the original, a bad handle gets no output at all.
-            Error::BadAnswer(_) => failed::<LocalMad>(Status::InvalidCaHandle),
-            other => other,
-        })?;
-        let response: Mad = transmute!(output.mad_out);
+        let response = self.object.file().local_mad(self.object.handle, port, request)?;
         match response.header.status_code() {
             0 => Ok(response),
             status => Err(Error::MadStatus(status)),

@@ -6,14 +6,17 @@ use std::time::Duration;
 use iba::mad::sa::requests::{self as sa, Query};
 use iba::mad::sa::{McMemberRecord, NodeRecord, PathRecord, SaMad, ServiceRecord};
 use iba::mad::{Attribute, Method};
-use iba::verbs::Status;
 use iba::{Gid, Guid, PortNumber};
-use ibal_abi::HasStatus;
-use ibal_abi::request::{self, CancelSaReq, SendSaReq, SendSaReqOut};
+use ibal_abi::Request;
+use ibal_abi::request::SendSaReq;
+use ibal_sys::{File, Pending, UnfetchedMad};
 
 use crate::management::millis;
-use crate::session::{Pending, Session, address_of, failed};
+use crate::session::Session;
 use crate::{Adapter, Error, IncomingMad, Result};
+
+/// A request's handle, and the wait for its response.
+type Started = (u64, Pending<UnfetchedMad>);
 
 /// A port's way to its subnet administrator, wherever that is at the time.
 ///
@@ -55,36 +58,25 @@ impl SubnetAdministrator {
         self.gid
     }
 
-    /// Sends any request, of which the method, attribute, component mask and record count.
+    /// Sends any request. Only its method, attribute, component mask and record are used.
     pub fn start(&self, request: &SaMad) -> Result<PendingQuery> {
-        self.start_with(request, |input| self.session.start_detached::<SendSaReq>(input))
+        Ok(self.pending_query(self.session.start_detached(self.send(request))?))
     }
 
     /// Sends a request and waits for the response, which needs no other thread.
     fn exchange(&self, request: &SaMad) -> Result<IncomingMad> {
-        self.start_with(request, |input| self.session.main.start::<SendSaReq>(&input))?.wait()
+        self.pending_query(self.send(request)(&self.session.main)?).wait()
     }
 
-    fn start_with(
-        &self,
-        request: &SaMad,
-        start: impl FnOnce(request::SendSaReqIn) -> Result<Pending<SendSaReqOut>>,
-    ) -> Result<PendingQuery> {
-        let (mut status, mut handle) = (Status::NotDone.to_raw(), 0_u64);
-        let pending = start(request::SendSaReqIn {
-            port_guid: self.port.get().into(),
-            timeout_ms: millis(self.timeout),
-            retry_cnt: self.retries,
-            sa_req: request.into(),
-            attr: request.data,
-            ph_sa_req: address_of(&raw mut handle),
-            p_status: address_of(&raw mut status),
-        });
-        // A request that was refused outright wrote no status, and has its own.
-        if status != Status::NotDone.to_raw() {
-            Status::result_of(status).map_err(failed::<SendSaReq>)?;
-        }
-        Ok(PendingQuery { session: self.session.clone(), handle, pending: Some(pending?) })
+    /// The call that sends `request`, for any thread to make.
+    fn send(&self, request: &SaMad) -> impl FnOnce(&File) -> ibal_sys::Result<Started> + use<> {
+        let (port, request, timeout_ms, retries) =
+            (self.port, *request, millis(self.timeout), self.retries);
+        move |file| file.send_sa_request(port, &request, timeout_ms, retries)
+    }
+
+    fn pending_query(&self, (handle, pending): Started) -> PendingQuery {
+        PendingQuery { session: self.session.clone(), handle, pending: Some(pending) }
     }
 
     /// Sends any request, and gives the records of the response.
@@ -160,10 +152,7 @@ impl SubnetAdministrator {
     }
 
     fn set<R: Attribute>(&self, request: &SaMad) -> Result<R> {
-        self.request(request)?
-            .first()
-            .copied()
-            .ok_or(Error::BadAnswer(<SendSaReq as ibal_abi::Request>::NAME))
+        self.request(request)?.first().copied().ok_or(Error::BadAnswer(SendSaReq::NAME))
     }
 }
 
@@ -171,13 +160,14 @@ impl SubnetAdministrator {
 pub struct PendingQuery {
     session: Arc<Session>,
     handle: u64,
-    pending: Option<Pending<SendSaReqOut>>,
+    /// Taken by `wait` or by the drop.
+    pending: Option<Pending<UnfetchedMad>>,
 }
 
 impl PendingQuery {
-    /// Makes [`Self::wait`] fail with [`Status::Canceled`], unless the answer has come.
+    /// Makes [`Self::wait`] fail with [`Status::Canceled`](crate::Status::Canceled), unless the answer has come.
     pub fn cancel(&self) -> Result<()> {
-        self.session.main.request::<CancelSaReq>(&request::CancelSaReqIn { h_sa_req: self.handle })
+        Ok(self.session.main.cancel_sa_request(self.handle)?)
     }
 
     /// The response. The driver ends the wait after the last attempt.
@@ -186,13 +176,9 @@ impl PendingQuery {
     }
 
     fn finish(&mut self) -> Result<IncomingMad> {
-        let output =
-            self.pending.take().map(|mut pending| pending.wait(Duration::MAX)).transpose()?;
-        let output = output.flatten().ok_or(failed::<SendSaReq>(Status::Timeout))?;
-        if output.h_resp == 0 {
-            return Err(failed::<SendSaReq>(output.status().err().unwrap_or(Status::Error)));
-        }
-        let response = IncomingMad::fetch(&self.session.main, output.h_resp, output.resp_size)?;
+        let mut pending = self.pending.take().expect("a query is finished only once");
+        let response = pending.wait(Duration::MAX)?.expect("the wait has no time limit");
+        let response = self.session.main.fetch_mad(response)?;
         match response.mad().header.status.get() {
             0 => Ok(response),
             status => Err(Error::MadStatus(status)),

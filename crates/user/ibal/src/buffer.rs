@@ -6,7 +6,6 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::object::Dependency;
-use crate::session::address_of;
 use crate::{Error, Result};
 
 const WORD: usize = size_of::<AtomicU64>();
@@ -50,7 +49,7 @@ impl Buffer {
 
     /// The address of the first byte.
     pub fn address(&self) -> u64 {
-        address_of(self.words[self.first..].as_ptr())
+        ibal_sys::address_of(self.as_ptr())
     }
 
     /// Copies `bytes` in, from `offset` on.
@@ -110,6 +109,11 @@ impl Buffer {
             self.length
         );
         start..end
+    }
+
+    /// The bytes, which lie in atomic words.
+    pub(crate) fn as_ptr(&self) -> *const [u8] {
+        std::ptr::slice_from_raw_parts(self.words[self.first..].as_ptr().cast(), self.length)
     }
 
     /// Keeps the memory allocated.

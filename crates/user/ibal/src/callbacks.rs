@@ -8,14 +8,17 @@ use std::thread::{self, JoinHandle, ThreadId};
 use std::time::Duration;
 
 use iba::verbs::AsyncEvent;
-use ibal_abi::request::{CepWaitAny, GetMiscCbInfo, GetMiscCbInfoOut, MiscRecordType, READ_AHEAD};
-use ibal_abi::{Request, ntstatus, raw};
+use ibal_abi::ntstatus;
+use ibal_sys::{Error as SysError, File, MiscRecord, Pending};
 
-use crate::session::{File, Session};
+use crate::session::Session;
 use crate::{Error, Result, lock};
 
 /// How many unread events an object keeps. Beyond that the oldest goes.
 const MAX_UNREAD_EVENTS: usize = 1024;
+
+/// How long a reader pauses when the driver has no memory for its request.
+const RETRY_DELAY: Duration = Duration::from_millis(10);
 
 type Handler<Record> = Arc<dyn Fn(&Record) + Send + Sync>;
 
@@ -44,15 +47,22 @@ fn await_handler<Record>(table: MutexGuard<'_, Table<Record>>, concerns: impl Fn
 }
 
 /// The reader of one callback queue.
-pub struct Callbacks<R: Request> {
+///
+/// A context is no pointer here, so the driver's destroys need not wait for its thread. They must not: a handler may
+/// be waiting for the thread that destroys.
+pub struct Callbacks<Record> {
     file: Arc<File>,
-    table: Arc<Mutex<Table<R::Output>>>,
-    thread: Option<JoinHandle<Result<()>>>,
+    table: Arc<Mutex<Table<Record>>>,
+    thread: Option<JoinHandle<ibal_sys::Result<()>>>,
 }
 
-impl<R: Request<Input = ()> + 'static> Callbacks<R> {
-    /// Reads records from `file`. `context_of` says whom a record is for.
-    pub fn start(file: File, context_of: fn(&R::Output) -> Option<u64>) -> Result<Self> {
+impl<Record: 'static> Callbacks<Record> {
+    /// Reads `file` with the requests that `next` starts. `split` takes each output apart into a context and a record.
+    pub fn start<Output: 'static>(
+        file: File,
+        next: fn(&File) -> ibal_sys::Result<Pending<Output>>,
+        split: fn(Output) -> Option<(u64, Record)>,
+    ) -> Result<Self> {
         let file = Arc::new(file);
         let table = Arc::new(Mutex::new(Table {
             handlers: HashMap::new(),
@@ -63,48 +73,48 @@ impl<R: Request<Input = ()> + 'static> Callbacks<R> {
         let (thread_file, thread_table) = (file.clone(), table.clone());
         let thread = thread::Builder::new()
             .name("ibal callbacks".into())
-            .spawn(move || Self::deliver(&thread_file, &thread_table, context_of))
+            .spawn(move || Self::deliver(&thread_file, &thread_table, next, split))
             .map_err(Error::Thread)?;
         Ok(Self { file, table, thread: Some(thread) })
     }
 
-    fn deliver(
+    fn deliver<Output>(
         file: &File,
-        table: &Mutex<Table<R::Output>>,
-        context_of: fn(&R::Output) -> Option<u64>,
-    ) -> Result<()> {
-        // A context is no pointer here, so the driver's destroys need not wait for this thread. They must not: a
-        // handler may be waiting for the thread that destroys.
-        let input = if R::CODE == CepWaitAny::CODE { &[] } else { READ_AHEAD };
+        table: &Mutex<Table<Record>>,
+        next: fn(&File) -> ibal_sys::Result<Pending<Output>>,
+        split: fn(Output) -> Option<(u64, Record)>,
+    ) -> ibal_sys::Result<()> {
         // Sending under the lock means that `drop` either stops a request or finds it to cancel.
-        let ask = || loop {
+        let send = || loop {
             let sent = match lock(table) {
                 table if table.stopped => Ok(None),
-                _table => file.start_with::<R>(input).map(Some),
+                _table => next(file).map(Some),
             };
-            if !sent.as_ref().is_err_and(wait_out_shortage) {
-                return sent;
+            match sent {
+                Err(error) if is_out_of_memory(&error) => thread::sleep(RETRY_DELAY),
+                sent => return sent,
             }
         };
-        let mut next = ask()?;
-        while let Some(mut pending) = next {
-            let record = match pending.wait(Duration::MAX) {
+        let mut waiting = send()?;
+        while let Some(mut pending) = waiting {
+            let output = match pending.wait(Duration::MAX) {
                 // After an overrun the driver has dropped some records, and goes on with newer ones.
-                Err(Error::Request { ntstatus: ntstatus::DATA_OVERRUN, .. }) => None,
-                Err(error) if wait_out_shortage(&error) => None,
+                Err(SysError::Request { ntstatus: ntstatus::DATA_OVERRUN, .. }) => None,
+                Err(error) if is_out_of_memory(&error) => {
+                    thread::sleep(RETRY_DELAY);
+                    None
+                }
                 other => other?,
             };
-            next = ask()?;
-            if let Some(record) = record
-                && let Some(context) = context_of(&record)
-            {
+            waiting = send()?;
+            if let Some((context, record)) = output.and_then(split) {
                 Self::handle(table, context, &record);
             }
         }
         Ok(())
     }
 
-    fn handle(table: &Mutex<Table<R::Output>>, context: u64, record: &R::Output) {
+    fn handle(table: &Mutex<Table<Record>>, context: u64, record: &Record) {
         let mut locked = lock(table);
         let Some((owner, handler)) = locked.handlers.get(&context).cloned() else { return };
         locked.running = owner.adapter.map(|_| (owner, thread::current().id()));
@@ -118,38 +128,41 @@ impl<R: Request<Input = ()> + 'static> Callbacks<R> {
         }
     }
 
-    /// Calls `handler` with each record that carries the new route's context.
-    pub fn route(&self, handler: impl Fn(&R::Output) + Send + Sync + 'static) -> Route<R> {
+    /// Calls `handler` with each record that carries the new subscription's context.
+    pub fn subscribe(
+        &self,
+        handler: impl Fn(&Record) + Send + Sync + 'static,
+    ) -> Subscription<Record> {
         static NEXT_CONTEXT: AtomicU64 = AtomicU64::new(1);
-        self.route_as(NEXT_CONTEXT.fetch_add(1, Ordering::Relaxed), handler)
+        self.subscribe_as(NEXT_CONTEXT.fetch_add(1, Ordering::Relaxed), handler)
     }
 
-    /// Like [`Self::route`], with the context of the same object's route on the other queue.
-    pub fn route_as(
+    /// Like [`Self::subscribe`], with the context of the same object's subscription to the other queue.
+    pub fn subscribe_as(
         &self,
         context: u64,
-        handler: impl Fn(&R::Output) + Send + Sync + 'static,
-    ) -> Route<R> {
+        handler: impl Fn(&Record) + Send + Sync + 'static,
+    ) -> Subscription<Record> {
         self.add(Owner { context, adapter: None }, Arc::new(handler))
     }
 
-    /// Like [`Self::route_as`], for a callback of the program. Dropping the route waits for it to return.
-    pub fn route_callback(
+    /// Like [`Self::subscribe_as`], for a callback of the program. Dropping the subscription waits for it to return.
+    pub fn subscribe_callback(
         &self,
         context: u64,
         adapter: u64,
-        handler: impl Fn(&R::Output) + Send + Sync + 'static,
-    ) -> Route<R> {
+        handler: impl Fn(&Record) + Send + Sync + 'static,
+    ) -> Subscription<Record> {
         self.add(Owner { context, adapter: Some(adapter) }, Arc::new(handler))
     }
 
-    fn add(&self, owner: Owner, handler: Handler<R::Output>) -> Route<R> {
+    fn add(&self, owner: Owner, handler: Handler<Record>) -> Subscription<Record> {
         lock(&self.table).handlers.insert(owner.context, (owner, handler));
-        Route { table: self.table.clone(), context: owner.context }
+        Subscription { table: self.table.clone(), context: owner.context }
     }
 
     /// Ends the program's callbacks for one adapter, and waits for one that is running.
-    pub fn end_routes_of(&self, adapter: u64) {
+    pub fn unsubscribe_adapter(&self, adapter: u64) {
         let concerns = |owner: Owner| owner.adapter == Some(adapter);
         let mut table = lock(&self.table);
         let ended: Vec<_> = table.handlers.extract_if(|_, (owner, _)| concerns(*owner)).collect();
@@ -158,16 +171,14 @@ impl<R: Request<Input = ()> + 'static> Callbacks<R> {
     }
 }
 
-/// Pauses if the driver had no memory for a request, and says whether that was the cause. The records are still
-/// there, and a reader that gave up would leave every object of the instance without them.
-fn wait_out_shortage(error: &Error) -> bool {
+/// Whether the driver had no memory for a request. The records are then still there, and a reader that gave up
+/// would leave every object of the instance without them.
+fn is_out_of_memory(error: &SysError) -> bool {
     use ntstatus::{INSUFFICIENT_RESOURCES, NO_MEMORY};
-    matches!(error, Error::Request { ntstatus: INSUFFICIENT_RESOURCES | NO_MEMORY, .. })
-        .then(|| thread::sleep(Duration::from_millis(10)))
-        .is_some()
+    matches!(error, SysError::Request { ntstatus: INSUFFICIENT_RESOURCES | NO_MEMORY, .. })
 }
 
-impl<R: Request> Drop for Callbacks<R> {
+impl<Record> Drop for Callbacks<Record> {
     fn drop(&mut self) {
         lock(&self.table).stopped = true;
         self.file.cancel();
@@ -182,59 +193,49 @@ impl<R: Request> Drop for Callbacks<R> {
 }
 
 /// A handler's place in the table, until this is dropped.
-pub struct Route<R: Request> {
-    table: Arc<Mutex<Table<R::Output>>>,
+pub struct Subscription<Record> {
+    table: Arc<Mutex<Table<Record>>>,
     /// What the driver is given to put in its records.
     pub context: u64,
 }
 
-impl<R: Request> Drop for Route<R> {
+impl<Record> Drop for Subscription<Record> {
     fn drop(&mut self) {
         let mut table = lock(&self.table);
         let handler = table.handlers.remove(&self.context);
         await_handler(table, |owner| owner.context == self.context);
-        // The handler may own other routes, so it is dropped outside the lock.
+        // The handler may own other subscriptions, so it is dropped outside the lock.
         drop(handler);
-    }
-}
-
-/// Whom a record of the miscellaneous queue is for.
-pub fn misc_context(record: &GetMiscCbInfoOut) -> Option<u64> {
-    use MiscRecordType::{CaError, CqError, QpError, SrqError};
-    match MiscRecordType::from_raw(record.rec_type)? {
-        CaError | CqError | QpError | SrqError => {
-            Some(record.record::<raw::AsyncEventRec>().context)
-        }
-        MiscRecordType::MadSend => Some(record.record::<raw::MadSendRec>().mad_svc_context),
-        MiscRecordType::MadRecv => Some(record.record::<raw::MadRecvRec>().mad_svc_context),
-        MiscRecordType::Pnp => None,
     }
 }
 
 /// The asynchronous events of one object.
 pub struct Events {
     unread: Arc<(Mutex<VecDeque<AsyncEvent>>, Condvar)>,
-    route: Route<GetMiscCbInfo>,
+    subscription: Subscription<MiscRecord>,
 }
 
 impl Events {
     pub fn new(session: &Session) -> Self {
         let unread = Arc::new((Mutex::new(VecDeque::new()), Condvar::new()));
         let shared = unread.clone();
-        let route = session.misc.route(move |record| {
+        let subscription = session.misc.subscribe(move |record| {
+            let MiscRecord::Event(event) = record else {
+                panic!("the driver gave {record:?} the context of an adapter or a queue")
+            };
             let mut events = lock(&shared.0);
             if events.len() == MAX_UNREAD_EVENTS {
                 events.pop_front();
             }
-            events.push_back(AsyncEvent::from(&record.record::<raw::AsyncEventRec>()));
+            events.push_back(*event);
             shared.1.notify_one();
         });
-        Self { unread, route }
+        Self { unread, subscription }
     }
 
     /// The context to create the object with.
     pub fn context(&self) -> u64 {
-        self.route.context
+        self.subscription.context
     }
 
     pub fn next(&self, timeout: Duration) -> Option<AsyncEvent> {

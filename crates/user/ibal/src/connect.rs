@@ -20,7 +20,10 @@ pub struct Endpoint {
     pub psn: u32,
 }
 
-/// The settings of one side of an RC or UC connection.
+/// The settings of one side of an RC or UC connection that is made without the connection manager.
+///
+/// This is plain data for [`QueuePair::connect`], and the two programs exchange their [`Endpoint`]s themselves. A live
+/// connection through the connection manager is a [`cm::Connection`](crate::cm::Connection).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Connection {
     /// This side.

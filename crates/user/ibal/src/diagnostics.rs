@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use ibal_abi::Plain;
 pub use ibal_abi::diagnostics::{
     BudgetRecord, ControlTraceOut as TraceState, Cursor, ObjectRecord, ObjectType, SiteRecord,
     TraceRecord,
@@ -9,7 +10,7 @@ pub use ibal_abi::diagnostics::{
 use ibal_abi::diagnostics::{
     ControlTrace, ControlTraceIn, ListBudget, ListObjects, ListOut, ListSites, ListTrace,
 };
-use ibal_abi::{Plain, Request};
+use ibal_sys::SelfContained;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::{Error, Instance, Result};
@@ -47,15 +48,16 @@ impl Instance {
 
     /// Changes whichever of the trace's level and flags are given, and gives its settings and counters.
     pub fn control_trace(&self, level: Option<u32>, flags: Option<u32>) -> Result<TraceState> {
-        self.session.main.request::<ControlTrace>(&ControlTraceIn {
+        let input = ControlTraceIn {
             set_level: level.is_some().into(),
             level: level.unwrap_or(0),
             set_flags: flags.is_some().into(),
             flags: flags.unwrap_or(0),
-        })
+        };
+        Ok(self.session.main.request::<ControlTrace>(&input)?)
     }
 
-    fn list<R: Request<Input = Cursor, Output = ListOut>, T: Plain>(
+    fn list<R: SelfContained<Input = Cursor, Output = ListOut>, T: Plain>(
         &self,
         cursor: &mut Cursor,
     ) -> Result<Vec<T>> {
@@ -64,7 +66,7 @@ impl Instance {
         Ok(records)
     }
 
-    fn page<R: Request<Input = Cursor, Output = ListOut>, T: Plain>(
+    fn page<R: SelfContained<Input = Cursor, Output = ListOut>, T: Plain>(
         &self,
         cursor: &mut Cursor,
         records: &mut Vec<T>,

@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use iba::Guid;
 use iba::verbs::{AvAttr, PdType};
-use ibal_abi::request::{self, AllocPd, CreateAv, DeallocPd, DestroyAv, ModifyAv, QueryAv};
+use ibal_abi::request::{DeallocPd, DestroyAv};
 
 use crate::object::Object;
-use crate::session::failed;
 use crate::{Adapter, Result};
 
 /// A set of queue pairs, memory and routes that may be used together.
@@ -20,12 +19,7 @@ pub struct ProtectionDomain {
 impl Adapter {
     /// Makes a protection domain.
     pub fn alloc_pd(&self) -> Result<ProtectionDomain> {
-        let input = request::AllocPdIn {
-            h_ca: self.object.handle,
-            pd_type: PdType::Normal.to_raw(),
-            ..Default::default()
-        };
-        let handle = self.object.file().verb::<AllocPd>(&input)?.h_pd;
+        let handle = self.object.file().alloc_pd(self.object.handle, PdType::Normal)?;
         Ok(ProtectionDomain {
             object: self.object.child::<DeallocPd>(handle, Vec::new()),
             adapter: self.guid(),
@@ -36,12 +30,7 @@ impl Adapter {
 impl ProtectionDomain {
     /// Makes the route that datagrams to one port or group take.
     pub fn create_av(&self, attr: &AvAttr) -> Result<AddressVector> {
-        let input = request::CreateAvIn {
-            h_pd: self.object.handle,
-            attr: attr.into(),
-            ..Default::default()
-        };
-        let handle = self.object.file().verb::<CreateAv>(&input)?.h_av;
+        let handle = self.object.file().create_av(self.object.handle, attr)?;
         Ok(AddressVector { object: self.object.child::<DestroyAv>(handle, Vec::new()) })
     }
 
@@ -59,18 +48,11 @@ pub struct AddressVector {
 impl AddressVector {
     /// The route.
     pub fn query(&self) -> Result<AvAttr> {
-        let input = request::QueryAvIn { h_av: self.object.handle, ..Default::default() };
-        AvAttr::try_from(&self.object.file().verb::<QueryAv>(&input)?.attr)
-            .map_err(failed::<QueryAv>)
+        Ok(self.object.file().query_av(self.object.handle)?)
     }
 
     /// Replaces the route.
     pub fn modify(&self, attr: &AvAttr) -> Result<()> {
-        let input = request::ModifyAvIn {
-            h_av: self.object.handle,
-            attr: attr.into(),
-            ..Default::default()
-        };
-        self.object.file().verb::<ModifyAv>(&input).map(drop)
+        Ok(self.object.file().modify_av(self.object.handle, attr)?)
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use iba::verbs::Status;
-use ibal_abi::ntstatus;
+use ibal_sys::Error as SysError;
 
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -22,7 +22,7 @@ pub enum Error {
     NoDriverFile,
     /// The testbed could not load or start the driver.
     #[cfg(not(windows))]
-    Boot(std::path::PathBuf, testbed::BootError),
+    Boot(std::path::PathBuf, crate::testbed::BootError),
     /// A verb failed.
     Verb {
         /// The name of its ioctl.
@@ -74,69 +74,64 @@ impl Error {
             _ => None,
         }
     }
+}
 
-    pub(crate) fn request(request: &'static str, ntstatus: i32) -> Self {
-        match ntstatus {
-            ntstatus::ACCESS_DENIED => Self::AccessDenied,
-            _ => Self::Request { request, ntstatus },
+impl From<SysError> for Error {
+    fn from(error: SysError) -> Self {
+        match error {
+            SysError::NotLoaded => Self::NotLoaded,
+            SysError::AccessDenied => Self::AccessDenied,
+            SysError::WrongVersion => Self::WrongVersion,
+            #[cfg(not(windows))]
+            SysError::NoDriverFile => Self::NoDriverFile,
+            #[cfg(not(windows))]
+            SysError::Boot(path, cause) => Self::Boot(path, cause),
+            SysError::Verb { request, status } => Self::Verb { request, status },
+            SysError::Post { posted, status } => Self::Post { posted, status },
+            SysError::Request { request, ntstatus } => Self::Request { request, ntstatus },
+            SysError::BadAnswer(request) => Self::BadAnswer(request),
+            SysError::InvalidArgument(reason) => Self::InvalidArgument(reason),
         }
     }
+}
+
+/// The failure of the verb `R`.
+pub(crate) fn failed<R: ibal_abi::Request>(status: Status) -> Error {
+    SysError::verb::<R>(status).into()
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::NotLoaded => f.write_str(
-                "the ibbus driver is not loaded, or has no adapter; to install it, run \
-                 `devcon install ibbus.inf root\\ibbus` as an administrator (see docs/install.md)",
-            ),
-            Self::AccessDenied => {
-                f.write_str("only administrators may use the ibbus driver; run this from an elevated prompt")
-            }
-            Self::WrongVersion => write!(
-                f,
-                "the driver refused version {} of the ioctl interface; install the ibbus.sys that came with this program",
-                ibal_abi::VERSION
-            ),
+            Self::NotLoaded => SysError::NotLoaded.fmt(f),
+            Self::AccessDenied => SysError::AccessDenied.fmt(f),
+            Self::WrongVersion => SysError::WrongVersion.fmt(f),
             #[cfg(not(windows))]
-            Self::NoDriverFile => f.write_str(
-                "no driver to load; set IBBUS_SYS to the path of ibbus.sys, which `cargo xtask build` \
-                 leaves in target/package",
-            ),
+            Self::NoDriverFile => SysError::NoDriverFile.fmt(f),
             #[cfg(not(windows))]
             Self::Boot(path, cause) => write!(f, "cannot load {}: {cause}", path.display()),
-            Self::Verb { request, status } => write!(f, "{request} failed with {status}{}", hint(*status)),
-            Self::Post { posted, status } => {
-                write!(f, "work request {posted} of the list was refused with {status}{}", hint(*status))
+            &Self::Verb { request, status } => SysError::Verb { request, status }.fmt(f),
+            &Self::Post { posted, status } => SysError::Post { posted, status }.fmt(f),
+            &Self::Request { request, ntstatus } => SysError::Request { request, ntstatus }.fmt(f),
+            Self::BadAnswer(request) => SysError::BadAnswer(request).fmt(f),
+            Self::MadStatus(status) => {
+                write!(f, "the management agent answered with status {status:#06x}")
             }
-            Self::Request { request, ntstatus } => match ntstatus::name(*ntstatus) {
-                Some(name) => write!(f, "{request} failed with {name}"),
-                None => write!(f, "{request} failed with NTSTATUS {ntstatus:#010x}"),
-            },
-            Self::BadAnswer(request) => write!(f, "the driver's answer to {request} is malformed"),
-            Self::MadStatus(status) => write!(f, "the management agent answered with status {status:#06x}"),
             Self::Mad(status) => write!(f, "the management request ended with {status}"),
             Self::Connection(end) => end.fmt(f),
-            Self::PathRefused(status) => write!(f, "the peer refused the alternate path with {status:?}"),
-            Self::NoPath(port) => write!(f, "no active port of the adapter has a path to port {port}"),
-            Self::ServiceInUse(id) => write!(f, "another listener takes requests for service {id:#x}"),
+            Self::PathRefused(status) => {
+                write!(f, "the peer refused the alternate path with {status:?}")
+            }
+            Self::NoPath(port) => {
+                write!(f, "no active port of the adapter has a path to port {port}")
+            }
+            Self::ServiceInUse(id) => {
+                write!(f, "another listener takes requests for service {id:#x}")
+            }
             Self::InvalidArgument(reason) => f.write_str(reason),
             Self::OutOfMemory(bytes) => write!(f, "no memory for a buffer of {bytes} bytes"),
             Self::Thread(cause) => write!(f, "cannot start a thread of the library: {cause}"),
         }
-    }
-}
-
-/// The usual cause of a status whose name does not give it away.
-fn hint(status: Status) -> &'static str {
-    match status {
-        Status::InsufficientResources => {
-            " (a queue is full, or a quota or a limit of the adapter is reached)"
-        }
-        Status::InvalidQpState => " (the queue pair's state does not allow this)",
-        Status::InvalidGuid => " (no adapter or port has this GUID)",
-        Status::InvalidPort => " (the adapter has no such port)",
-        _ => "",
     }
 }
 

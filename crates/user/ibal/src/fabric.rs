@@ -12,8 +12,8 @@ use ibal_abi::diagnostics::{
 use ibal_abi::{HasStatus, Request};
 use zerocopy::{FromBytes, IntoBytes};
 
+use crate::error::failed;
 use crate::object::Object;
-use crate::session::failed;
 use crate::{Adapter, Error, Instance, Result};
 
 const READ_SIZE: usize = 256 * 1024;
@@ -22,7 +22,8 @@ impl Instance {
     /// Plugs or unplugs the cable of a port.
     pub fn set_link(&self, port: Guid, up: bool) -> Result<()> {
         let input = SetLinkIn { port_guid: port.get().into(), up: up.into(), ..Default::default() };
-        self.session.main.verb::<SetLink>(&input).map(drop)
+        self.session.main.verb::<SetLink>(&input)?;
+        Ok(())
     }
 }
 
@@ -33,7 +34,8 @@ impl Adapter {
         let ca_guid = self.guid().get().into();
         let input =
             SetFaultsIn { ca_guid, seed, loss, duplication, reordering, ..Default::default() };
-        self.object.file().verb::<SetFaults>(&input).map(drop)
+        self.object.file().verb::<SetFaults>(&input)?;
+        Ok(())
     }
 
     /// Records the packets that cross the switch until the result is dropped. There can be one capture at a time.
@@ -73,15 +75,19 @@ impl Capture {
     /// Takes the oldest packets, without waiting. There are none only if the driver holds none.
     pub fn read(&mut self) -> Result<Vec<CapturedPacket<'_>>> {
         let malformed = || Error::BadAnswer(ReadCapture::NAME);
-        self.object.file().bytes::<ReadCapture>(self.object.handle.as_bytes(), &mut self.buffer)?;
+        let returned = self
+            .object
+            .file()
+            .bytes::<ReadCapture>(self.object.handle.as_bytes(), &mut self.buffer)?;
         let (head, rest) =
-            ReadCaptureOut::read_from_prefix(&self.buffer).map_err(|_| malformed())?;
+            ReadCaptureOut::read_from_prefix(&self.buffer[..returned]).map_err(|_| malformed())?;
         head.status().map_err(failed::<ReadCapture>)?;
         self.lost = head.lost;
 
         let mut rest = rest.get(..head.length as usize).ok_or_else(malformed)?;
         let mut packets = Vec::new();
-        while let Ok((header, after)) = CaptureHeader::read_from_prefix(rest) {
+        while !rest.is_empty() {
+            let (header, after) = CaptureHeader::read_from_prefix(rest).map_err(|_| malformed())?;
             let bytes;
             (bytes, rest) =
                 after.split_at_checked(header.length.get().into()).ok_or_else(malformed)?;

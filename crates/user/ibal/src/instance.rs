@@ -6,9 +6,11 @@ use std::time::Duration;
 use iba::Guid;
 use iba::verbs::{PnpClass, PnpEvent, Status};
 use ibal_abi::request::{self, PkeyArray};
+use ibal_sys::Process;
 
-use crate::session::{Session, failed};
-use crate::{Adapter, Error, PnpWatch, Result, os};
+use crate::error::failed;
+use crate::session::Session;
+use crate::{Adapter, Error, PnpWatch, Result};
 
 /// How long the driver may take over each event that describes what already exists.
 const REPLAY_TIMEOUT: Duration = Duration::from_secs(60);
@@ -25,13 +27,13 @@ impl Instance {
     /// Away from Windows this loads the file that `$IBBUS_SYS` names. All instances share that one copy,
     /// which is unloaded after the last of them.
     pub fn open() -> Result<Self> {
-        Ok(Self { session: Arc::new(Session::open(os::Process::current()?)?) })
+        Ok(Self { session: Arc::new(Session::open(&Process::current()?)?) })
     }
 
     /// Connects to the driver from a process of a machine that the caller has booted.
     #[cfg(not(windows))]
-    pub fn open_in(process: &testbed::Process) -> Result<Self> {
-        Ok(Self { session: Arc::new(Session::open(process.clone().into())?) })
+    pub fn open_in(process: &crate::testbed::Process) -> Result<Self> {
+        Ok(Self { session: Arc::new(Session::open(&process.clone().into())?) })
     }
 
     /// The GUIDs of the adapters that are present, oldest first.
@@ -69,12 +71,12 @@ impl Instance {
 
     /// Gives each partition an IP over InfiniBand child device on a port, until the driver stops.
     pub fn add_partitions(&self, port: Guid, partitions: &[Partition]) -> Result<()> {
-        self.session.main.request::<request::ReqCreatePdo>(&pkey_array(port, partitions)?)
+        Ok(self.session.main.request::<request::ReqCreatePdo>(&pkey_array(port, partitions)?)?)
     }
 
     /// Removes the child devices that have these P_Keys and names.
     pub fn remove_partitions(&self, port: Guid, partitions: &[Partition]) -> Result<()> {
-        self.session.main.request::<request::ReqRemovePdo>(&pkey_array(port, partitions)?)
+        Ok(self.session.main.request::<request::ReqRemovePdo>(&pkey_array(port, partitions)?)?)
     }
 }
 

@@ -1,7 +1,8 @@
 //! Safe InfiniBand verbs over `ibbus.sys`.
 //!
 //! On Windows the library talks to the installed driver. Elsewhere it loads the same binary, named by
-//! `$IBBUS_SYS`, into a model of the kernel inside the calling process.
+//! `$IBBUS_SYS`, into a model of the kernel inside the calling process. It stands on [`ibal_sys`], and adds
+//! ownership, buffers and the threads that deliver callbacks.
 //!
 //! ```no_run
 //! let instance = ibal::Instance::open()?;
@@ -37,18 +38,18 @@ mod domain;
 mod error;
 mod fabric;
 mod instance;
+mod io_thread;
 mod management;
+#[allow(unsafe_code)]
 mod memory;
 mod object;
-mod os;
 mod pnp;
 mod qp;
-mod sender;
 mod session;
 mod srq;
 mod work;
 
-pub use adapter::{Adapter, Attributes, PortInfo};
+pub use adapter::Adapter;
 pub use administrator::{
     Enrolment, Membership, PendingQuery, ServiceRegistration, SubnetAdministrator,
 };
@@ -62,15 +63,16 @@ pub use iba::mad::sa::requests::{self as sa, Query};
 pub use iba::mad::{Address as MadAddress, Claim, Interface, Mode as MadMode};
 pub use iba::verbs::*;
 pub use iba::{Gid, Guid, ParseIdError, PortNumber, mad};
+#[cfg(not(windows))]
+pub use ibal_sys::testbed;
+pub use ibal_sys::{Attributes, IncomingMad, Payload, PnpNotice, PortInfo, Receive};
 pub use instance::{Instance, Partition};
-pub use management::{IncomingMad, MadEvent, MadService, OutgoingMad, SendId};
+pub use management::{MadEvent, MadService, OutgoingMad, SendId};
 pub use memory::{MemoryRegion, MemoryWindow, RegionChange};
-pub use pnp::{PnpNotice, PnpWatch};
+pub use pnp::PnpWatch;
 pub use qp::{MulticastAttachment, QpBuilder, QueuePair};
 pub use srq::SharedReceiveQueue;
-#[cfg(not(windows))]
-pub use testbed;
-pub use work::{Payload, Receive, Work};
+pub use work::Work;
 
 /// Locks a mutex whose data is whole between any two statements, so that a panic cannot spoil it.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -5,20 +5,16 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use iba::PortNumber;
-use iba::mad::{Address, Claim, Interface, MAD_SIZE, Mad, Mode};
-use iba::packet::Grh;
-use iba::verbs::{CompletionStatus, DatagramSource, PdType, QpType, Status};
+use iba::mad::{Address, Claim, Interface, Mode};
+use iba::verbs::{CompletionStatus, PdType};
 use ibal_abi::raw;
-use ibal_abi::request::{
-    self, AllocPd, CancelMad, DeallocPd, DeregMadPool, DeregMadSvc, DestroyQp, GetMiscCbInfo,
-    GetMiscCbInfoOut, GetSplQpAlias, MadRecvComp, MadSend, MiscRecordType, RegMadPool, RegMadSvc,
-};
-use zerocopy::{IntoBytes, transmute_ref};
+use ibal_abi::request::{DeallocPd, DeregMadPool, DeregMadSvc, DestroyQp};
+use ibal_sys::{MiscRecord, UnfetchedMad, address_of};
+use zerocopy::IntoBytes;
 
-use crate::callbacks::Route;
+use crate::callbacks::Subscription;
 use crate::object::Object;
-use crate::session::{File, address_of, failed};
-use crate::{Adapter, Error, Result, lock};
+use crate::{Adapter, Error, IncomingMad, Result, lock};
 
 /// How much longer than its attempts [`MadService::call`] waits for a report that the driver may have lost.
 const REPORT_GRACE: Duration = Duration::from_secs(60);
@@ -70,48 +66,6 @@ pub(crate) fn millis(timeout: Duration) -> u32 {
     timeout.as_nanos().div_ceil(1_000_000).min(i32::MAX as u128) as u32
 }
 
-/// A message that has arrived.
-#[derive(Clone, Debug)]
-pub struct IncomingMad {
-    /// Padded with zeros to a whole datagram.
-    padded: Vec<u8>,
-    length: usize,
-    /// Who sent it.
-    pub source: DatagramSource,
-    /// The global route header of its first packet.
-    pub grh: Option<Grh>,
-}
-
-impl IncomingMad {
-    pub(crate) fn fetch(file: &File, handle: u64, size: u32) -> Result<Self> {
-        let (mut element, mut grh) = (raw::MadElement::default(), Grh::default());
-        let mut padded = vec![0_u8; MAD_SIZE.max(size as usize)];
-        file.verb::<MadRecvComp>(&request::MadRecvCompIn {
-            h_mad: handle,
-            p_user_mad: address_of(&raw mut element),
-            p_mad_buf: address_of(padded.as_mut_ptr()),
-            p_grh: address_of(&raw mut grh),
-        })?;
-        let source = element.source();
-        Ok(Self { padded, length: size as usize, source, grh: source.grh_valid.then_some(grh) })
-    }
-
-    /// The whole message, with its headers once. Only RMPP makes it longer or shorter than a datagram.
-    pub fn bytes(&self) -> &[u8] {
-        &self.padded[..self.length]
-    }
-
-    /// The start of the message, padded with zeros if need be.
-    pub fn mad(&self) -> &Mad {
-        transmute_ref!(self.padded.first_chunk::<MAD_SIZE>().expect("it is padded"))
-    }
-
-    /// Where an answer goes.
-    pub fn reply_address(&self) -> Address {
-        Address::back_to(&self.source, self.grh.as_ref())
-    }
-}
-
 /// Names a send to its service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SendId(u64);
@@ -133,19 +87,18 @@ pub enum MadEvent {
 }
 
 /// The driver names a send by the address of its element, so each keeps one until it is reported.
-#[derive(Default)]
 struct Send {
     _element: Box<raw::MadElement>,
-    id: u64,
-    response: Option<raw::MadRecvRec>,
+    id: SendId,
+    response: Option<UnfetchedMad>,
     status: Option<CompletionStatus>,
     /// Its end goes to a thread in `call`, not to the queue.
     called: bool,
 }
 
 enum Entry {
-    Received(raw::MadRecvRec),
-    Finished(Send),
+    Received(UnfetchedMad),
+    Finished { id: SendId, status: CompletionStatus, response: Option<UnfetchedMad> },
 }
 
 /// Messages stay in the driver, under its limits, until their entries are read.
@@ -156,21 +109,24 @@ struct Inbox {
 }
 
 impl Inbox {
-    fn take(&mut self, record: &GetMiscCbInfoOut) {
-        if record.rec_type == MiscRecordType::MadRecv.to_raw() {
-            let received: raw::MadRecvRec = record.record();
-            match self.sends.get_mut(&received.p_send_mad) {
-                Some(send) => send.response = Some(received),
-                None => self.entries.push_back(Entry::Received(received)),
+    fn take(&mut self, record: &MiscRecord) {
+        match *record {
+            MiscRecord::MadReceived { element, message } => match self.sends.get_mut(&element) {
+                Some(send) => send.response = Some(message),
+                None => self.entries.push_back(Entry::Received(message)),
+            },
+            MiscRecord::MadSent { element, status } => match self.sends.get_mut(&element) {
+                Some(send) if send.called => send.status = Some(status),
+                Some(&mut Send { id, response, .. }) => {
+                    self.sends.remove(&element);
+                    self.entries.push_back(Entry::Finished { id, status, response });
+                }
+                // `call` has given up on this send.
+                None => {}
+            },
+            MiscRecord::Event(event) => {
+                panic!("the driver gave {event:?} the context of a MAD service")
             }
-            return;
-        }
-        let raw::MadSendRec { p_um_mad, wc_status, .. } = record.record();
-        let Some(send) = self.sends.get_mut(&p_um_mad) else { return };
-        send.status =
-            Some(CompletionStatus::from_raw(wc_status).unwrap_or(CompletionStatus::Unknown));
-        if !send.called {
-            self.entries.extend(self.sends.remove(&p_um_mad).map(Entry::Finished));
         }
     }
 }
@@ -180,13 +136,13 @@ pub struct MadService {
     service: Arc<Object>,
     pool: Arc<Object>,
     inbox: Arc<(Mutex<Inbox>, Condvar)>,
-    _route: Route<GetMiscCbInfo>,
+    _subscription: Subscription<MiscRecord>,
 }
 
 impl Adapter {
     /// Opens a service that gets the responses to its own requests, and the requests that `claim` names.
     ///
-    /// Only administrators may. A claim that overlaps another on the port gives [`Status::ResourceBusy`].
+    /// Only administrators may. A claim that overlaps another on the port gives [`Status::ResourceBusy`](crate::Status::ResourceBusy).
     pub fn mad_service(
         &self,
         port: PortNumber,
@@ -195,39 +151,23 @@ impl Adapter {
         claim: Option<Claim>,
     ) -> Result<MadService> {
         let file = self.object.file();
-        let (h_ca, pd_type) = (self.object.handle, PdType::Alias.to_raw());
-        let h_pd =
-            file.verb::<AllocPd>(&request::AllocPdIn { h_ca, pd_type, ..Default::default() })?.h_pd;
-        let pd = self.object.child::<DeallocPd>(h_pd, Vec::new());
-        let pool_key = file.verb::<RegMadPool>(&request::RegMadPoolIn { h_pd })?.pool_key;
-        let pool = pd.child::<DeregMadPool>(pool_key, Vec::new());
-
-        let port_guid = self.port(port)?.attr.guid.get().into();
-        let mut input = request::GetSplQpAliasIn { h_pd, port_guid, ..Default::default() };
-        input.qp_create.qp_type = match interface {
-            Interface::Subnet => QpType::Qp0Alias.to_raw(),
-            Interface::General => QpType::Qp1Alias.to_raw(),
-        };
-        let alias = pd.child::<DestroyQp>(file.verb::<GetSplQpAlias>(&input)?.h_qp, Vec::new());
+        let pd = self
+            .object
+            .child::<DeallocPd>(file.alloc_pd(self.object.handle, PdType::Alias)?, Vec::new());
+        let pool = pd.child::<DeregMadPool>(file.register_mad_pool(pd.handle)?, Vec::new());
+        let alias = file.create_qp_alias(pd.handle, self.port(port)?.attr.guid, interface)?;
+        let alias = pd.child::<DestroyQp>(alias, Vec::new());
 
         let inbox = Arc::new((Mutex::new(Inbox::default()), Condvar::new()));
         let shared = inbox.clone();
-        let route = self.object.session.misc.route(move |record| {
+        let subscription = self.object.session.misc.subscribe(move |record| {
             lock(&shared.0).take(record);
             shared.1.notify_all();
         });
-        let mut input = request::RegMadSvcIn { h_qp: alias.handle, ..Default::default() };
-        (input.mad_svc.mad_svc_context, input.mad_svc.svc_type) = (route.context, mode.to_raw());
-        claim.inspect(|claim| input.mad_svc.set_claim(claim));
-        let output = file.verb::<RegMadSvc>(&input).map_err(|error| match error.status() {
-            // The driver keeps the original's misleading status for a clash.
-            Some(Status::InsufficientMemory) if claim.is_some() => {
-                failed::<RegMadSvc>(Status::ResourceBusy)
-            }
-            _ => error,
-        })?;
-        let service = alias.child::<DeregMadSvc>(output.h_mad_svc, Vec::new());
-        Ok(MadService { service, pool, inbox, _route: route })
+        let service =
+            file.register_mad_service(alias.handle, mode, claim.as_ref(), subscription.context)?;
+        let service = alias.child::<DeregMadSvc>(service, Vec::new());
+        Ok(MadService { service, pool, inbox, _subscription: subscription })
     }
 }
 
@@ -240,34 +180,26 @@ impl MadService {
     }
 
     fn begin(&self, outgoing: &OutgoingMad<'_>, called: bool) -> Result<(u64, SendId)> {
-        let size = u32::try_from(outgoing.bytes.len())
-            .map_err(|_| failed::<MadSend>(Status::InvalidSetting))?;
-        let (p_mad_buf, p_grh) = (address_of(outgoing.bytes), address_of(&raw const outgoing.grh));
-        let element = Box::new(raw::MadElement { p_mad_buf, p_grh, size, ..outgoing.element });
-        let (key, mut id) = (address_of(&raw const *element), 0_u64);
-        // The report may come before the ioctl returns, and waits here for the entry.
+        let mut element = Box::new(outgoing.element);
+        let key = address_of(&raw const *element);
+        // The report may come before the ioctl returns, and waits for this lock and so for the entry.
         let mut inbox = lock(&self.inbox.0);
-        self.service.file().verb::<MadSend>(&request::MadSendIn {
-            h_mad_svc: self.service.handle,
-            pool_key: self.pool.handle,
-            p_mad_element: key,
-            size,
-            ph_proxy: address_of(&raw mut id),
-            ..Default::default()
-        })?;
+        let id = SendId(self.service.file().send_mad(
+            self.service.handle,
+            self.pool.handle,
+            &mut element,
+            outgoing.bytes,
+            &outgoing.grh,
+        )?);
         inbox
             .sends
             .insert(key, Send { _element: element, id, response: None, status: None, called });
-        Ok((key, SendId(id)))
+        Ok((key, id))
     }
 
     /// Ends a send, which is then reported as `Canceled`, and says whether it was still going on.
     pub fn cancel(&self, id: SendId) -> Result<bool> {
-        let input = request::CancelMadIn { h_mad_svc: self.service.handle, h_proxy_element: id.0 };
-        match self.service.file().verb::<CancelMad>(&input) {
-            Err(error) if error.status() == Some(Status::NotFound) => Ok(false),
-            other => other.map(|_| true),
-        }
+        Ok(self.service.file().cancel_mad(self.service.handle, id.0)?)
     }
 
     /// The next event, or `None` if there is none within `timeout`.
@@ -275,12 +207,11 @@ impl MadService {
         let entry = self.wait(timeout, |inbox| !inbox.entries.is_empty()).entries.pop_front();
         Ok(Some(match entry {
             None => return Ok(None),
-            Some(Entry::Received(record)) => MadEvent::Received(self.fetch(&record)?),
-            Some(Entry::Finished(send)) => MadEvent::Finished {
-                id: SendId(send.id),
-                status: send.status.unwrap_or(CompletionStatus::Unknown),
-                response: send.response.map(|record| self.fetch(&record)).transpose()?,
-            },
+            Some(Entry::Received(message)) => MadEvent::Received(self.fetch(message)?),
+            Some(Entry::Finished { id, status, response }) => {
+                let response = response.map(|message| self.fetch(message)).transpose()?;
+                MadEvent::Finished { id, status, response }
+            }
         }))
     }
 
@@ -293,11 +224,12 @@ impl MadService {
         let attempts =
             Duration::from_millis(timeout_ms.into()).saturating_mul(retry_cnt.saturating_add(1));
         let (key, id) = self.begin(&request, true)?;
-        let ended = |inbox: &Inbox| inbox.sends.get(&key).is_none_or(|send| send.status.is_some());
+        let ended = |inbox: &Inbox| inbox.sends[&key].status.is_some();
         let patience = attempts.saturating_mul(2).saturating_add(REPORT_GRACE);
-        let send = self.wait(patience, ended).sends.remove(&key).unwrap_or_default();
+        let send = self.wait(patience, ended).sends.remove(&key);
+        let send = send.expect("only the caller removes a called send");
         match (send.response, send.status) {
-            (Some(response), _) => self.fetch(&response),
+            (Some(response), _) => self.fetch(response),
             (None, Some(status)) => Err(Error::Mad(status)),
             (None, None) => self.cancel(id).and(Err(Error::Mad(CompletionStatus::TimeoutRetryErr))),
         }
@@ -313,7 +245,7 @@ impl MadService {
         waited.unwrap_or_else(PoisonError::into_inner).0
     }
 
-    fn fetch(&self, record: &raw::MadRecvRec) -> Result<IncomingMad> {
-        IncomingMad::fetch(self.service.file(), record.h_mad, record.elem_size)
+    fn fetch(&self, message: UnfetchedMad) -> Result<IncomingMad> {
+        Ok(self.service.file().fetch_mad(message)?)
     }
 }

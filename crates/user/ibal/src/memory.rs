@@ -4,13 +4,10 @@ use std::ops::{Deref, RangeBounds};
 use std::sync::Arc;
 
 use iba::verbs::{Access, BindRequest, MrAttr, MrKeys, RemoteAddress, Segment, SendFlags};
-use ibal_abi::raw;
-use ibal_abi::request::{
-    self, BindMw, CreateMw, DeregMr, DestroyMw, ModifyMr, QueryMr, QueryMw, RegMr, RegShared,
-};
+use ibal_abi::request::{DeregMr, DestroyMw};
+use ibal_sys::{Mr, MrChange};
 
 use crate::object::Object;
-use crate::session::failed;
 use crate::{Buffer, ProtectionDomain, QueuePair, Result, lock};
 
 /// A [`Buffer`] that an adapter may use. Its pages stay locked until it is dropped.
@@ -35,15 +32,6 @@ pub struct RegionChange<'a> {
     pub access: Option<Access>,
 }
 
-fn describe(buffer: &Buffer, access: Access) -> raw::MrCreate {
-    raw::MrCreate {
-        vaddr: buffer.address(),
-        length: buffer.len() as u64,
-        access_ctrl: access.bits(),
-        ..Default::default()
-    }
-}
-
 impl ProtectionDomain {
     /// Allocates `length` zero bytes and registers them.
     pub fn register(&self, length: usize, access: Access) -> Result<MemoryRegion> {
@@ -52,39 +40,27 @@ impl ProtectionDomain {
 
     /// Registers a buffer, which may be registered elsewhere too.
     pub fn register_buffer(&self, buffer: &Buffer, access: Access) -> Result<MemoryRegion> {
-        let input =
-            request::RegMrIn { h_pd: self.object.handle, mem_create: describe(buffer, access) };
-        let output = self.object.file().verb::<RegMr>(&input)?;
-        Ok(self.region(
-            output.h_mr,
-            buffer,
-            buffer.address(),
-            MrKeys { lkey: output.lkey.get(), rkey: output.rkey.get() },
-        ))
+        // SAFETY: a buffer is only ever accessed atomically, and `region` keeps it until the region has been destroyed.
+        let mr = unsafe { self.object.file().reg_mr(self.object.handle, buffer.as_ptr(), access)? };
+        Ok(self.region(mr, buffer))
     }
 
     /// Registers the pages that `source` has locked, with other rights.
     pub fn register_shared(&self, source: &MemoryRegion, access: Access) -> Result<MemoryRegion> {
-        let output = self.object.file().verb::<RegShared>(&request::RegSharedIn {
-            h_mr: self.object.handle_of(&source.object)?,
-            h_pd: self.object.handle,
-            access_ctrl: access.bits(),
-            vaddr: source.base,
-            ..Default::default()
-        })?;
-        let keys = MrKeys { lkey: output.lkey.get(), rkey: output.rkey.get() };
-        Ok(self.region(output.h_new_mr, &source.buffer, output.vaddr, keys))
+        let (h_pd, h_mr) = (self.object.handle, self.object.handle_of(&source.object)?);
+        // SAFETY: as in `register_buffer`, since the pages are those of `source.buffer`.
+        let mr = unsafe { self.object.file().reg_shared_mr(h_pd, h_mr, source.base, access)? };
+        Ok(self.region(mr, &source.buffer))
     }
 
-    fn region(&self, handle: u64, buffer: &Buffer, base: u64, keys: MrKeys) -> MemoryRegion {
+    fn region(&self, Mr { handle, base, keys }: Mr, buffer: &Buffer) -> MemoryRegion {
         let object = self.object.child::<DeregMr>(handle, vec![buffer.dependency()]);
         MemoryRegion { object, buffer: buffer.clone(), base, keys }
     }
 
     /// Makes a memory window, not yet bound.
     pub fn create_mw(&self) -> Result<MemoryWindow> {
-        let input = request::CreateMwIn { h_pd: self.object.handle, ..Default::default() };
-        let handle = self.object.file().verb::<CreateMw>(&input)?.h_mw;
+        let handle = self.object.file().create_mw(self.object.handle)?;
         Ok(MemoryWindow { object: self.object.child::<DestroyMw>(handle, Vec::new()) })
     }
 }
@@ -127,26 +103,22 @@ impl MemoryRegion {
 
     /// The attributes, as the adapter has them.
     pub fn query(&self) -> Result<MrAttr> {
-        let output =
-            self.object.file().verb::<QueryMr>(&request::QueryMrIn { h_mr: self.object.handle })?;
-        MrAttr::try_from(&output.attr).map_err(failed::<QueryMr>)
+        Ok(self.object.file().query_mr(self.object.handle)?)
     }
 
     /// Registers the region anew, under new keys.
     pub fn reregister(&mut self, change: RegionChange<'_>) -> Result<()> {
         let buffer = change.buffer.unwrap_or(&self.buffer);
         let access = change.access.map_or_else(|| self.query().map(|attr| attr.access), Ok)?;
-        let input = request::ModifyMrIn {
-            h_mr: self.object.handle,
-            mem_mod_mask: change.buffer.map_or(0, |_| raw::MR_MOD_ADDR)
-                | change.pd.map_or(0, |_| raw::MR_MOD_PD)
-                | change.access.map_or(0, |_| raw::MR_MOD_ACCESS),
-            mem_create: describe(buffer, access),
-            h_pd: change.pd.map_or(Ok(0), |pd| self.object.handle_of(&pd.object))?,
-            ..Default::default()
+        let new = MrChange {
+            memory: buffer.as_ptr(),
+            new_memory: change.buffer.is_some(),
+            access,
+            new_access: change.access.is_some(),
+            new_pd: change.pd.map(|pd| self.object.handle_of(&pd.object)).transpose()?,
         };
-        let output = self.object.file().verb::<ModifyMr>(&input)?;
-        self.keys = MrKeys { lkey: output.lkey.get(), rkey: output.rkey.get() };
+        // SAFETY: a buffer is only ever accessed atomically, and the links keep whichever one the region has.
+        self.keys = unsafe { self.object.file().rereg_mr(self.object.handle, &new)? };
         let mut links = lock(&self.object.links);
         if let Some(pd) = change.pd {
             links.parent = Some(pd.object.clone());
@@ -167,8 +139,7 @@ pub struct MemoryWindow {
 impl MemoryWindow {
     /// The present key.
     pub fn rkey(&self) -> Result<u32> {
-        let input = request::QueryMwIn { h_mw: self.object.handle, ..Default::default() };
-        Ok(self.object.file().verb::<QueryMw>(&input)?.rkey.get())
+        Ok(self.object.file().query_mw(self.object.handle)?)
     }
 }
 
@@ -194,13 +165,11 @@ impl QueuePair {
             current_rkey: window.rkey()?,
             segment,
         };
-        let output = self.object.file().verb::<BindMw>(&request::BindMwIn {
-            h_mw: self.object.handle_of(&window.object)?,
-            h_qp: self.object.handle,
-            mw_bind: raw::BindWr { h_mr: self.object.handle_of(&region.object)?, ..(&bind).into() },
-        })?;
+        let (h_mw, h_mr) =
+            (self.object.handle_of(&window.object)?, self.object.handle_of(&region.object)?);
+        let rkey = self.object.file().bind_mw(self.object.handle, h_mw, h_mr, &bind)?;
         lock(&window.object.links).uses =
             if segment.length == 0 { Vec::new() } else { vec![region.object.clone()] };
-        Ok(RemoteAddress { address: segment.address, rkey: output.r_key.get() })
+        Ok(RemoteAddress { address: segment.address, rkey })
     }
 }

@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use iba::verbs::Status;
-use ibal_abi::{HasStatus, Request};
-use zerocopy::IntoBytes;
+use ibal_abi::request::StatusOut;
+use ibal_sys::{File, SelfContained};
 
-use crate::session::{File, Session, failed};
+use crate::session::Session;
 use crate::{Error, Result, lock};
 
 /// Something that an object needs: another object, or memory that the adapter may touch.
@@ -27,13 +27,13 @@ pub struct Object {
     pub handle: u64,
     pub links: Mutex<Links>,
     pub session: Arc<Session>,
-    destroy: fn(&File, u64) -> Result<()>,
+    destroy: fn(&File, u64) -> ibal_sys::Result<()>,
     destroyed: AtomicBool,
 }
 
 impl Object {
     /// Owns `handle`, which the request `Destroy` takes as its whole input.
-    pub fn new<Destroy: Request<Output: HasStatus>>(
+    pub fn new<Destroy: SelfContained<Output = StatusOut>>(
         session: &Arc<Session>,
         handle: u64,
         links: Links,
@@ -42,15 +42,13 @@ impl Object {
             handle,
             links: Mutex::new(links),
             session: session.clone(),
-            destroy: |file, handle| {
-                file.request_with::<Destroy>(handle.as_bytes())?.status().map_err(failed::<Destroy>)
-            },
+            destroy: File::destroy::<Destroy>,
             destroyed: AtomicBool::new(false),
         })
     }
 
     /// Owns the handle of something that was made from this object.
-    pub fn child<Destroy: Request<Output: HasStatus>>(
+    pub fn child<Destroy: SelfContained<Output = StatusOut>>(
         self: &Arc<Self>,
         handle: u64,
         uses: Vec<Dependency>,
@@ -78,7 +76,9 @@ impl Object {
         let _one_at_a_time = lock(&self.session.destroying);
         if !self.destroyed.load(Ordering::Relaxed) {
             match (self.destroy)(self.file(), self.handle) {
-                Err(error) if !error.status().is_some_and(is_stale_handle) => return Err(error),
+                Err(error) if !error.status().is_some_and(is_stale_handle) => {
+                    return Err(error.into());
+                }
                 _ => self.destroyed.store(true, Ordering::Relaxed),
             }
         }

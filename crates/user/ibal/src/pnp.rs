@@ -3,76 +3,27 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use iba::Guid;
-use iba::verbs::{PnpClass, PnpEvent, Status};
-use ibal_abi::request::{self, DeregPnp, PnpEventOut, PollPnp, RearmPnp, RegPnp};
-use ibal_abi::{ntstatus, raw};
-use zerocopy::{FromBytes, IntoBytes};
+use iba::verbs::PnpClass;
+use ibal_abi::ntstatus;
+use ibal_abi::request::PnpEventOut;
+use ibal_sys::{Error as SysError, Pending};
 
-use crate::session::{Pending, Session, address_of, failed};
-use crate::{Attributes, Error, PortInfo, Result};
-
-/// Something that happened to an adapter or a port.
-#[derive(Clone, Debug)]
-pub struct PnpNotice {
-    /// What happened.
-    pub event: PnpEvent,
-    /// The adapter or port that it happened to. [`PnpEvent::RegComplete`] has none.
-    pub guid: Option<Guid>,
-    /// The adapter at that time, except after a removal.
-    pub adapter: Option<Attributes>,
-}
-
-impl PnpNotice {
-    /// The port at that time, for an event about a port other than its removal.
-    pub fn port(&self) -> Option<&PortInfo> {
-        self.event.class().filter(|&class| class == PnpClass::Port)?;
-        self.adapter.as_ref()?.ports.iter().find(|port| Some(port.attr.guid) == self.guid)
-    }
-
-    fn parse(record: &[u8]) -> Option<Self> {
-        let (head, _) = raw::PnpRec::read_from_prefix(record).ok()?;
-        let event = PnpEvent::from_raw(head.pnp_event)?;
-        let (base, block) = match event.class() {
-            Some(PnpClass::Ca) => raw::PnpCaRec::read_from_prefix(record)
-                .map(|(rec, rest)| (rec.p_ca_attr, rest))
-                .ok()?,
-            Some(PnpClass::Port) => raw::PnpPortRec::read_from_prefix(record)
-                .map(|(rec, rest)| (rec.p_ca_attr, rest))
-                .ok()?,
-            None => (0, record),
-        };
-        let adapter = (base != 0).then(|| Attributes::parse(block, base)).transpose().ok()?;
-        Some(Self { event, guid: Guid::new(head.guid.get()), adapter })
-    }
-}
+use crate::session::Session;
+use crate::{Error, PnpNotice, Result};
 
 /// A registration for PnP events, from [`Instance::watch`](crate::Instance::watch).
 pub struct PnpWatch {
     handle: u64,
     next: Pending<PnpEventOut>,
-    /// The event that was fetched last. The driver ignores an answer that it has had.
+    /// The event that was fetched last. Acknowledging it again does no harm.
     fetched: u64,
     session: Arc<Session>,
 }
 
 impl PnpWatch {
     pub(crate) fn register(session: &Arc<Session>, class: PnpClass) -> Result<Self> {
-        let (mut status, mut handle) = (Status::NotDone.to_raw(), 0_u64);
-        let mut next = session.pnp.start::<RegPnp>(&request::RegPnpIn {
-            pnp_class: class.to_raw() | request::PNP_REG_COMPLETE,
-            p_status: address_of(&raw mut status),
-            p_hdl: address_of(&raw mut handle),
-            ..Default::default()
-        });
-        // A request that was refused outright wrote no status, and has its own. That may come after
-        // the call has returned.
-        if status == Status::NotDone.to_raw() {
-            next = next.and_then(|mut next| next.wait(Duration::MAX).map(|_| next));
-        } else {
-            Status::result_of(status).map_err(failed::<RegPnp>)?;
-        }
-        Ok(Self { handle, next: next?, fetched: 0, session: session.clone() })
+        let (handle, next) = session.pnp.register_pnp(class)?;
+        Ok(Self { handle, next, fetched: 0, session: session.clone() })
     }
 
     /// The next event, or `None` if there is none within `timeout`.
@@ -86,27 +37,26 @@ impl PnpWatch {
             other => other,
         };
         let Some(event) = event? else { return Ok(None) };
-        let mut record = vec![0; event.evt_size as usize];
-        self.session.main.bytes::<PollPnp>(event.evt_hdl.as_bytes(), &mut record)?;
-        self.fetched = event.evt_hdl;
-        self.rearm()?;
-        PnpNotice::parse(&record)
-            .map(Some)
-            .ok_or(Error::BadAnswer(<PollPnp as ibal_abi::Request>::NAME))
+        let notice = self.session.main.poll_pnp(&event);
+        // A record that cannot be decoded is acknowledged too, or it would block those behind it.
+        if matches!(notice, Ok(_) | Err(SysError::BadAnswer(_))) {
+            self.fetched = event.evt_hdl;
+            self.rearm()?;
+        }
+        Ok(Some(notice?))
     }
 
     /// Waits for the request, and replaces it if it has failed.
     fn wait(&mut self, timeout: Duration) -> Result<Option<PnpEventOut>> {
-        self.next.wait(timeout).or_else(|error| self.rearm().and(Err(error)))
+        let event = self.next.wait(timeout);
+        if event.is_err() {
+            self.rearm()?;
+        }
+        Ok(event?)
     }
 
     fn rearm(&mut self) -> Result<()> {
-        let answer = request::RearmPnpIn {
-            pnp_hdl: self.handle,
-            last_evt_hdl: self.fetched,
-            ..Default::default()
-        };
-        self.next = self.session.pnp.start::<RearmPnp>(&answer)?;
+        self.next = self.session.pnp.rearm_pnp(self.handle, self.fetched)?;
         Ok(())
     }
 }
@@ -114,6 +64,6 @@ impl PnpWatch {
 impl Drop for PnpWatch {
     fn drop(&mut self) {
         // If this fails, the registration ends with the instance.
-        let _ = self.session.pnp.request::<DeregPnp>(&request::DeregPnpIn { h_pnp: self.handle });
+        let _ = self.session.pnp.deregister_pnp(self.handle);
     }
 }

@@ -5,17 +5,14 @@ use std::time::Duration;
 
 use iba::verbs::{AsyncEvent, QpAttr, QpCreate, QpModify, QpType};
 use iba::{Gid, Guid};
-use ibal_abi::raw;
-use ibal_abi::request::{
-    self, AttachMcast, CreateQp, DestroyQp, DetachMcast, ModifyQp, PostRecv, QueryQp,
-};
+use ibal_abi::request::{DestroyQp, DetachMcast};
+use ibal_sys::QpQueues;
 
 use crate::callbacks::Events;
 use crate::object::{Dependency, Object};
-use crate::session::failed;
-use crate::work::{post_receives, post_sends};
+use crate::work::post_sends;
 use crate::{
-    CompletionQueue, Error, Payload, ProtectionDomain, Receive, Result, SharedReceiveQueue, Work,
+    CompletionQueue, Payload, ProtectionDomain, Receive, Result, SharedReceiveQueue, Work,
 };
 
 /// The choices for a new queue pair, from [`ProtectionDomain::qp`].
@@ -82,29 +79,20 @@ impl<'a> QpBuilder<'a> {
     pub fn create(self) -> Result<QueuePair> {
         let pd = &self.pd.object;
         let events = Events::new(&pd.session);
-        let qp_create = raw::QpCreate {
-            h_sq_cq: pd.handle_of(&self.send_cq.object)?,
-            h_rq_cq: pd.handle_of(&self.recv_cq.object)?,
-            h_srq: self.srq.map_or(Ok(0), |srq| pd.handle_of(&srq.object))?,
-            ..(&self.create).into()
+        let queues = QpQueues {
+            send_cq: pd.handle_of(&self.send_cq.object)?,
+            recv_cq: pd.handle_of(&self.recv_cq.object)?,
+            srq: self.srq.map(|srq| pd.handle_of(&srq.object)).transpose()?,
         };
-        let context = events.context();
-        let input = request::CreateQpIn {
-            h_pd: pd.handle,
-            qp_create,
-            context,
-            ev_notify: 1,
-            ..Default::default()
-        };
-        let output = pd.file().verb::<CreateQp>(&input)?;
+        let qp = pd.file().create_qp(pd.handle, &self.create, queues, events.context())?;
         let queues = [&self.send_cq.object, &self.recv_cq.object]
             .into_iter()
             .chain(self.srq.map(|srq| &srq.object));
         let uses = queues.map(|queue| queue.clone() as Dependency).collect();
         Ok(QueuePair {
-            object: pd.child::<DestroyQp>(output.h_qp, uses),
+            object: pd.child::<DestroyQp>(qp.handle, uses),
             adapter: self.pd.adapter,
-            number: output.attr.num.get(),
+            number: qp.number,
             events,
         })
     }
@@ -126,24 +114,12 @@ impl QueuePair {
 
     /// The present attributes.
     pub fn query(&self) -> Result<QpAttr> {
-        let input = request::QueryQpIn { h_qp: self.object.handle, ..Default::default() };
-        QpAttr::try_from(&self.object.file().verb::<QueryQp>(&input)?.attr)
-            .map_err(failed::<QueryQp>)
+        Ok(self.object.file().query_qp(self.object.handle)?)
     }
 
     /// Makes one state transition. [`Self::connect`] and [`Self::activate`] make the usual three.
     pub fn modify(&self, change: &QpModify) -> Result<()> {
-        let modify_attr = raw::QpMod::from(change);
-        if matches!(change, QpModify::Rtr(_))
-            && QpModify::try_from(&modify_attr).is_ok_and(|sent| sent != *change)
-        {
-            return Err(Error::InvalidArgument(
-                "the only options of a move to RTR are the alternate path, P_Key, Q_Key, access and depths",
-            ));
-        }
-        let input =
-            request::ModifyQpIn { h_qp: self.object.handle, modify_attr, ..Default::default() };
-        self.object.file().verb::<ModifyQp>(&input).map(drop)
+        Ok(self.object.file().modify_qp(self.object.handle, change)?)
     }
 
     /// Posts a request to the send queue.
@@ -163,18 +139,12 @@ impl QueuePair {
 
     /// Posts receives with one call to the driver. [`Error::Post`] says how far it got.
     pub fn post_recv_all(&self, list: &[Receive<'_>]) -> Result<()> {
-        post_receives::<PostRecv>(&self.object, list)
+        Ok(self.object.file().post_recv(self.object.handle, list)?)
     }
 
     /// Receives a multicast group's datagrams until the result is dropped.
     pub fn attach(&self, mgid: Gid, mlid: u16) -> Result<MulticastAttachment> {
-        let input = request::AttachMcastIn {
-            h_qp: self.object.handle,
-            mgid: mgid.0,
-            mlid: mlid.into(),
-            ..Default::default()
-        };
-        let handle = self.object.file().verb::<AttachMcast>(&input)?.h_attach;
+        let handle = self.object.file().attach_mcast(self.object.handle, mgid, mlid)?;
         Ok(MulticastAttachment { _object: self.object.child::<DetachMcast>(handle, Vec::new()) })
     }
 

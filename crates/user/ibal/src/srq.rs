@@ -4,12 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use iba::verbs::{AsyncEvent, SrqAttr, SrqModify};
-use ibal_abi::raw;
-use ibal_abi::request::{self, CreateSrq, DestroySrq, ModifySrq, PostSrqRecv, QuerySrq};
+use ibal_abi::request::DestroySrq;
 
 use crate::callbacks::Events;
 use crate::object::Object;
-use crate::work::post_receives;
 use crate::{Payload, ProtectionDomain, Receive, Result};
 
 /// Receives that any of several queue pairs may take.
@@ -22,15 +20,10 @@ impl ProtectionDomain {
     /// Makes a shared queue for `max_wr` receives of up to `max_sge` segments.
     pub fn create_srq(&self, max_wr: u32, max_sge: u32) -> Result<SharedReceiveQueue> {
         let events = Events::new(&self.object.session);
-        let output = self.object.file().verb::<CreateSrq>(&request::CreateSrqIn {
-            h_pd: self.object.handle,
-            srq_attr: raw::SrqAttr { max_wr, max_sge, srq_limit: 0 },
-            context: events.context(),
-            ev_notify: 1,
-            ..Default::default()
-        })?;
+        let handle =
+            self.object.file().create_srq(self.object.handle, max_wr, max_sge, events.context())?;
         Ok(SharedReceiveQueue {
-            object: self.object.child::<DestroySrq>(output.h_srq, Vec::new()),
+            object: self.object.child::<DestroySrq>(handle, Vec::new()),
             events,
         })
     }
@@ -39,20 +32,12 @@ impl ProtectionDomain {
 impl SharedReceiveQueue {
     /// The present attributes.
     pub fn query(&self) -> Result<SrqAttr> {
-        let input = request::QuerySrqIn { h_srq: self.object.handle, ..Default::default() };
-        Ok((&self.object.file().verb::<QuerySrq>(&input)?.srq_attr).into())
+        Ok(self.object.file().query_srq(self.object.handle)?)
     }
 
     /// Resizes the queue or arms its limit.
     pub fn modify(&self, change: &SrqModify) -> Result<()> {
-        let (srq_attr, srq_attr_mask) = raw::SrqAttr::and_mask(change);
-        let input = request::ModifySrqIn {
-            h_srq: self.object.handle,
-            srq_attr_mask,
-            srq_attr,
-            ..Default::default()
-        };
-        self.object.file().verb::<ModifySrq>(&input).map(drop)
+        Ok(self.object.file().modify_srq(self.object.handle, change)?)
     }
 
     /// Posts a receive.
@@ -62,7 +47,7 @@ impl SharedReceiveQueue {
 
     /// Posts receives with one call to the driver. [`Error::Post`](crate::Error::Post) says how far it got.
     pub fn post_recv_all(&self, list: &[Receive<'_>]) -> Result<()> {
-        post_receives::<PostSrqRecv>(&self.object, list)
+        Ok(self.object.file().post_srq_recv(self.object.handle, list)?)
     }
 
     /// The next event about the queue, such as reaching its limit, or `None` if there is none within `timeout`.

@@ -4,11 +4,13 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use iba::verbs::Status;
-use ibal_abi::request::{CepPoll, CepPollOut, CepWaitAny, Cid, CreateCep, DestroyCep};
-use ibal_abi::{HasStatus, Request};
+use ibal_abi::HasStatus;
+use ibal_abi::request::{CepPoll, CepPollOut, Cid, CreateCep, DestroyCep};
+use ibal_sys::SelfContained;
 
-use crate::callbacks::Route;
-use crate::session::{Session, failed};
+use crate::callbacks::Subscription;
+use crate::error::failed;
+use crate::session::Session;
 use crate::{Error, Result, lock};
 
 /// The calls on one endpoint.
@@ -23,12 +25,12 @@ impl Cep {
         Ok(Self { session: session.clone(), cid: session.main.verb::<CreateCep>(&())?.cid })
     }
 
-    pub fn verb<R: Request<Output: HasStatus>>(&self, input: &R::Input) -> Result<R::Output> {
-        self.session.main.verb::<R>(input)
+    pub fn verb<R: SelfContained<Output: HasStatus>>(&self, input: &R::Input) -> Result<R::Output> {
+        Ok(self.session.main.verb::<R>(input)?)
     }
 
     /// Sends a request whose input is the endpoint's number.
-    pub fn call<R: Request<Input = Cid, Output: HasStatus>>(&self) -> Result<R::Output> {
+    pub fn call<R: SelfContained<Input = Cid, Output: HasStatus>>(&self) -> Result<R::Output> {
         self.verb::<R>(&Cid { cid: self.cid })
     }
 
@@ -51,7 +53,7 @@ impl Cep {
 pub struct Endpoint<T> {
     pub cep: Cep,
     shared: Arc<Shared<T>>,
-    _route: Route<CepWaitAny>,
+    _subscription: Subscription<()>,
 }
 
 struct Shared<T> {
@@ -67,13 +69,13 @@ impl<T: Send + 'static> Endpoint<T> {
         let state = Mutex::new(Some((cep.clone(), state)));
         let shared = Arc::new(Shared { state, changed: Condvar::new() });
         let watcher = shared.clone();
-        let route = callbacks.route_as(cep.cid.into(), move |_| {
+        let subscription = callbacks.subscribe_as(cep.cid.into(), move |_| {
             if let Some((cep, state)) = &mut *lock(&watcher.state) {
                 attend(state, cep);
             }
             watcher.changed.notify_all();
         });
-        Ok(Self { cep, shared, _route: route })
+        Ok(Self { cep, shared, _subscription: subscription })
     }
 
     /// Works on the state, while the callback thread does not.

@@ -2,14 +2,14 @@
 
 use std::cell::RefCell;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use ibal_abi::DEVICE_PATH;
 use testbed::{Account, Config, Handle, Machine, Mode, Status};
 
 use super::FOREVER;
-use crate::{Error, lock};
+use crate::Error;
 
 fn checked<T>(status: Status, value: T) -> Result<T, i32> {
     if status.is_success() { Ok(value) } else { Err(status.0) }
@@ -33,7 +33,7 @@ impl Process {
     /// A process on the one machine that runs `$IBBUS_SYS`, which is booted if it is not running.
     pub fn current() -> Result<Self, Error> {
         static RUNNING: Mutex<Weak<Machine>> = Mutex::new(Weak::new());
-        let mut running = lock(&RUNNING);
+        let mut running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
         let machine = match running.upgrade() {
             Some(machine) => machine,
             None => {
@@ -115,7 +115,9 @@ impl Started {
 
 impl Drop for Started {
     fn drop(&mut self) {
-        self.0.iter().filter_map(Weak::upgrade).for_each(|request| drop(Pending(request)));
+        for request in self.0.iter().filter_map(Weak::upgrade) {
+            drop(Pending(request));
+        }
     }
 }
 

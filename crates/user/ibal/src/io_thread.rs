@@ -7,15 +7,11 @@ use crate::{Error, Result};
 
 type Job = Box<dyn FnOnce() + Send>;
 
-/// The thread, which ends when this is dropped.
-pub struct Sender(Option<(mpsc::Sender<Job>, JoinHandle<()>)>);
+/// The thread, which starts when it is first needed and ends when this is dropped.
+#[derive(Default)]
+pub struct IoThread(Option<(mpsc::Sender<Job>, JoinHandle<()>)>);
 
-impl Sender {
-    /// One that has no thread until it is first used.
-    pub const fn new() -> Self {
-        Self(None)
-    }
-
+impl IoThread {
     /// Has the thread call `start`, and gives the result.
     pub fn run<T: Send + 'static>(
         &mut self,
@@ -26,7 +22,7 @@ impl Sender {
             none => {
                 let (jobs, queue) = mpsc::channel::<Job>();
                 let thread = thread::Builder::new()
-                    .name("ibal sender".into())
+                    .name("ibal requests".into())
                     .spawn(|| queue.into_iter().for_each(|job| job()))
                     .map_err(Error::Thread)?;
                 none.insert((jobs, thread))
@@ -39,7 +35,7 @@ impl Sender {
     }
 }
 
-impl Drop for Sender {
+impl Drop for IoThread {
     fn drop(&mut self) {
         if let Some((jobs, thread)) = self.0.take() {
             drop(jobs);

@@ -1,0 +1,66 @@
+//! A thin client of `ibbus.sys`, on which libraries such as `ibal` stand.
+//!
+//! It opens the driver's files and sends their ioctls: to the installed driver on Windows, and elsewhere to the same
+//! binary in the testbed. It starts no thread and owns no registered memory. Objects are plain handles, which the
+//! caller destroys or leaves to end with their instance. So the library above chooses who owns what, and how to wait.
+//!
+//! ```no_run
+//! use iba::verbs::PdType;
+//! use ibal_abi::request::CloseCa;
+//! use ibal_sys::{File, Process};
+//!
+//! # let guid = iba::Guid::new(1).unwrap();
+//! let file = File::open(&Process::current()?)?;
+//! let ca = file.open_ca(guid, 0)?;
+//! let pd = file.alloc_pd(ca, PdType::Normal)?;
+//! // This takes the protection domain with it.
+//! file.destroy::<CloseCa>(ca)?;
+//! # Ok::<(), ibal_sys::Error>(())
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | Call a verb | The method of [`File`] that has its name. Those that register memory are `unsafe` |
+//! | Send another ioctl | [`File::request`], [`File::verb`] or [`File::bytes`], if it is [`SelfContained`] |
+//! | Wait in the driver | [`File::start`] and the other methods that give a [`Pending`] |
+//!
+//! A `context` is any number. The driver puts it in the object's [callback records](MiscRecord).
+
+#![deny(missing_docs)]
+// These macros panic when the stream's reader has left, which would end the user's program.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
+mod adapter;
+mod callbacks;
+mod cq;
+mod error;
+mod file;
+mod ioctl;
+mod mad;
+#[allow(unsafe_code)]
+mod memory;
+mod os;
+mod pnp;
+mod post;
+mod qp;
+#[allow(unsafe_code)]
+mod self_contained;
+
+pub use adapter::{Attributes, PortInfo};
+pub use callbacks::MiscRecord;
+pub use error::{Error, Result};
+pub use file::{Event, File, Process};
+pub use ioctl::Pending;
+pub use mad::{IncomingMad, UnfetchedMad};
+pub use memory::{Mr, MrChange};
+pub use pnp::PnpNotice;
+pub use post::{Payload, Receive, SendWr};
+pub use qp::{Qp, QpQueues};
+pub use self_contained::SelfContained;
+#[cfg(not(windows))]
+pub use testbed;
+
+/// The address that the driver is given for memory that it reads or writes.
+pub fn address_of<T: ?Sized>(memory: *const T) -> u64 {
+    memory.cast::<u8>().expose_provenance() as u64
+}

@@ -1,0 +1,40 @@
+//! The requests that safe code may send with any input.
+
+use ibal_abi::Request;
+use ibal_abi::diagnostics::*;
+use ibal_abi::request::*;
+
+/// A request that touches no memory of the process but its own two buffers.
+///
+/// The others carry addresses, if only in their `umv_buf`. [`File`](crate::File) has a method for each of those.
+///
+/// # Safety
+///
+/// No input makes the driver or an adapter write to any other memory of the process.
+pub unsafe trait SelfContained: Request {}
+
+macro_rules! self_contained {
+    ($($request:ident)*) => {$(
+        // SAFETY: its input holds handles and values, and no address that the driver follows.
+        unsafe impl SelfContained for $request {}
+    )*};
+}
+
+// Roles of files, and child devices.
+self_contained!(BindMisc BindCq BindPnp BindCm ReqCreatePdo ReqRemovePdo);
+
+// Destroys.
+self_contained! {
+    CloseCa DeallocPd DestroyAv DestroyCq DestroyQp DestroySrq DetachMcast DeregMr DestroyMw DeregMadSvc DeregMadPool
+}
+
+// Diagnostics.
+self_contained! {
+    ListObjects ListSites ListBudget ListTrace ControlTrace SetLink SetFaults StartCapture ReadCapture StopCapture
+}
+
+// Connections. Their pointer fields are only flags.
+self_contained! {
+    CreateCep DestroyCep CepListen CepPreReq CepSendReq CepPreRep CepSendRep CepGetRtr CepGetRts CepRtu CepRej CepMra
+    CepLap CepPreApr CepSendApr CepDreq CepDrep CepPoll CepWaitAny
+}
