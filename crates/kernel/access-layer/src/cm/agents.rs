@@ -41,7 +41,9 @@ struct Queue {
 impl Queue {
     fn try_new(limit: u32) -> Result<Arc<Self>> {
         let queue = Self { length: SpinLock::new(0), limit, empty: Event::new() };
-        Arc::try_new(TAG, queue).or_no_memory().inspect(|queue| queue.empty.set())
+        let queue = Arc::try_new(TAG, queue).or_no_memory()?;
+        queue.empty.set();
+        Ok(queue)
     }
 }
 
@@ -51,11 +53,12 @@ struct QueueSlot(Arc<Queue>);
 impl QueueSlot {
     fn take(queue: &Arc<Queue>) -> Option<Self> {
         queue.length.with(|length| {
-            (*length < queue.limit).then(|| {
-                *length += 1;
-                queue.empty.reset();
-                Self(queue.clone())
-            })
+            if *length >= queue.limit {
+                return None;
+            }
+            *length += 1;
+            queue.empty.reset();
+            Some(Self(queue.clone()))
         })
     }
 }
@@ -79,7 +82,10 @@ impl Agents {
             let port = layer
                 .mad_port(port.attr.guid)
                 .filter(|port| Arc::ptr_eq(&port.device, device) && port.has(Interface::General));
-            let agent = port.map(|port| serve(passive, &layer.cm, &port)).transpose()?;
+            let agent = match port {
+                Some(port) => Some(open_agent(passive, &layer.cm, &port)?),
+                None => None,
+            };
             agents.try_push(agent).or_no_memory()?;
         }
         let (own, answers) = (Queue::try_new(MAX_QUEUED)?, Queue::try_new(MAX_ANSWERS)?);
@@ -90,7 +96,7 @@ impl Agents {
 }
 
 /// Receives a port's messages, and says in its capabilities that it does.
-fn serve(passive: Passive, manager: &Arc<Manager>, port: &Port) -> Result<Arc<Agent>> {
+fn open_agent(passive: Passive, manager: &Arc<Manager>, port: &Port) -> Result<Arc<Agent>> {
     let (manager, ca, number) = (manager.clone(), port.device.guid(), port.number);
     // A REQ of another version is to be rejected, not dropped.
     let claim = Claim {

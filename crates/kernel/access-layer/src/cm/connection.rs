@@ -2,10 +2,11 @@
 
 use core::time::Duration;
 
+use complib_kmode::OrBug;
 use complib_kmode::mem::{Arc, Box};
 use iba::mad::Mad;
 use iba::mad::cm::{
-    self, CommIds, RejectReason, Rep, RepParam, Req, ReqParam, failover, transport,
+    self, CommIds, Dreq, RejectReason, Rep, RepParam, Req, ReqParam, failover, transport,
 };
 use verbs::{
     Access, ApmState, Attributes, AvAttr, Guid, OrNoMemory, QpOptions, QpType, Result, Status,
@@ -193,6 +194,7 @@ impl Connection {
         }
         let mut private_data = Rep::default().private_data;
         fill(&mut private_data, common.private_data)?;
+        let (transaction, ids) = (self.request_to_answer()?.transaction(), self.ids());
         self.local.qp = qp.number;
         self.responder_resources = self.responder_resources.min(adapter.ca.max_qp_resp_res);
         // As in the original, the REQ does not cap it: the active side serves as many as the REP says.
@@ -203,9 +205,10 @@ impl Connection {
             failover::UNSUPPORTED => failover::UNSUPPORTED,
             _ => failover::REJECTED,
         };
-        self.alternate.take_if(|_| verdict != failover::ACCEPTED);
+        if verdict != failover::ACCEPTED {
+            self.alternate = None;
+        }
 
-        let (transaction, ids) = (self.transaction_to_answer(), self.ids());
         let rep = cm::compose::<Rep>(&mut self.pending_mad, transaction, ids);
         rep.set_qp(qp.number);
         rep.set_starting_psn(self.local.psn);
@@ -229,7 +232,9 @@ impl Connection {
         self.initiator_depth = rep.responder_resources.min(adapter.ca.max_qp_init_depth);
         self.target_ack_delay = rep.target_ack_delay();
         self.rnr_retry_count = rep.rnr_retry_count();
-        self.alternate.take_if(|_| rep.failover() != failover::ACCEPTED);
+        if rep.failover() != failover::ACCEPTED {
+            self.alternate = None;
+        }
     }
 
     pub(super) fn uses(&self, adapter: Guid, qp: u32) -> bool {
@@ -246,8 +251,17 @@ impl Connection {
         u64::from(self.local.id) << 32 | u64::from(self.local.id.wrapping_add(self.transactions))
     }
 
-    pub(super) fn transaction_to_answer(&self) -> u64 {
-        self.last_request.as_ref().map_or(0, |cause| cause.mad.header.transaction_id.get())
+    /// The peer's last request, which is there in every state that allows a reply.
+    pub(super) fn request_to_answer(&self) -> Result<&Received> {
+        self.last_request.as_deref().or_bug("a reply answers no request").ok_or(Status::Error)
+    }
+
+    /// Makes `pending_mad` a DREQ with no private data.
+    pub(super) fn compose_dreq(&mut self) -> &mut Dreq {
+        let (transaction, ids) = (self.new_transaction(), self.ids());
+        let dreq = cm::compose::<Dreq>(&mut self.pending_mad, transaction, ids);
+        dreq.set_remote_qp(self.remote.qp);
+        dreq
     }
 
     /// How long packets of the connection may be under way after its end.

@@ -5,6 +5,7 @@
 
 use core::time::Duration;
 
+use complib_kmode::OrBug;
 use complib_kmode::mem::Arc;
 use iba::mad::cm::{
     self, Apr, Drep, Dreq, Lap, Message, Mra, PathStatus, Rej, RejectReason, RepParam, ReqParam,
@@ -47,7 +48,8 @@ impl Endpoint {
     pub fn listen(&self, service: &Service<'_>) -> Result<()> {
         self.lock(|locked| {
             locked.check(Input::Listen)?;
-            let owner = locked.inner.owner.clone().ok_or(Status::InvalidState)?;
+            let owner =
+                locked.inner.owner.clone().or_bug("a listen has no owner").ok_or(Status::Error)?;
             let listen = Listen::try_new(service, owner, self.quotas.clone())?;
             locked.tables.listens.insert(&listen)?;
             locked.inner.listen = Some(listen);
@@ -75,7 +77,12 @@ impl Endpoint {
             let cep = listen?.backlog.with(|backlog| backlog.remove_head())?.into_arc();
             let req = Cep::lock_within(&cep, tables, deferred, |locked| {
                 locked.inner.listen = None;
-                locked.conn().ok()?.peer_message.clone()
+                locked
+                    .conn()
+                    .ok()?
+                    .peer_message
+                    .clone()
+                    .or_bug("a backlog has an endpoint with no REQ")
             });
             Some((QueuedEvent::Message(req?), Some(cep)))
         })?;
@@ -96,7 +103,7 @@ impl Endpoint {
             let adapter = locked.tables.adapter(qp.adapter.get())?;
             let conn = Connection::request(&adapter, locked.tables.new_comm_id()?, qp, request)?;
             locked.tables.by_local_id.remove_item(locked.cep);
-            insert_new(&mut locked.tables.by_local_id, conn.local.id.into(), locked.cep);
+            insert_new(&mut locked.tables.by_local_id, conn.local.id.into(), locked.cep)?;
             let init = locked.inner.conn.insert(conn).to_init();
             locked.transition(Input::PrepareReq, None).map(|()| init)
         })
@@ -125,7 +132,9 @@ impl Endpoint {
     /// Sends the prepared REP. The QP should be receiving by now.
     pub fn send_rep(&self) -> Result<()> {
         self.lock(|locked| {
-            locked.inner.prepared.then_some(()).ok_or(Status::InvalidState)?;
+            if !locked.inner.prepared {
+                return Err(Status::InvalidState);
+            }
             locked.transition(Input::SendRep, None)
         })
     }
@@ -133,10 +142,10 @@ impl Endpoint {
     /// Reads the connection, from when both QPs are known until it begins to end.
     fn agreed<R: Send>(&self, read: impl FnOnce(&Connection) -> R + Send) -> Result<R> {
         self.lock(|locked| {
-            let (state, conn) = (locked.inner.state, locked.conn()?);
-            (state.holds_qps() && conn.remote.id != 0)
-                .then(|| read(conn))
-                .ok_or(Status::InvalidState)
+            if !locked.inner.state.holds_qps() || locked.conn()?.remote.id == 0 {
+                return Err(Status::InvalidState);
+            }
+            Ok(read(locked.conn()?))
         })
     }
 
@@ -160,7 +169,10 @@ impl Endpoint {
             locked.check(input)?;
             let (state, conn) = (locked.inner.state, locked.conn()?);
             let mut mad = Mad::default();
-            complete(cm::compose(&mut mad, conn.transaction_to_answer(), conn.ids()), state)?;
+            complete(
+                cm::compose(&mut mad, conn.request_to_answer()?.transaction(), conn.ids()),
+                state,
+            )?;
             *conn.last_reply = mad;
             locked.transition(input, None)
         })
@@ -203,7 +215,9 @@ impl Endpoint {
             locked.check(Input::SendLap)?;
             let ca = locked.conn()?.local.ca;
             let (adapter, conn) = (locked.tables.adapter(ca)?, locked.conn()?);
-            conn.active.then_some(()).ok_or(Status::InvalidState)?;
+            if !conn.active {
+                return Err(Status::InvalidState);
+            }
             let resolved = Path::of_record(&adapter, path).ok();
             let usable = resolved.filter(|(path, _)| path.can_replace(&conn.primary));
             let (path, wire) = usable.ok_or(Status::InvalidSetting)?;
@@ -233,7 +247,7 @@ impl Endpoint {
             locked.check(Input::PrepareApr)?;
             locked.inner.prepared = true;
             let conn = locked.conn()?;
-            let (transaction, ids) = (conn.transaction_to_answer(), conn.ids());
+            let (transaction, ids) = (conn.request_to_answer()?.transaction(), conn.ids());
             *cm::compose(&mut conn.pending_mad, transaction, ids) = Apr { ids, ..apr };
             let options =
                 conn.arming(conn.proposed.as_ref().filter(|_| status == PathStatus::LOADED));
@@ -245,7 +259,9 @@ impl Endpoint {
     pub fn send_apr(&self) -> Result<()> {
         self.lock(|locked| {
             locked.check(Input::SendApr)?;
-            locked.inner.prepared.then_some(()).ok_or(Status::InvalidState)?;
+            if !locked.inner.prepared {
+                return Err(Status::InvalidState);
+            }
             let conn = locked.conn()?;
             *conn.last_reply = *conn.pending_mad;
             let loaded = overlay::<Apr, _>(&conn.last_reply.data).status == PathStatus::LOADED;
@@ -253,8 +269,10 @@ impl Endpoint {
                 conn.alternate = conn.proposed.take();
             }
             locked.transition(Input::SendApr, None)?;
-            // The owner is asked again if the peer repeats a proposal that was refused.
-            locked.conn()?.last_request.take_if(|_| !loaded);
+            if !loaded {
+                // The owner is asked again if the peer repeats a proposal that was refused.
+                locked.conn()?.last_request = None;
+            }
             Ok(())
         })
     }
@@ -279,12 +297,14 @@ impl Endpoint {
 
     /// How long packets of the connection may be under way after its end.
     pub fn time_wait(&self) -> Duration {
-        self.lock(|locked| locked.conn().map_or(Duration::ZERO, |conn| conn.time_wait()))
+        self.lock(|locked| {
+            locked.inner.conn.as_ref().map_or(Duration::ZERO, |conn| conn.time_wait())
+        })
     }
 
     /// Copies what fits of the private data of the peer's last REQ, REP or REJ, and gives its full size.
     pub fn private_data(&self, buffer: &mut [u8]) -> usize {
-        let peer_message = self.lock(|locked| locked.conn().ok()?.peer_message.clone());
+        let peer_message = self.lock(|locked| locked.inner.conn.as_ref()?.peer_message.clone());
         let message = peer_message.as_ref().and_then(|peer_message| Message::of(&peer_message.mad));
         let data = message.map(Message::private_data).unwrap_or_default();
         buffer.iter_mut().zip(data).for_each(|(copy, byte)| *copy = *byte);
@@ -293,8 +313,8 @@ impl Endpoint {
 
     /// The reads and atomics that the QP is to serve, and those that it may have outstanding.
     pub fn read_limits(&self) -> (u8, u8) {
-        let limits = |conn: &mut Connection| (conn.responder_resources, conn.initiator_depth);
-        self.lock(|locked| locked.conn().map_or((0, 0), limits))
+        let limits = |conn: &Connection| (conn.responder_resources, conn.initiator_depth);
+        self.lock(|locked| locked.inner.conn.as_deref().map_or((0, 0), limits))
     }
 }
 

@@ -48,6 +48,10 @@ pub(super) struct Received {
 }
 
 impl Received {
+    pub(super) fn transaction(&self) -> u64 {
+        self.mad.header.transaction_id.get()
+    }
+
     pub(super) fn sender(&self) -> PeerAddress {
         PeerAddress { port: self.port, address: Address::back_to(&self.source, self.grh.as_ref()) }
     }

@@ -4,7 +4,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use complib_kmode::mem::Arc;
 use complib_kmode::trace::{AL_DBG_CM, AL_DBG_ERROR};
-use complib_kmode::{trace_error, trace_info};
+use complib_kmode::{OrBug, bug_on, trace_error, trace_info};
 use iba::mad::cm::{
     self, Apr, CommIds, Drep, Lap, Message, PathStatus, Rej, RejectReason, Rep, Req, subject,
     transport,
@@ -32,8 +32,6 @@ enum Refusal {
     Rejected(RejectReason),
     BadPath(PathStatus),
 }
-
-type Verdict = Result<(), Refusal>;
 
 impl From<verbs::Status> for Refusal {
     fn from(_: verbs::Status) -> Self {
@@ -125,7 +123,12 @@ struct Inbound<'a> {
 }
 
 impl Inbound<'_> {
-    fn req(&mut self, tables: &mut Tables, deferred: &mut Deferred, req: &Req) -> Verdict {
+    fn req(
+        &mut self,
+        tables: &mut Tables,
+        deferred: &mut Deferred,
+        req: &Req,
+    ) -> Result<(), Refusal> {
         check_req(&self.received.mad, req).map_err(Refusal::Rejected)?;
         let Some(cep) = tables.peers.by_id(req.ca_guid.get(), req.ids.local.get()) else {
             return self.admit(tables, deferred, req).map_err(Refusal::Rejected);
@@ -174,8 +177,11 @@ impl Inbound<'_> {
             .peers
             .insert(conn.remote.ca, conn.remote.id, conn.remote.qp, &cep)
             .map_err(no_resources)?;
-        insert_new(&mut tables.by_local_id, conn.local.id.into(), &cep);
-        listen.backlog.with(|backlog| backlog.claim_tail(&cep));
+        insert_new(&mut tables.by_local_id, conn.local.id.into(), &cep).map_err(no_resources)?;
+        let is_queued = listen.backlog.with(|backlog| backlog.claim_tail(&cep));
+        if bug_on!(!is_queued, "a new endpoint is in a backlog already") {
+            return Err(RejectReason::NO_RESOURCES);
+        }
         deferred.wake = Some(listen.owner.clone());
         Cep::lock_within(&cep, tables, deferred, |locked| {
             (locked.inner.conn, locked.inner.listen) = (Some(conn), Some(listen));
@@ -188,7 +194,7 @@ impl Inbound<'_> {
         tables: &mut Tables,
         deferred: &mut Deferred,
         message: Message<'_>,
-    ) -> Verdict {
+    ) -> Result<(), Refusal> {
         let ids = CommIds::of(&self.received.mad);
         let cep = match message {
             // A peer that gives up before it has had a REP does not know this side's ID.
@@ -200,11 +206,11 @@ impl Inbound<'_> {
         };
         Cep::lock_within(&cep.ok_or(Refusal::Unknown)?, tables, deferred, |locked| {
             let (state, conn) = (locked.inner.state, locked.conn()?);
-            let introduced = conn.remote.id != 0;
+            let knows_peer = conn.remote.id != 0;
             let ids_fit = match message {
-                Message::Rep(_) | Message::Rej(_) | Message::Mra(_) if !introduced => true,
+                Message::Rep(_) | Message::Rej(_) | Message::Mra(_) if !knows_peer => true,
                 Message::Dreq(dreq) if dreq.remote_qp() != conn.local.qp => false,
-                _ => introduced && ids.local == conn.remote.id,
+                _ => knows_peer && ids.local == conn.remote.id,
             };
             if !ids_fit || conn.local.ca != self.ca || state == State::PreReq {
                 return Err(Refusal::Unknown);
@@ -252,7 +258,8 @@ impl Inbound<'_> {
             return Err(Refusal::Ignored);
         }
         let adapter = locked.tables.adapter(self.ca)?;
-        let Some(conn) = locked.inner.conn.as_deref_mut() else { return Err(Refusal::Ignored) };
+        let conn = locked.inner.conn.as_deref_mut().or_bug("a REP has found no connection");
+        let conn = conn.ok_or(Refusal::Ignored)?;
         let peers = &mut locked.tables.peers;
         let stale = peers.by_qp(ca, qp).is_some() || peers.by_id(ca, id).is_some();
         if stale {
@@ -268,13 +275,13 @@ impl Inbound<'_> {
 
     fn lap(&self, locked: &mut LockedCep<'_>, lap: &Lap) -> Result<Input, Refusal> {
         let adapter = locked.tables.adapter(self.ca)?;
-        let is_welcome = locked.check(Input::Lap).is_ok();
+        let is_allowed = locked.check(Input::Lap).is_ok();
         let conn = locked.conn()?;
         // Other stacks use one transaction ID for all their LAPs, so the content has to be the same too.
         if conn.last_request.as_ref().is_some_and(|last| last.mad == self.received.mad) {
             return Ok(Input::SameLap);
         }
-        if !is_welcome {
+        if !is_allowed {
             return Err(Refusal::Ignored);
         }
         if lap.remote_qp() != conn.local.qp {

@@ -5,9 +5,9 @@ use core::sync::atomic::AtomicBool;
 
 use complib_kmode::list::QList;
 use complib_kmode::map::{MapItem, QMap};
-use complib_kmode::map_adapter;
 use complib_kmode::mem::{Arc, Vec};
 use complib_kmode::sync::SpinLock;
+use complib_kmode::{OrBug, map_adapter};
 use verbs::{Guid, OrNoMemory, Result, Status};
 
 use super::cep::InBacklog;
@@ -145,8 +145,10 @@ impl Listens {
 
     /// Adds a listen, or gives `InvalidSetting` if it would take another's REQs.
     pub(super) fn insert(&mut self, listen: &Arc<Listen>) -> Result<()> {
-        let group = match self.0.get(listen.service_id) {
-            Some(group) => group.to_arc(),
+        let existing = self.0.get(listen.service_id).map(|group| group.to_arc());
+        let is_new = existing.is_none();
+        let group = match existing {
+            Some(group) => group,
             None => {
                 let group = Group { item: MapItem::new(), listens: SpinLock::new(Vec::new(TAG)) };
                 Arc::try_new(TAG, group).or_no_memory()?
@@ -162,16 +164,19 @@ impl Listens {
             let place = listens.partition_point(|other| other.key() < listen.key());
             listens.try_insert(place, listen.clone()).or_no_memory()
         })?;
-        insert_new(&mut self.0, listen.service_id, &group);
+        if is_new {
+            insert_new(&mut self.0, listen.service_id, &group)?;
+        }
         Ok(())
     }
 
     pub(super) fn remove(&mut self, listen: &Arc<Listen>) {
-        let emptied = self.0.get(listen.service_id).is_some_and(|group| {
-            group.listens.with(|listens| {
-                listens.retain(|other| !Arc::ptr_eq(other, listen));
-                listens.is_empty()
-            })
+        let Some(group) = self.0.get(listen.service_id).or_bug("a listen is not listed") else {
+            return;
+        };
+        let emptied = group.listens.with(|listens| {
+            listens.retain(|other| !Arc::ptr_eq(other, listen));
+            listens.is_empty()
         });
         if emptied {
             self.0.remove(listen.service_id);

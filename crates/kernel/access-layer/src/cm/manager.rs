@@ -3,12 +3,11 @@
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU32};
 
-use complib_kmode::Passive;
 use complib_kmode::map::{MapItem, QMap};
-use complib_kmode::map_adapter;
 use complib_kmode::mem::Arc;
 use complib_kmode::sync::SpinLock;
 use complib_kmode::time::Instant;
+use complib_kmode::{OrBug, Passive, map_adapter};
 use iba::mad::Mad;
 use iba::mad::cm::RejectReason;
 use verbs::{Attributes, Guid, OrNoMemory, Result, Status};
@@ -113,21 +112,22 @@ impl Manager {
             if tables.devices.get(guid.get()).is_some() {
                 return Err(Status::InvalidGuid);
             }
-            insert_new(&mut tables.devices, guid.get(), &device);
-            Ok(())
+            insert_new(&mut tables.devices, guid.get(), &device)
         })
     }
 
     /// Ends every connection on an adapter. Each peer is told once, and none is waited for. Listens stay.
     pub(crate) fn remove_adapter(&self, passive: Passive, guid: Guid) {
         self.tables.with(|tables| {
-            tables.devices.get(guid.get()).map(|device| device.leaving.store(true, Relaxed))
+            if let Some(device) = tables.devices.get(guid.get()) {
+                device.leaving.store(true, Relaxed);
+            }
         });
         let mut from = Some(0);
         while let Some(first) = from {
             from = self.lock(|tables, deferred| {
                 let cep = tables.by_local_id.at_or_after(first)?.to_arc();
-                let id = tables.by_local_id.key(&cep)?;
+                let id = tables.by_local_id.key(&cep).or_bug("a listed endpoint has no key")?;
                 Cep::lock_within(&cep, tables, deferred, |locked| {
                     if locked.conn().is_ok_and(|conn| conn.local.ca == guid.get()) {
                         locked.end(RejectReason::NO_RESOURCES);
@@ -145,9 +145,11 @@ impl Manager {
     /// Ends the connection that has this remote QP, if one has, since that QP is now in another.
     pub(super) fn end_stale(&self, ca: u64, qp: u32) {
         self.lock(|tables, deferred| {
-            let cep = tables.peers.by_qp(ca, qp)?;
-            Cep::lock_within(&cep, tables, deferred, |locked| locked.transition(Input::Stale, None))
-                .ok()
+            if let Some(cep) = tables.peers.by_qp(ca, qp) {
+                Cep::lock_within(&cep, tables, deferred, |locked| {
+                    locked.transition_if_any(Input::Stale)
+                });
+            }
         });
     }
 }

@@ -12,7 +12,7 @@
 //! | 5 | `poll` gives the REP; QP to RTR and RTS, [`send_rtu`](Endpoint::send_rtu) | |
 //! | 6 | | `poll` gives the RTU |
 //!
-//! The protocol is the table in `machine.rs`, which `cep.rs` carries out. One lock, the manager's, is held for
+//! The protocol is the table in `machine.rs`, which `transition.rs` carries out. One lock, the manager's, is held for
 //! each transition, and messages are sent and owners woken after it has been released.
 
 mod agents;
@@ -30,6 +30,7 @@ mod peers;
 mod qp;
 #[cfg(test)]
 mod tests;
+mod transition;
 
 use complib_kmode::mem::Tag;
 

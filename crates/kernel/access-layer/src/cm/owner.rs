@@ -17,7 +17,9 @@ impl Endpoint {
 
     pub(super) fn set_owner(&self, owner: Arc<dyn Wake>) {
         Cep::lock(&self.cep, |locked| {
-            locked.deferred.wake = (!locked.inner.events.is_empty()).then(|| owner.clone());
+            if !locked.inner.events.is_empty() {
+                locked.deferred.wake = Some(owner.clone());
+            }
             locked.inner.owner = Some(owner);
         });
     }
@@ -32,15 +34,17 @@ impl Drop for Endpoint {
             parts
         });
         drop(owner);
-        // The listen takes no more REQs, so its backlog only shrinks. Seeing it empty under the manager's lock
-        // shows that no other holder of that lock has the listen, and so none drops it, and its owner, under that lock.
+        let Some(listen) = listen else { return };
+        // The listen takes no more REQs, so its backlog only shrinks. The last look at it is under the manager's
+        // lock too, so that no other holder of that lock can be left to drop the listen, and with it the owner.
         let reject_oldest = |tables: &mut _, deferred: &mut _| {
-            let request =
-                listen.as_ref()?.backlog.with(|backlog| backlog.remove_head())?.into_arc();
-            Cep::lock_within(&request, tables, deferred, |locked| locked.abandon());
-            Some(())
+            let Some(request) = listen.backlog.with(|backlog| backlog.remove_head()) else {
+                return false;
+            };
+            Cep::lock_within(&request.into_arc(), tables, deferred, |locked| locked.abandon());
+            true
         };
-        while listen.is_some() && self.cep.manager.lock(reject_oldest).is_some() {}
+        while self.cep.manager.lock(reject_oldest) {}
     }
 }
 
@@ -68,10 +72,11 @@ impl Ref<Instance> {
         owner: Arc<dyn Wake>,
     ) -> Result<Ref<Endpoint>> {
         endpoint.set_owner(owner);
-        let mut homeless = Some(endpoint);
-        let adopted = self.hold()?.create(|_| homeless.take().ok_or(Status::InvalidState));
-        if let Some(endpoint) = homeless {
-            endpoint.send_rej(RejectReason::NO_RESOURCES, &[], &[]).ok();
+        let mut unadopted = Some(endpoint);
+        let adopted = self.hold()?.create(|_| unadopted.take().ok_or(Status::InvalidState));
+        if let Some(endpoint) = unadopted {
+            // This fails if there is no REQ, or if the peer has withdrawn it.
+            _ = endpoint.send_rej(RejectReason::NO_RESOURCES, &[], &[]);
         }
         adopted
     }

@@ -2,10 +2,10 @@
 
 use complib_kmode::list::ListArc;
 use complib_kmode::map::{MapAdapter, MapItem, QMap};
-use complib_kmode::map_adapter;
 use complib_kmode::mem::Arc;
 use complib_kmode::sync::SpinLock;
-use verbs::{OrNoMemory, Result};
+use complib_kmode::{OrBug, map_adapter};
+use verbs::{OrNoMemory, Result, Status};
 
 use super::TAG;
 use super::cep::{ByRemoteId, ByRemoteQp, Cep};
@@ -23,11 +23,16 @@ map_adapter!(ByGuid = Peer { item });
 /// The remote adapters.
 pub(super) struct Peers(QMap<ByGuid>);
 
-/// Inserts a value, unless it is in such a map already or the key is taken.
-pub(super) fn insert_new<A: MapAdapter>(map: &mut QMap<A>, key: u64, value: &Arc<A::Value>) {
-    if let Ok(value) = ListArc::claim(value.clone()) {
-        drop(map.insert(key, value));
-    }
+/// Inserts a value that is in no such map, under a key that is free.
+#[track_caller]
+pub(super) fn insert_new<A: MapAdapter>(
+    map: &mut QMap<A>,
+    key: u64,
+    value: &Arc<A::Value>,
+) -> Result<()> {
+    let value = ListArc::claim(value.clone()).or_bug("a value is in a table twice");
+    let inserted = map.insert(key, value.or(Err(Status::Error))?);
+    inserted.or_bug("a key is in a table twice").or(Err(Status::Error))
 }
 
 impl Peers {
@@ -45,18 +50,20 @@ impl Peers {
 
     /// Records that `cep` deals with a remote ID and QP that no other endpoint has.
     pub(super) fn insert(&mut self, ca: u64, id: u32, qp: u32, cep: &Arc<Cep>) -> Result<()> {
-        if self.0.get(ca).is_none() {
-            let maps = (QMap::try_new(TAG).or_no_memory()?, QMap::try_new(TAG).or_no_memory()?);
-            let peer = Peer { item: MapItem::new(), maps: SpinLock::new(maps) };
-            insert_new(&mut self.0, ca, &Arc::try_new(TAG, peer).or_no_memory()?);
-        }
-        if let Some(peer) = self.0.get(ca) {
-            peer.maps.with(|(ids, qps)| {
-                insert_new(ids, id.into(), cep);
-                insert_new(qps, qp.into(), cep);
-            });
-        }
-        Ok(())
+        let peer = match self.0.get(ca) {
+            Some(peer) => peer.to_arc(),
+            None => {
+                let maps = (QMap::try_new(TAG).or_no_memory()?, QMap::try_new(TAG).or_no_memory()?);
+                let peer = Peer { item: MapItem::new(), maps: SpinLock::new(maps) };
+                let peer = Arc::try_new(TAG, peer).or_no_memory()?;
+                insert_new(&mut self.0, ca, &peer)?;
+                peer
+            }
+        };
+        peer.maps.with(|(ids, qps)| {
+            insert_new(ids, id.into(), cep)?;
+            insert_new(qps, qp.into(), cep)
+        })
     }
 
     /// Lets the peer's QP make another connection.
@@ -67,12 +74,11 @@ impl Peers {
     }
 
     pub(super) fn remove(&mut self, remote: &End, cep: &Cep) {
-        let emptied = self.0.get(remote.ca).is_some_and(|peer| {
-            peer.maps.with(|(ids, qps)| {
-                qps.remove_item(cep);
-                ids.remove_item(cep);
-                ids.is_empty()
-            })
+        let Some(peer) = self.0.get(remote.ca) else { return };
+        let emptied = peer.maps.with(|(ids, qps)| {
+            qps.remove_item(cep);
+            ids.remove_item(cep);
+            ids.is_empty()
         });
         if emptied {
             self.0.remove(remote.ca);

@@ -36,7 +36,11 @@ impl QpEventHook {
     /// Works on the QP's endpoint, unless that has gone on to another QP.
     fn with_endpoint(&self, work: impl FnOnce(&mut LockedCep<'_>) + Send) {
         if let Some((cep, adapter, number)) = self.endpoint() {
-            Cep::lock(&cep, |locked| locked.connects(adapter, number).then(|| work(locked)));
+            Cep::lock(&cep, |locked| {
+                if locked.connects(adapter, number) {
+                    work(locked);
+                }
+            });
         }
     }
 }
@@ -51,11 +55,14 @@ impl QpObserver for QpEventHook {
     fn event(&self, event: AsyncEvent) {
         match event.code {
             EventCode::QpComm => {
-                self.with_endpoint(|locked| _ = locked.transition(Input::CommEst, None))
+                self.with_endpoint(|locked| locked.transition_if_any(Input::CommEst))
             }
             EventCode::QpApm => self.with_endpoint(|locked| {
-                if let Ok(conn) = locked.conn() {
-                    conn.primary = conn.alternate.take().unwrap_or(conn.primary);
+                // The owner may have loaded a path of its own into the QP, which the endpoint does not know.
+                if let Ok(conn) = locked.conn()
+                    && let Some(alternate) = conn.alternate.take()
+                {
+                    conn.primary = alternate;
                 }
             }),
             _ => {}

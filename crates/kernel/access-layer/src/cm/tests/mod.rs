@@ -4,6 +4,7 @@ extern crate std;
 
 mod attributes;
 mod details;
+mod invariants;
 mod listens;
 mod stage;
 mod transitions;

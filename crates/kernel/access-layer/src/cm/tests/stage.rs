@@ -189,7 +189,11 @@ impl Stage {
 /// The peer's message to an endpoint, with the transaction ID of its last request.
 pub fn message<M: Attribute>(to: &Arc<Cep>, complete: impl FnOnce(&mut M)) -> Mad {
     let known = Cep::lock(to, |locked| {
-        locked.conn().map(|conn| (conn.local.id, conn.pending_mad.header.transaction_id.get()))
+        locked
+            .inner
+            .conn
+            .as_ref()
+            .map(|conn| (conn.local.id, conn.pending_mad.header.transaction_id.get()))
     });
     let ((id, transaction), mut mad) = (known.unwrap_or((1, 1)), Mad::default());
     complete(cm::compose(
@@ -237,5 +241,11 @@ pub fn lap(to: &Arc<Cep>, change: impl FnOnce(&mut Lap)) -> Mad {
 
 /// Lets the endpoint's timer run out, and says whether it was running.
 pub fn expire(cep: &Arc<Cep>) -> bool {
-    Cep::lock(cep, |locked| locked.remaining().map(|_| locked.expire()).is_some())
+    Cep::lock(cep, |locked| {
+        let is_running = locked.remaining().is_some();
+        if is_running {
+            locked.expire();
+        }
+        is_running
+    })
 }
