@@ -8,7 +8,7 @@ use verbs::{Adapter, Attributes, CaAttr, EventSink, Guid, OrNoMemory, PortNumber
 
 use crate::AccessLayer;
 use crate::object::Ref;
-use crate::pnp::{Pnp, Presence, Signals};
+use crate::pnp::{AsyncEvents, Pnp, PnpState};
 use crate::resource::Ca;
 use crate::roster::Roster;
 
@@ -21,8 +21,8 @@ pub struct Device {
     /// What PnP registrations were last told.
     snapshot: SpinLock<Arc<Attributes>>,
     pub(crate) opens: Roster<Ref<Ca>>,
-    pub(crate) signals: Arc<Signals>,
-    pub(crate) presence: Presence,
+    pub(crate) async_events: Arc<AsyncEvents>,
+    pub(crate) pnp_state: PnpState,
 }
 
 impl Device {
@@ -31,8 +31,8 @@ impl Device {
         pnp: &Arc<Pnp>,
         adapter: Arc<dyn Adapter>,
     ) -> Result<Arc<Self>> {
-        let signals = Signals::try_new(pnp)?;
-        let sink = signals.clone();
+        let async_events = AsyncEvents::try_new(pnp)?;
+        let sink = async_events.clone();
         adapter.attach(passive, unsize!(sink => dyn EventSink))?;
         let device = snapshot(passive, &*adapter).and_then(|snapshot| {
             let device = Self {
@@ -40,8 +40,8 @@ impl Device {
                 limits: snapshot.ca,
                 snapshot: SpinLock::new(snapshot),
                 opens: Roster::new(),
-                signals,
-                presence: Presence::new(),
+                async_events,
+                pnp_state: PnpState::new(),
             };
             Arc::try_new(TAG, device).or_no_memory()
         });
@@ -82,7 +82,7 @@ impl Device {
 
     /// Has the PnP thread look for changes to the ports.
     pub fn poll(&self) {
-        self.signals.look_again();
+        self.async_events.request_query();
     }
 
     /// Whether the two have one node GUID, or a port GUID in common.

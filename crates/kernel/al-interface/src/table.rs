@@ -8,7 +8,7 @@ use access_layer::AccessLayer;
 use access_layer::cm::Endpoint;
 use access_layer::pnp::Registration;
 use access_layer::resource::{Av, Ca, Cq, Pd};
-use access_layer::sa::Enrolment;
+use access_layer::sa::SaRegistration;
 use al_abi::{CmHandle, Interface, InterfaceHeader, SYNC_DESTROY};
 use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box};
@@ -95,7 +95,7 @@ pub fn interface(wdm: InterfaceHeader, adapter: u64) -> Interface {
         rearm_cq: slot(cq::arm),
         join_mcast: slot(multicast::join),
         join_mcast_no_qp: slot(multicast::join_without_qp),
-        leave_mcast: slot(destroy::<Enrolment<McMemberRecord>>),
+        leave_mcast: slot(destroy::<SaRegistration<McMemberRecord>>),
         local_mad: slot(mad::local),
         cm_listen: slot(listen::listen),
         cm_cancel: slot(destroy::<Endpoint>),
@@ -127,7 +127,7 @@ pub fn interface(wdm: InterfaceHeader, adapter: u64) -> Interface {
         init_dgrm_svc: slot(qp::start_datagrams),
         reg_mad_svc: slot(mad::register),
         reg_svc: slot(sa::register),
-        dereg_svc: slot(destroy::<Enrolment<ServiceRecord>>),
+        dereg_svc: slot(destroy::<SaRegistration<ServiceRecord>>),
         query: slot(sa::query),
         cancel_query: slot(sa::cancel),
         reg_pnp: slot(pnp::register),

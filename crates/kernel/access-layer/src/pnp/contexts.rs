@@ -32,14 +32,14 @@ impl Contexts {
     /// Takes the client's answer to `notice`: the new context, or `None` if it failed.
     pub fn finish(&mut self, notice: &Notice, answer: Option<u64>) {
         let Some(guid) = notice.subject.as_ref().map(|subject| subject.guid()) else { return };
-        match answer.filter(|_| !matches!(notice.event, PnpEvent::CaRemove | PnpEvent::PortRemove))
-        {
-            Some(context) => self
-                .0
-                .iter_mut()
-                .filter(|(key, _)| *key == guid)
-                .for_each(|entry| entry.1 = context),
-            None => self.0.retain(|(key, _)| *key != guid),
+        let is_removal = matches!(notice.event, PnpEvent::CaRemove | PnpEvent::PortRemove);
+        match answer {
+            Some(context) if !is_removal => {
+                for entry in self.0.iter_mut().filter(|(key, _)| *key == guid) {
+                    entry.1 = context;
+                }
+            }
+            _ => self.0.retain(|(key, _)| *key != guid),
         }
     }
 }

@@ -13,8 +13,8 @@ use complib_kmode::{Passive, trace_error, trace_info, trace_scope};
 use complib_kmode::{Progress, Timeout, Timer, Work, WorkItem};
 use verbs::{Attributes, LinkState, OrNoMemory, PnpEvent, PortNumber, Result, Status};
 
-use super::reprieve::Reprieves;
-use super::signals::News;
+use super::async_events::PortChanges;
+use super::removal_guard::RemovalGuards;
 use super::{Notice, Registration, Subject, TAG, order};
 use crate::Device;
 use crate::object::Ref;
@@ -33,14 +33,14 @@ pub(crate) struct Pnp {
     worker: Thread,
     pub(crate) devices: Roster<Arc<Device>>,
     pub(super) registrations: Roster<Ref<Registration>>,
-    pub(super) reprieves: Reprieves,
+    pub(super) removal_guards: RemovalGuards,
     poll_timer: Timer,
     poll_interval: Duration,
     poll_due: AtomicBool,
 }
 
-/// How far the registrations know of a device.
-pub(crate) struct Presence {
+/// Whether the registrations have been told of a device's addition, and of its removal.
+pub(crate) struct PnpState {
     announced: Event,
     leaving: AtomicBool,
     withdrawn: Event,
@@ -48,7 +48,7 @@ pub(crate) struct Presence {
     retry_ms: AtomicU32,
 }
 
-impl Presence {
+impl PnpState {
     pub(crate) const fn new() -> Self {
         Self {
             announced: Event::new(),
@@ -66,7 +66,7 @@ impl Pnp {
             worker: Thread::new(),
             devices: Roster::new(),
             registrations: Roster::new(),
-            reprieves: Reprieves::new(),
+            removal_guards: RemovalGuards::new(),
             poll_timer: Timer::new(),
             poll_interval,
             poll_due: AtomicBool::new(false),
@@ -108,40 +108,39 @@ impl Pnp {
             (devices.len() < MAX_ADAPTERS).then_some(()).ok_or(Status::InsufficientResources)
         })?;
         Self::wake(this);
-        device.presence.announced.wait(passive);
+        device.pnp_state.announced.wait(passive);
         Ok(())
     }
 
     pub(crate) fn withdraw(this: &Arc<Self>, passive: Passive, device: &Device) {
-        device.presence.leaving.store(true, SeqCst);
+        device.pnp_state.leaving.store(true, SeqCst);
         Self::wake(this);
-        device.presence.withdrawn.wait(passive);
-        this.reprieves.wait(passive);
+        device.pnp_state.withdrawn.wait(passive);
+        this.removal_guards.wait(passive);
     }
 
-    fn replay_to_newcomers(&self, passive: Passive) {
-        self.registrations
-            .walk(passive)
-            .for_each(|registration| self.replay(passive, &registration));
+    fn replay_to_new_registrations(&self, passive: Passive) {
+        for registration in self.registrations.walk(passive) {
+            self.replay(passive, &registration);
+        }
     }
 
     fn replay(&self, passive: Passive, registration: &Ref<Registration>) {
-        let Some(interest) = registration
-            .hold()
-            .ok()
-            .filter(|body| !body.replayed.swap(true, Relaxed))
-            .map(|body| body.interest)
-        else {
+        let Ok(body) = registration.hold() else { return };
+        if body.replayed.swap(true, Relaxed) {
             return;
-        };
-        for device in self.devices.walk(passive).filter(|device| device.presence.announced.is_set())
+        }
+        // Each event takes a hold of its own, so that a destroy need not wait for the whole replay.
+        drop(body);
+        for device in
+            self.devices.walk(passive).filter(|device| device.pnp_state.announced.is_set())
         {
             let attributes = device.attributes();
-            tell(passive, registration, PnpEvent::CaAdd, &attributes, None);
-            tell_ports(passive, registration, &attributes, order::arrival);
+            notify(passive, registration, PnpEvent::CaAdd, &attributes, None);
+            notify_ports(passive, registration, &attributes, order::arrival);
         }
         if let Ok(body) = registration.hold() {
-            if interest.complete {
+            if body.interest.complete {
                 body.listener.notify(
                     passive,
                     &body,
@@ -152,32 +151,30 @@ impl Pnp {
         }
     }
 
-    fn arrive(&self, passive: Passive, device: &Device) {
+    fn report_add(&self, passive: Passive, device: &Device) {
         let attributes = device.attributes();
-        self.registrations
-            .walk(passive)
-            .for_each(|client| tell(passive, &client, PnpEvent::CaAdd, &attributes, None));
-        self.registrations
-            .walk(passive)
-            .for_each(|client| tell_ports(passive, &client, &attributes, order::arrival));
-        device.presence.announced.set();
+        for client in self.registrations.walk(passive) {
+            notify(passive, &client, PnpEvent::CaAdd, &attributes, None);
+        }
+        for client in self.registrations.walk(passive) {
+            notify_ports(passive, &client, &attributes, order::arrival);
+        }
+        device.pnp_state.announced.set();
     }
 
-    fn depart(&self, passive: Passive, device: &Arc<Device>) {
+    fn report_remove(&self, passive: Passive, device: &Arc<Device>) {
         let attributes = device.attributes();
-        self.registrations
-            .walk(passive)
-            .rev()
-            .for_each(|client| tell_ports(passive, &client, &attributes, order::departure));
-        self.registrations
-            .walk(passive)
-            .rev()
-            .for_each(|client| tell(passive, &client, PnpEvent::CaRemove, &attributes, None));
+        for client in self.registrations.walk(passive).rev() {
+            notify_ports(passive, &client, &attributes, order::departure);
+        }
+        for client in self.registrations.walk(passive).rev() {
+            notify(passive, &client, PnpEvent::CaRemove, &attributes, None);
+        }
         self.devices.sweep(passive, |other| !Arc::ptr_eq(other, device));
-        device.presence.withdrawn.set();
+        device.pnp_state.withdrawn.set();
     }
 
-    fn look_for_changes(this: &Arc<Self>, passive: Passive, device: &Device, news: News) {
+    fn report_changes(this: &Arc<Self>, passive: Passive, device: &Device, changes: PortChanges) {
         let (old, new) = match device.refresh(passive) {
             Ok(snapshots) => snapshots,
             Err(status) => {
@@ -187,18 +184,18 @@ impl Pnp {
                     device.guid().get(),
                     status.name()
                 );
-                device.signals.restore(news);
-                let wait = device.presence.retry_ms.load(Relaxed);
+                device.async_events.restore(changes);
+                let wait = device.pnp_state.retry_ms.load(Relaxed);
                 let next = wait.saturating_mul(2).min(LONGEST_RETRY_MS);
-                device.presence.retry_ms.store(next, Relaxed);
+                device.pnp_state.retry_ms.store(next, Relaxed);
                 return Timer::trim(this, Duration::from_millis(wait.into()));
             }
         };
-        device.presence.retry_ms.store(FIRST_RETRY_MS, Relaxed);
+        device.pnp_state.retry_ms.store(FIRST_RETRY_MS, Relaxed);
         for (was, is) in old.ports.iter().zip(new.ports.iter()) {
             let port = is.attr.number;
-            for event in order::change(was, is, news.hints(port)) {
-                let deliver = |client| tell(passive, &client, event, &new, Some(port));
+            for event in order::change(was, is, changes.hints(port)) {
+                let deliver = |client| notify(passive, &client, event, &new, Some(port));
                 // Upper layers register later, and must let go first.
                 match event {
                     PnpEvent::PortDown => this.registrations.walk(passive).rev().for_each(deliver),
@@ -217,29 +214,33 @@ impl Work for Pnp {
     fn run(this: &Arc<Self>, passive: Passive) {
         trace_scope!(AL_DBG_PNP);
         this.registrations.sweep(passive, |registration| registration.is_usable());
-        this.replay_to_newcomers(passive);
+        this.replay_to_new_registrations(passive);
 
         let poll_due = this.poll_due.swap(false, SeqCst);
         for device in this.devices.walk(passive) {
-            if !device.presence.announced.is_set() {
-                this.arrive(passive, &device);
+            if !device.pnp_state.announced.is_set() {
+                this.report_add(passive, &device);
             }
-            if let Some(news) = device.signals.take_news().or(poll_due.then(News::default)) {
-                Self::look_for_changes(this, passive, &device, news);
+            if let Some(changes) =
+                device.async_events.take_changes().or(poll_due.then(PortChanges::default))
+            {
+                Self::report_changes(this, passive, &device, changes);
             }
             // A CA that is being closed stays until it has let go of the adapter, so that a removal waits for it.
             device.opens.sweep(passive, |open| open.parent().is_some());
-            for event in device.signals.take_broadcasts() {
-                device.opens.walk(passive).for_each(|open| open.report(event));
+            for event in device.async_events.take_broadcasts() {
+                for open in device.opens.walk(passive) {
+                    open.report(event);
+                }
             }
         }
-        // Backwards, since each departure shortens the list behind it.
+        // Backwards, since a removal shifts the entries that follow it.
         for device in
-            this.devices.walk(passive).rev().filter(|device| device.presence.leaving.load(SeqCst))
+            this.devices.walk(passive).rev().filter(|device| device.pnp_state.leaving.load(SeqCst))
         {
             // Whoever registered before the removal began must hear of the adapter.
-            this.replay_to_newcomers(passive);
-            this.depart(passive, &device);
+            this.replay_to_new_registrations(passive);
+            this.report_remove(passive, &device);
         }
     }
 }
@@ -259,21 +260,22 @@ impl Timeout for Pnp {
     }
 }
 
-fn tell_ports<I: Iterator<Item = PnpEvent>>(
+fn notify_ports<I: Iterator<Item = PnpEvent>>(
     passive: Passive,
     registration: &Ref<Registration>,
     attributes: &Arc<Attributes>,
     events: fn(LinkState) -> I,
 ) {
     for port in attributes.ports.iter() {
-        events(port.attr.link_state).for_each(|event| {
-            tell(passive, registration, event, attributes, Some(port.attr.number))
-        });
+        for event in events(port.attr.link_state) {
+            notify(passive, registration, event, attributes, Some(port.attr.number));
+        }
     }
 }
 
-/// Delivers an event if the registration is of its class. One that awaits its replay learns the outcome from that.
-fn tell(
+/// Delivers an event if the registration is of its class. One that has not had its replay is skipped, since the
+/// replay will show the state after the event.
+fn notify(
     passive: Passive,
     registration: &Ref<Registration>,
     event: PnpEvent,

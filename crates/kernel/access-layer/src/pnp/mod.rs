@@ -3,21 +3,22 @@
 //! One thread calls every [`Listener`], with no lock held, so all of them see one order of events. A listener
 //! must not wait for a process; the one that serves processes only queues.
 
+mod async_events;
 mod contexts;
 mod manager;
 mod order;
 mod registration;
-mod reprieve;
-mod signals;
+mod removal_guard;
 
+use complib_kmode::OrBug;
 use complib_kmode::mem::{Arc, Tag};
 use verbs::{Attributes, Guid, PnpEvent, PortInfo, PortNumber};
 
+pub(crate) use self::async_events::AsyncEvents;
 pub use self::contexts::Contexts;
-pub(crate) use self::manager::{Pnp, Presence};
+pub(crate) use self::manager::{Pnp, PnpState};
 pub use self::registration::{Interest, Listener, Registration};
-pub use self::reprieve::Reprieve;
-pub(crate) use self::signals::Signals;
+pub use self::removal_guard::RemovalGuard;
 
 const TAG: Tag = Tag::new(b"IbPn");
 
@@ -42,7 +43,10 @@ pub struct Subject {
 impl Subject {
     /// The port, for an event of the port class.
     pub fn port(&self) -> Option<&PortInfo> {
-        self.attributes.port(self.number?).ok()
+        self.attributes
+            .port(self.number?)
+            .ok()
+            .or_bug("a PnP event names a port that its adapter lacks")
     }
 
     /// The GUID of the port, or else of the adapter.

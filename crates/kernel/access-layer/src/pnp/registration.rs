@@ -7,7 +7,7 @@ use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box};
 use verbs::{PnpClass, Result, Status};
 
-use super::{Notice, Pnp, Reprieve};
+use super::{Notice, Pnp, RemovalGuard};
 use crate::object::{Body, Held, Instance, Kind, ObjectType, Ref};
 
 /// Hears PnP events, on the PnP thread.
@@ -44,9 +44,9 @@ pub struct Registration {
 }
 
 impl Registration {
-    /// Asks for time to pass on the removal that the listener is being told of.
-    pub fn reprieve(&self) -> Reprieve {
-        Reprieve::new(&self.pnp)
+    /// Delays the removal that the listener is being told of, until it has passed the event on.
+    pub fn removal_guard(&self) -> RemovalGuard {
+        RemovalGuard::new(&self.pnp)
     }
 
     /// The listener, if it is an `L`.

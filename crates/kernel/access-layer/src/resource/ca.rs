@@ -23,7 +23,7 @@ pub struct Ca {
 impl Body for Ca {
     fn release(&self, passive: Passive) {
         self.hardware.destroy(passive);
-        self.device.signals.wake();
+        self.device.async_events.wake();
     }
 
     fn remains(&self, passive: Passive) -> bool {

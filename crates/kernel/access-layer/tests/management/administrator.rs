@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, channel};
 use access_layer::mad::*;
 use access_layer::object::{Instance, Kind, Quotas, Ref};
 use access_layer::resource::{Qp, Queues};
-use access_layer::sa::{Answer, Enrolment, Unsent};
+use access_layer::sa::{Answer, SaRegistration, Unsent};
 use complib_kmode::host::{fail_allocation, passive};
 use complib_kmode::mem::{Arc, Tag};
 use complib_kmode::unsize;
@@ -56,7 +56,7 @@ fn join(
     client: &Ref<Instance>,
     qp: Option<&Ref<Qp>>,
     state: u8,
-) -> Ref<Enrolment<McMemberRecord>> {
+) -> Ref<SaRegistration<McMemberRecord>> {
     let (membership, answer) =
         finish(|done| client.join(subnet.attr(0).guid, qp, (&member(state), true), FOREVER, done));
     assert_eq!(answer.result, Ok(()));

@@ -1,7 +1,9 @@
 //! PnP registration. The access layer's thread only queues; the client's own makes the calls.
 
 use access_layer::object::{Held, Instance};
-use access_layer::pnp::{Contexts, Interest, Listener, Notice, Registration, Reprieve, Subject};
+use access_layer::pnp::{
+    Contexts, Interest, Listener, Notice, Registration, RemovalGuard, Subject,
+};
 use al_abi::{PNP_FLAG_REG_COMPLETE, PNP_FLAG_REG_SYNC, PnpReq};
 use complib_kmode::mem::{Arc, Box, Fifo, Vec, unsize};
 use complib_kmode::sync::{Event, SpinLock};
@@ -35,7 +37,7 @@ struct Mailbox {
 }
 
 struct State {
-    notices: Fifo<(Notice, Option<Reprieve>)>,
+    notices: Fifo<(Notice, Option<RemovalGuard>)>,
     /// Taken by the thread while it delivers, and not there until the client has its handle.
     contexts: Option<Contexts>,
     /// Once the replay has been queued, how much of it is left.
@@ -56,9 +58,9 @@ impl Relay {
 
 impl Listener for Relay {
     fn notify(&self, _: Passive, registration: &Held<'_, Registration>, notice: &Notice) {
-        let reprieve = is_removal(notice).then(|| registration.reprieve());
-        let limit = if reprieve.is_some() { 2 * BACKLOG } else { BACKLOG };
-        let entry = (notice.clone(), reprieve);
+        let guard = is_removal(notice).then(|| registration.removal_guard());
+        let limit = if guard.is_some() { 2 * BACKLOG } else { BACKLOG };
+        let entry = (notice.clone(), guard);
         let queued = (self.0.state)
             .with(|state| state.notices.len() < limit && state.notices.try_push(entry).is_ok());
         if !queued {
@@ -88,7 +90,7 @@ impl Mailbox {
         );
     }
 
-    fn next(&self) -> Option<(Notice, Option<Reprieve>)> {
+    fn next(&self) -> Option<(Notice, Option<RemovalGuard>)> {
         self.state.with(|state| {
             if state.replay == Some(0) {
                 self.caught_up.set();
@@ -138,7 +140,7 @@ impl Work for Mailbox {
 
     fn run(this: &Arc<Self>, passive: Passive) {
         let Some(mut contexts) = this.state.with(|state| state.contexts.take()) else { return };
-        while let Some((notice, _reprieve)) = this.next() {
+        while let Some((notice, _guard)) = this.next() {
             if let Some(_busy) = Node::enter(&this.node, Lane::Pnp)
                 && this.deliver(passive, &mut contexts, &notice).is_err()
             {

@@ -18,25 +18,25 @@ use crate::object::{Body, Held, Instance, Kind, ObjectType, Ref};
 use crate::resource::{Attachment, Qp};
 
 /// A record that a client can set.
-pub trait Enrolled: Send + Sync + 'static {
+pub trait Registrable: Send + Sync + 'static {
     /// The type of its object.
     const TYPE: ObjectType;
     /// The status for a handle that does not lead to one.
     const INVALID: Status;
 }
 
-impl Enrolled for McMemberRecord {
+impl Registrable for McMemberRecord {
     const TYPE: ObjectType = ObjectType::Multicast;
     const INVALID: Status = Status::InvalidMcastHandle;
 }
 
-impl Enrolled for ServiceRecord {
+impl Registrable for ServiceRecord {
     const TYPE: ObjectType = ObjectType::ServiceRegistration;
     const INVALID: Status = Status::InvalidHandle;
 }
 
 /// A membership or a registration. Destroying it deletes the record; if the Set fails, it destroys itself.
-pub struct Enrolment<R> {
+pub struct SaRegistration<R> {
     exchange: Arc<Exchange>,
     holdings: Arc<Holdings>,
     record: PhantomData<R>,
@@ -47,7 +47,7 @@ struct Holdings {
     attachment: SpinLock<Option<Ref<Attachment>>>,
 }
 
-impl<R: Enrolled> Body for Enrolment<R> {
+impl<R: Registrable> Body for SaRegistration<R> {
     fn release(&self, passive: Passive) {
         self.exchange.end(passive);
         if let Some(attachment) = self.holdings.attachment.with(Option::take) {
@@ -57,7 +57,7 @@ impl<R: Enrolled> Body for Enrolment<R> {
     }
 }
 
-impl<R: Enrolled> Kind for Enrolment<R> {
+impl<R: Registrable> Kind for SaRegistration<R> {
     const TYPE: ObjectType = R::TYPE;
     const INVALID: Status = R::INVALID;
     const QUOTA: u32 = 65_536;
@@ -99,11 +99,11 @@ struct Terms<'a> {
     attach: Option<&'a Ref<Qp>>,
 }
 
-fn enrol<P: Kind, R: Enrolled>(
+fn enrol<P: Kind, R: Registrable>(
     parent: &Held<'_, P>,
     terms: Terms<'_>,
     done: impl FnOnce(Answer) + Send + 'static,
-) -> Result<Unsent<Enrolment<R>>> {
+) -> Result<Unsent<SaRegistration<R>>> {
     let client = Client::of(terms.layer, terms.port)?;
     let lease = Lease::begin(&client, terms.set)?;
     let mut shared = None;
@@ -112,7 +112,7 @@ fn enrol<P: Kind, R: Enrolled>(
         let holdings = Arc::try_new(TAG, holdings).or_no_memory()?;
         let exchange = Exchange::try_new(terms.layer, &client, object)?;
         shared = Some((exchange.clone(), holdings.clone()));
-        Ok(Enrolment { exchange, holdings, record: PhantomData })
+        Ok(SaRegistration { exchange, holdings, record: PhantomData })
     });
     let unsent = object.and_then(|object| {
         let (exchange, holdings) = shared.ok_or(Status::InvalidState)?;
@@ -141,7 +141,7 @@ impl Ref<Instance> {
         mask: u64,
         retry: Retry,
         done: impl FnOnce(Answer) + Send + 'static,
-    ) -> Result<Unsent<Enrolment<ServiceRecord>>> {
+    ) -> Result<Unsent<SaRegistration<ServiceRecord>>> {
         let instance = self.hold()?;
         let set = &requests::register(service, mask);
         enrol(&instance, Terms { layer: &instance.layer, port, set, retry, attach: None }, done)
@@ -158,7 +158,7 @@ impl Ref<Instance> {
         (member, create): (&McMemberRecord, bool),
         retry: Retry,
         done: impl FnOnce(Answer) + Send + 'static,
-    ) -> Result<Unsent<Enrolment<McMemberRecord>>> {
+    ) -> Result<Unsent<SaRegistration<McMemberRecord>>> {
         trace_scope!(AL_DBG_MCAST);
         let instance = self.hold()?;
         let own = instance.layer.mad_port(port).ok_or(Status::InvalidGuid)?;

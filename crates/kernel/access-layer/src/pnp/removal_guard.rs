@@ -1,4 +1,4 @@
-//! Time for a client that hears of a removal on a thread of its own.
+//! Delays an adapter's removal until a client has handled the event on its own thread.
 
 use core::time::Duration;
 
@@ -10,23 +10,23 @@ use complib_kmode::trace_error;
 
 use super::Pnp;
 
-/// How long a removal waits for all its reprieves together.
+/// How long a removal waits for all guards together.
 const LIMIT: Duration = Duration::from_secs(5);
 
-pub(super) struct Reprieves {
+pub(super) struct RemovalGuards {
     count: SpinLock<usize>,
-    /// Set while the count is 0, once there has been a reprieve.
-    over: Event,
+    /// Set while the count is 0, once there has been a guard.
+    released: Event,
 }
 
-impl Reprieves {
+impl RemovalGuards {
     pub(super) const fn new() -> Self {
-        Self { count: SpinLock::new(0), over: Event::new() }
+        Self { count: SpinLock::new(0), released: Event::new() }
     }
 
     /// Runs on the thread that removes an adapter, so the PnP thread goes on serving everyone else.
     pub(super) fn wait(&self, passive: Passive) {
-        if self.count.with(|count| *count != 0) && !self.over.wait_for(passive, LIMIT) {
+        if self.count.with(|count| *count != 0) && !self.released.wait_for(passive, LIMIT) {
             trace_error!(
                 AL_DBG_ERROR,
                 "a kernel client has not finished its PnP callbacks in {} s; the removal goes on",
@@ -37,26 +37,26 @@ impl Reprieves {
 }
 
 /// Keeps an adapter that is leaving usable until this is dropped, or for five seconds.
-pub struct Reprieve(Arc<Pnp>);
+pub struct RemovalGuard(Arc<Pnp>);
 
-impl Reprieve {
+impl RemovalGuard {
     pub(super) fn new(pnp: &Arc<Pnp>) -> Self {
-        let reprieves = &pnp.reprieves;
-        reprieves.count.with(|count| {
+        let guards = &pnp.removal_guards;
+        guards.count.with(|count| {
             *count += 1;
-            reprieves.over.reset();
+            guards.released.reset();
         });
         Self(pnp.clone())
     }
 }
 
-impl Drop for Reprieve {
+impl Drop for RemovalGuard {
     fn drop(&mut self) {
-        let reprieves = &self.0.reprieves;
-        reprieves.count.with(|count| {
+        let guards = &self.0.removal_guards;
+        guards.count.with(|count| {
             *count -= 1;
             if *count == 0 {
-                reprieves.over.set();
+                guards.released.set();
             }
         });
     }

@@ -12,19 +12,19 @@ use super::{Pnp, TAG};
 /// Events on their way to the open CAs. PnP events do not depend on this queue.
 const MAX_BROADCASTS: usize = 256;
 
-pub(crate) struct Signals {
+pub(crate) struct AsyncEvents {
     pnp: Arc<Pnp>,
     pending: SpinLock<Pending>,
 }
 
 struct Pending {
-    news: Option<News>,
+    changes: Option<PortChanges>,
     broadcasts: Ring<AsyncEvent>,
 }
 
-/// A reason to look at the ports, with the [`Hints`] for each.
+/// A request to query the ports again, with the [`Hints`] for each.
 #[derive(Clone, Copy, Default)]
-pub(super) struct News {
+pub(super) struct PortChanges {
     went_down: PortSet,
     lid_changed: PortSet,
     reregister: PortSet,
@@ -47,7 +47,7 @@ impl PortSet {
     }
 }
 
-impl News {
+impl PortChanges {
     pub(super) fn hints(&self, port: PortNumber) -> Hints {
         Hints {
             went_down: self.went_down.contains(port),
@@ -57,17 +57,19 @@ impl News {
     }
 }
 
-impl Signals {
+impl AsyncEvents {
     pub(crate) fn try_new(pnp: &Arc<Pnp>) -> Result<Arc<Self>> {
         let broadcasts = Ring::try_with_capacity(TAG, MAX_BROADCASTS).or_no_memory()?;
-        let signals =
-            Self { pnp: pnp.clone(), pending: SpinLock::new(Pending { news: None, broadcasts }) };
-        Arc::try_new(TAG, signals).or_no_memory()
+        let async_events = Self {
+            pnp: pnp.clone(),
+            pending: SpinLock::new(Pending { changes: None, broadcasts }),
+        };
+        Arc::try_new(TAG, async_events).or_no_memory()
     }
 
-    pub(crate) fn look_again(&self) {
+    pub(crate) fn request_query(&self) {
         self.pending.with(|pending| {
-            pending.news.get_or_insert_default();
+            pending.changes.get_or_insert_default();
         });
         self.wake();
     }
@@ -77,20 +79,22 @@ impl Signals {
         Pnp::wake(&self.pnp);
     }
 
-    pub(super) fn take_news(&self) -> Option<News> {
-        self.pending.with(|pending| pending.news.take())
+    pub(super) fn take_changes(&self) -> Option<PortChanges> {
+        self.pending.with(|pending| pending.changes.take())
     }
 
-    /// Keeps news that could not be acted on for the next pass.
-    pub(super) fn restore(&self, old: News) {
+    /// Keeps the hints for the next pass, after a query has failed.
+    pub(super) fn restore(&self, old: PortChanges) {
         self.pending.with(|pending| {
-            let news = pending.news.get_or_insert_default();
+            let changes = pending.changes.get_or_insert_default();
             for (set, old) in [
-                (&mut news.went_down, old.went_down),
-                (&mut news.lid_changed, old.lid_changed),
-                (&mut news.reregister, old.reregister),
+                (&mut changes.went_down, old.went_down),
+                (&mut changes.lid_changed, old.lid_changed),
+                (&mut changes.reregister, old.reregister),
             ] {
-                set.0.iter_mut().zip(old.0).for_each(|(word, old)| *word |= old);
+                for (word, old) in set.0.iter_mut().zip(old.0) {
+                    *word |= old;
+                }
             }
         });
     }
@@ -101,7 +105,7 @@ impl Signals {
     }
 }
 
-impl EventSink for Signals {
+impl EventSink for AsyncEvents {
     fn event(&self, event: AsyncEvent) {
         use EventCode::{ClientReregister, LidChange, LocalFatal, PortActive, PortDown, PortTrap};
         trace_info!(
@@ -111,15 +115,19 @@ impl EventSink for Signals {
             event.port.map_or(0, PortNumber::get)
         );
         let lost = self.pending.with(|pending| {
-            let news = pending.news.get_or_insert_default();
+            let changes = pending.changes.get_or_insert_default();
             match (event.code, event.port) {
-                (PortDown, Some(port)) => news.went_down.insert(port),
-                (LidChange, Some(port)) => news.lid_changed.insert(port),
-                (ClientReregister, Some(port)) => news.reregister.insert(port),
+                (PortDown, Some(port)) => changes.went_down.insert(port),
+                (LidChange, Some(port)) => changes.lid_changed.insert(port),
+                (ClientReregister, Some(port)) => changes.reregister.insert(port),
                 _ => {}
             }
-            matches!(event.code, PortActive | PortDown | PortTrap | LocalFatal)
-                && pending.broadcasts.push(event).is_err()
+            match event.code {
+                PortActive | PortDown | PortTrap | LocalFatal => {
+                    pending.broadcasts.push(event).is_err()
+                }
+                _ => false,
+            }
         });
         if lost {
             trace_error!(
