@@ -3,7 +3,7 @@
 use core::time::Duration;
 
 use complib_kmode::mem::Vec;
-use iba::mad::{Class, MAD_SIZE, Mad};
+use iba::mad::{Class, MAD_SIZE, Mad, rmpp};
 use iba::packet::Grh;
 use verbs::{CompletionStatus, DatagramSource, OrNoMemory, Result, Status};
 use zerocopy::{FromBytes, IntoBytes, transmute_ref};
@@ -31,6 +31,11 @@ impl Message {
 
     pub(super) fn bytes(&self) -> &[u8] {
         self.padded.get(..self.length).unwrap_or_default()
+    }
+
+    /// What follows the headers that each RMPP segment repeats. A client may leave out the end of those.
+    pub(super) fn rmpp_data(&self) -> &[u8] {
+        self.bytes().get(rmpp::header_size(self.mad().header.class)..).unwrap_or_default()
     }
 
     /// The memory that it holds.

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | [`Agent`] | One service: its sends, their retries and responses, and RMPP |
 //! | `Channel` | One special QP: takes turns among the agents, and routes what arrives |
-//! | `Transaction`, `Window` | One send, and its RMPP segments |
+//! | `Transaction` | One send |
 //! | `Transfers` | The long messages that an agent is receiving |
 //! | `Queues` | The adapter's objects behind a channel, which are replaced after an error |
 //! | [`Port`] | The two channels |
@@ -28,7 +28,6 @@ mod route;
 mod send;
 mod transaction;
 mod transfers;
-mod window;
 
 use complib_kmode::mem::Tag;
 

@@ -88,7 +88,7 @@ impl Agent {
                 Self::abort(this, &incoming, rmpp::Status::UNSUPPORTED_VERSION);
             }
             Kind::ACK => {
-                if !advance(Transaction::acknowledge) {
+                if !advance(Transaction::process_ack) {
                     this.channel.discard("it acknowledges no transfer");
                 }
             }

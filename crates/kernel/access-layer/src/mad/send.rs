@@ -253,7 +253,10 @@ impl Request {
                 Destination::Local => Some(super::route::OWN_PORT),
             };
             send.asked = to;
-            send.write_packet(mad)
+            send.write_packet(mad).unwrap_or_else(|| {
+                to = None;
+                send.end(rmpp::Status::UNSPECIFIED, CompletionStatus::GeneralErr)
+            })
         });
         to
     }
@@ -287,8 +290,7 @@ impl Request {
             }
             Next::Abort(reason, status) => {
                 let signal = this.inner.with(|Inner { transaction, .. }| {
-                    let mut rmpp = RmppHeader::new(Kind::ABORT, 0, 0, 0);
-                    rmpp.status = reason;
+                    let rmpp = RmppHeader::ending(Kind::ABORT, reason);
                     Some(Signal {
                         header: transaction.message.mad().header,
                         rmpp,

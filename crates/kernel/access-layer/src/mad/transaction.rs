@@ -2,13 +2,13 @@
 
 use core::time::Duration;
 
+use complib_kmode::OrBug;
 use complib_kmode::time::Instant;
-use iba::mad::rmpp::{self, RmppHeader, RmppMad};
+use iba::mad::rmpp::{self, Ack, RmppHeader, RmppMad};
 use iba::mad::{Class, MAD_SIZE, Mad, Method};
 use verbs::{CompletionStatus, Result, Status};
 
 use super::message::Message;
-use super::window::{Advance, Window};
 use super::{Address, Destination, Incoming, Mode, Outgoing, Retry};
 
 const RMPP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -24,7 +24,7 @@ pub(super) struct Transaction {
     expects_response: bool,
     retry: Retry,
     full_retries: u32,
-    window: Option<Window>,
+    window: Option<rmpp::Sender>,
     /// The furthest segment of a response that has arrived since the last timeout.
     heard: u32,
 }
@@ -72,8 +72,9 @@ impl Transaction {
         {
             return Err(Status::InvalidSetting);
         }
+        let (class, data_length) = (message.mad().header.class, message.rmpp_data().len() as u32);
         Ok(Self {
-            window: rmpp.then(|| Window::new(&message)),
+            window: rmpp.then(|| rmpp::Sender::new(class, data_length)),
             message,
             destination,
             asked: None,
@@ -111,13 +112,14 @@ impl Transaction {
             && self.asked.is_some_and(|asked| incoming.is_from(&asked, request))
     }
 
-    /// Writes the next packet over zeros.
-    pub(super) fn write_packet(&mut self, mad: &mut Mad) -> Next {
-        match &mut self.window {
-            Some(window) => window.write_next(&self.message, mad),
-            None => *mad = *self.message.mad(),
+    /// Writes the next packet. It gives `None` if there is none, and the send must then end.
+    pub(super) fn write_packet(&mut self, mad: &mut Mad) -> Option<Next> {
+        *mad = *self.message.mad();
+        if let Some(window) = &mut self.window {
+            let written = window.write_next(self.message.rmpp_data(), mad.view_mut());
+            written.or_bug("a send is queued with no segment to send")?;
         }
-        self.proceed()
+        Some(self.proceed())
     }
 
     fn proceed(&self) -> Next {
@@ -161,20 +163,25 @@ impl Transaction {
             return self.end(rmpp::Status::TOO_MANY_RETRIES, CompletionStatus::TimeoutRetryErr);
         }
         self.heard = 0;
-        self.window.iter_mut().for_each(Window::rewind);
+        if let Some(window) = &mut self.window {
+            window.rewind();
+        }
         Next::Transmit
     }
 
-    pub(super) fn acknowledge(&mut self, ack: &RmppHeader) -> Next {
-        match self.window.as_mut().map(|window| window.acknowledge(ack)) {
-            None | Some(Ok(Advance::None)) => Next::Stay,
-            Some(Ok(advance)) => {
-                if advance == Advance::Record {
-                    self.retry.retries = self.full_retries;
-                }
+    pub(super) fn process_ack(&mut self, ack: &RmppHeader) -> Next {
+        let Some(window) = self.window.as_mut().or_bug("an ACK is matched to a send without RMPP")
+        else {
+            return Next::Finish(CompletionStatus::GeneralErr);
+        };
+        match window.process_ack(ack) {
+            Ok(Ack::Old) => Next::Stay,
+            Ok(Ack::Window) => self.proceed(),
+            Ok(Ack::Progress) => {
+                self.retry.retries = self.full_retries;
                 self.proceed()
             }
-            Some(Err(reason)) => Next::Abort(reason, CompletionStatus::BadRespErr),
+            Err(reason) => Next::Abort(reason, CompletionStatus::BadRespErr),
         }
     }
 

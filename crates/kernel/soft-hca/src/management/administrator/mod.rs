@@ -5,10 +5,10 @@ mod groups;
 mod nodes;
 mod paths;
 mod reports;
+mod rmpp;
 mod services;
 mod subscriptions;
 mod topology;
-mod transfer;
 
 use complib_kmode::mem::{AllocError, Vec};
 use complib_kmode::time::Duration;
@@ -29,9 +29,9 @@ use crate::TAG;
 use crate::network::{Link, LinkId};
 use groups::Group;
 use reports::{MAX_REPORTS, Report};
+use rmpp::Transfer;
 use services::Services;
 use subscriptions::Subscription;
-use transfer::Transfer;
 
 /// ClassPortInfo's bits for multicast records, MultiPathRecord, and matching the bits of a port's capability mask.
 const CAPABILITIES: u16 = 1 << 9 | 1 << 10 | 1 << 13;
@@ -148,7 +148,7 @@ impl Agents<'_> {
 
     pub(in crate::management) fn administer(&mut self, sender: Sender, mad: &mut SaMad) {
         if mad.rmpp.is_active() && mad.rmpp.kind != Kind::DATA {
-            return self.steer_transfer(sender, mad);
+            return self.process_rmpp_control(sender, mad);
         }
         if mad.header.method == Method::REPORT_RESPONSE {
             return self.confirm_report(sender, &mad.header);
@@ -179,7 +179,10 @@ impl Agents<'_> {
             if is_table {
                 return self.begin_transfer(sender, mad, records.bytes);
             }
-            fill(&mut mad.data, &records.bytes);
+            mad.data.fill(0);
+            for (place, byte) in mad.data.iter_mut().zip(records.bytes.iter()) {
+                *place = *byte;
+            }
         }
         self.reply(sender, zerocopy::transmute_mut!(mad));
     }
@@ -252,11 +255,4 @@ impl Agents<'_> {
             _ => Err(status::UNSUPPORTED_ATTRIBUTE),
         }
     }
-}
-
-/// Replaces `data` with as much of `bytes` as fits, and zeros. Gives how much that was.
-fn fill(data: &mut [u8; sa::DATA_SIZE], bytes: &[u8]) -> usize {
-    data.fill(0);
-    data.iter_mut().zip(bytes).for_each(|(place, byte)| *place = *byte);
-    bytes.len().min(data.len())
 }

@@ -1,5 +1,9 @@
 //! The reliable multi-packet protocol, which carries a message longer than one datagram (section 13.6).
 
+mod sender;
+
+pub use sender::{Ack, Sender};
+
 use super::{Class, Header};
 use crate::wire::{Be32, bit_fields, layouts, open_enum};
 
@@ -101,6 +105,11 @@ impl RmppHeader {
         header.set_response_time(NO_RESPONSE_TIME);
         header.set_flags(flags::ACTIVE | position);
         header
+    }
+
+    /// The header of a STOP or an ABORT.
+    pub fn ending(kind: Kind, status: Status) -> Self {
+        Self { status, ..Self::new(kind, 0, 0, 0) }
     }
 
     /// Whether the datagram is part of a transfer. If not, the other fields mean nothing.

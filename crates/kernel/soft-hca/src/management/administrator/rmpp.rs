@@ -1,12 +1,14 @@
 //! RMPP: sends a table as segments, and receives a request that is one.
 
+use complib_kmode::OrBug;
 use complib_kmode::mem::Vec;
 use complib_kmode::time::{Duration, Instant};
 use iba::mad::Method;
-use iba::mad::rmpp::{self, Kind, RmppHeader, SEGMENT_PAYLOAD, flags};
+use iba::mad::rmpp::{self, Ack, Kind, RmppHeader, SEGMENT_PAYLOAD, flags};
 use iba::mad::sa::{DATA_SIZE, SaHeader, SaMad, status};
+use zerocopy::transmute_mut;
 
-use super::{Records, fill};
+use super::Records;
 use crate::management::agent::Refusal;
 use crate::management::{Agents, Sender};
 
@@ -24,9 +26,7 @@ pub struct Transfer {
     /// The headers of the answer, and room for a segment.
     mad: SaMad,
     table: Vec<u8>,
-    acknowledged: u32,
-    sent: u32,
-    window_end: u32,
+    window: rmpp::Sender,
     resends: u8,
     deadline: Instant,
 }
@@ -42,36 +42,16 @@ impl Transfer {
         Self {
             receiver,
             mad: *answer,
+            window: rmpp::Sender::new(answer.header.class, table.len() as u32),
             table,
-            acknowledged: 0,
-            sent: 0,
-            window_end: 1,
             resends: 0,
             deadline: Instant::now(),
         }
     }
 
-    fn segments(&self) -> u32 {
-        self.table.len().div_ceil(DATA_SIZE).max(1) as u32
-    }
-
     fn is_for(&self, receiver: Sender, mad: &SaMad) -> bool {
         (self.receiver.lid, self.receiver.qp, self.mad.header.transaction_id)
             == (receiver.lid, receiver.qp, mad.header.transaction_id)
-    }
-
-    /// Makes segment `number`, counted from 1. The payload lengths include the SA header of each segment.
-    fn load(&mut self, number: u32) {
-        let (first, last) = (number == 1, number == self.segments());
-        let rest = self.table.get((number as usize - 1) * DATA_SIZE..).unwrap_or_default();
-        let length = fill(&mut self.mad.data, rest);
-        let payload = match (first, last) {
-            (_, true) => length + size_of::<SaHeader>(),
-            (true, false) => self.table.len() + self.segments() as usize * size_of::<SaHeader>(),
-            (false, false) => 0,
-        };
-        let position = if first { flags::FIRST } else { 0 } | if last { flags::LAST } else { 0 };
-        self.mad.rmpp = RmppHeader::new(Kind::DATA, position, number, payload as u32);
     }
 }
 
@@ -95,31 +75,37 @@ impl Agents<'_> {
     }
 
     pub(super) fn begin_transfer(&mut self, receiver: Sender, answer: &SaMad, table: Vec<u8>) {
-        self.proceed(Transfer::new(receiver, answer, table));
+        self.send_segments(Transfer::new(receiver, answer, table));
     }
 
-    /// Sends what the window allows, and keeps the transfer in the room that it was given or taken from.
+    /// Sends what the window allows, and puts the transfer on the list, where its place is reserved.
     ///
     /// A lone segment is not kept: if it is lost, the requester asks again.
-    fn proceed(&mut self, mut transfer: Transfer) {
-        while transfer.sent
-            < transfer.window_end.min(transfer.segments()).min(transfer.acknowledged + MAX_BURST)
-        {
-            transfer.sent += 1;
-            transfer.load(transfer.sent);
+    fn send_segments(&mut self, mut transfer: Transfer) {
+        while transfer.window.can_send() && transfer.window.in_flight() < MAX_BURST {
+            let written =
+                transfer.window.write_next(&transfer.table, transmute_mut!(&mut transfer.mad));
+            if written.or_bug("a table has no next segment").is_none() {
+                return self.abort_send(transfer, rmpp::Status::UNSPECIFIED);
+            }
             transfer.deadline = Instant::now() + RESEND_AFTER;
-            self.reply(transfer.receiver, zerocopy::transmute_mut!(&mut transfer.mad));
+            self.reply(transfer.receiver, transmute_mut!(&mut transfer.mad));
         }
-        if let Some(transfers) = self.transfers().filter(|_| transfer.segments() > 1) {
-            let _ = transfers.push_within_capacity(transfer);
+        if transfer.window.seg_count() > 1
+            && let Ok(administrator) = self.administrator()
+            && let Err(transfer) = administrator
+                .transfers
+                .push_within_capacity(transfer)
+                .or_bug("no place is reserved for a transfer")
+        {
+            self.abort_send(transfer, rmpp::Status::UNSPECIFIED);
         }
     }
 
-    fn abort(&mut self, mut transfer: Transfer, status: rmpp::Status) {
-        transfer.mad.rmpp = RmppHeader::new(Kind::ABORT, 0, 0, 0);
-        transfer.mad.rmpp.status = status;
+    fn abort_send(&mut self, mut transfer: Transfer, status: rmpp::Status) {
+        transfer.mad.rmpp = RmppHeader::ending(Kind::ABORT, status);
         transfer.mad.data.fill(0);
-        self.reply(transfer.receiver, zerocopy::transmute_mut!(&mut transfer.mad));
+        self.reply(transfer.receiver, transmute_mut!(&mut transfer.mad));
     }
 
     fn take_transfer(&mut self, wanted: impl FnMut(&Transfer) -> bool) -> Option<Transfer> {
@@ -148,41 +134,35 @@ impl Agents<'_> {
         };
         let received = u32::from(kind == Kind::ACK);
         let rmpp = RmppHeader::new(kind, 0, received, received);
-        let mut signal = SaMad { header: request.header, rmpp, ..SaMad::default() };
-        signal.header.method.0 |= Method::RESPONSE_BIT;
-        signal.rmpp.status = status;
-        self.reply(sender, zerocopy::transmute_mut!(&mut signal));
+        let mut control = SaMad { header: request.header, rmpp, ..SaMad::default() };
+        control.header.method.0 |= Method::RESPONSE_BIT;
+        control.rmpp.status = status;
+        self.reply(sender, transmute_mut!(&mut control));
         kind == Kind::ACK
     }
 
     /// Takes a receiver's ACK, STOP or ABORT.
-    pub(super) fn steer_transfer(&mut self, receiver: Sender, mad: &SaMad) {
+    pub(super) fn process_rmpp_control(&mut self, receiver: Sender, mad: &SaMad) {
         let Some(mut transfer) = self.take_transfer(|transfer| transfer.is_for(receiver, mad))
         else {
             return;
         };
-        let (segment, window_end) = (mad.rmpp.segment.get(), mad.rmpp.length_or_window.get());
         match mad.rmpp.kind {
             Kind::STOP | Kind::ABORT => {}
             _ if mad.rmpp.version != rmpp::VERSION => {
-                self.abort(transfer, rmpp::Status::UNSUPPORTED_VERSION)
+                self.abort_send(transfer, rmpp::Status::UNSUPPORTED_VERSION)
             }
-            Kind::ACK if segment > transfer.segments().min(transfer.window_end) => {
-                self.abort(transfer, rmpp::Status::SEGMENT_TOO_BIG)
-            }
-            Kind::ACK if window_end < segment => {
-                self.abort(transfer, rmpp::Status::WINDOW_TOO_SMALL)
-            }
-            Kind::ACK if segment == transfer.segments() => {}
-            Kind::ACK => {
-                if segment > transfer.acknowledged {
-                    (transfer.acknowledged, transfer.sent, transfer.resends) =
-                        (segment, transfer.sent.max(segment), 0);
+            Kind::ACK => match transfer.window.process_ack(&mad.rmpp) {
+                Err(status) => self.abort_send(transfer, status),
+                Ok(_) if transfer.window.is_complete() => {}
+                Ok(ack) => {
+                    if ack == Ack::Progress {
+                        transfer.resends = 0;
+                    }
+                    self.send_segments(transfer);
                 }
-                transfer.window_end = transfer.window_end.max(window_end);
-                self.proceed(transfer);
-            }
-            _ => self.abort(transfer, rmpp::Status::BAD_KIND),
+            },
+            _ => self.abort_send(transfer, rmpp::Status::BAD_KIND),
         }
     }
 
@@ -191,12 +171,12 @@ impl Agents<'_> {
         let now = Instant::now();
         while let Some(mut transfer) = self.take_transfer(|transfer| transfer.deadline <= now) {
             if transfer.resends == MAX_RESENDS {
-                self.abort(transfer, rmpp::Status::TOO_MANY_RETRIES);
+                self.abort_send(transfer, rmpp::Status::TOO_MANY_RETRIES);
                 continue;
             }
-            (transfer.sent, transfer.resends, transfer.deadline) =
-                (transfer.acknowledged, transfer.resends + 1, now + RESEND_AFTER);
-            self.proceed(transfer);
+            (transfer.resends, transfer.deadline) = (transfer.resends + 1, now + RESEND_AFTER);
+            transfer.window.rewind();
+            self.send_segments(transfer);
         }
         self.transfers()?.iter().map(|transfer| transfer.deadline - now).min()
     }
