@@ -10,7 +10,7 @@ use crate::AccessLayer;
 use crate::object::Ref;
 use crate::pnp::{AsyncEvents, Pnp, PnpState};
 use crate::resource::Ca;
-use crate::roster::Roster;
+use crate::stable_list::StableList;
 
 const TAG: Tag = Tag::new(b"IbDv");
 
@@ -20,7 +20,7 @@ pub struct Device {
     limits: CaAttr,
     /// What PnP registrations were last told.
     snapshot: SpinLock<Arc<Attributes>>,
-    pub(crate) opens: Roster<Ref<Ca>>,
+    pub(crate) opens: StableList<Ref<Ca>>,
     pub(crate) async_events: Arc<AsyncEvents>,
     pub(crate) pnp_state: PnpState,
 }
@@ -39,7 +39,7 @@ impl Device {
                 adapter: Rundown::new(adapter.clone()),
                 limits: snapshot.ca,
                 snapshot: SpinLock::new(snapshot),
-                opens: Roster::new(),
+                opens: StableList::new(),
                 async_events,
                 pnp_state: PnpState::new(),
             };
@@ -50,7 +50,7 @@ impl Device {
 
     /// Ends every object on the adapter and lets go of it. The PnP thread no longer knows the device.
     pub(crate) fn detach(&self, passive: Passive) {
-        // Opening holds the adapter, so the roster is complete after this.
+        // Opening holds the adapter, so the list is complete after this.
         let Some(adapter) = self.adapter.take(passive) else { return };
         for open in self.opens.walk(passive).rev() {
             open.revoke(passive);

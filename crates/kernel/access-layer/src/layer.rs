@@ -8,7 +8,7 @@ use verbs::{Adapter, Guid, OrNoMemory, PortNumber, Result};
 
 use crate::mad::{Port, Ports};
 use crate::pnp::Pnp;
-use crate::roster::Roster;
+use crate::stable_list::StableList;
 use crate::thread::Thread;
 use crate::{Device, cm};
 
@@ -40,7 +40,7 @@ pub struct AccessLayer {
     pub(crate) ports: Ports,
     pub(crate) cm: Arc<cm::Manager>,
     /// Unlike PnP's list, this has an adapter until its last object has ended.
-    attached: Roster<(Arc<Device>, Arc<dyn Adapter>)>,
+    attached: StableList<(Arc<Device>, Arc<dyn Adapter>)>,
     /// Finishes asynchronous destroys. It is not the PnP thread, since a destroy may wait for a PnP callback.
     pub(crate) destroyer: Thread,
 }
@@ -54,7 +54,7 @@ impl AccessLayer {
             pnp,
             ports: Ports::try_new()?,
             cm: cm::Manager::try_new()?,
-            attached: Roster::new(),
+            attached: StableList::new(),
             destroyer: Thread::new(),
         };
         let layer = Arc::try_new(Tag::new(b"IbAl"), layer).or_no_memory()?;

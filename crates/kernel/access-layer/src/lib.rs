@@ -25,8 +25,8 @@ pub mod mad;
 pub mod object;
 pub mod pnp;
 pub mod resource;
-mod roster;
 pub mod sa;
+mod stable_list;
 mod thread;
 
 pub use device::Device;

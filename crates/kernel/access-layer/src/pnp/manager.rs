@@ -18,7 +18,7 @@ use super::removal_guard::RemovalGuards;
 use super::{Notice, Registration, Subject, TAG, order};
 use crate::Device;
 use crate::object::Ref;
-use crate::roster::Roster;
+use crate::stable_list::StableList;
 use crate::thread::Thread;
 
 /// The original's limit.
@@ -31,8 +31,8 @@ const LONGEST_RETRY_MS: u32 = 20_000;
 pub(crate) struct Pnp {
     item: WorkItem,
     worker: Thread,
-    pub(crate) devices: Roster<Arc<Device>>,
-    pub(super) registrations: Roster<Ref<Registration>>,
+    pub(crate) devices: StableList<Arc<Device>>,
+    pub(super) registrations: StableList<Ref<Registration>>,
     pub(super) removal_guards: RemovalGuards,
     poll_timer: Timer,
     poll_interval: Duration,
@@ -64,8 +64,8 @@ impl Pnp {
         let pnp = Self {
             item: WorkItem::new(),
             worker: Thread::new(),
-            devices: Roster::new(),
-            registrations: Roster::new(),
+            devices: StableList::new(),
+            registrations: StableList::new(),
             removal_guards: RemovalGuards::new(),
             poll_timer: Timer::new(),
             poll_interval,

@@ -1,30 +1,30 @@
 //! The multicast joins of a client that sends its own requests to the subnet administrator, as a process does.
 //!
-//! Each join has a lease, so that a leave takes no group from the port's other clients, and so that a client
-//! that ends leaves its groups.
+//! Each join has a [`RecordRef`], so that a leave takes no group from the port's other clients, and so that a
+//! client that ends leaves its groups.
 
-use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Vec};
 use complib_kmode::sync::Mutex;
+use complib_kmode::{Passive, bug};
 use iba::mad::sa::{McMemberRecord, SaMad};
 use iba::mad::{Method, overlay_mut, status};
 use verbs::{OrNoMemory, Result, Status};
 use zerocopy::transmute_ref;
 
-use super::{Answer, Client, Lease, Member, SaRequest, TAG, Unsent};
+use super::{Answer, Client, Member, RecordRef, SaRequest, TAG, Unsent};
 use crate::mad::{Incoming, Retry};
 use crate::object::{Charge, Instance, Quotas, Ref, Resource};
 
 /// As many as there are multicast LIDs.
 const MAX_JOINS: usize = 16_384;
-/// More than a lease takes, with the leave that it keeps ready.
+/// More than a reference takes, with the leave that it keeps ready.
 const JOIN_BYTES: u64 = 2048;
 
 /// The groups that a client has joined, until it is closed.
 pub struct Joins(Mutex<Option<Vec<Join>>>);
 
 struct Join {
-    lease: Arc<Lease>,
+    record_ref: Arc<RecordRef>,
     _charge: Charge,
 }
 
@@ -36,21 +36,21 @@ pub enum Plan {
     Confirm(Incoming),
 }
 
-/// The lease of a join that has no answer yet. It is released if the join is never sent.
-struct Unsettled(Option<Arc<Lease>>);
+/// The reference of a join that has no answer yet. It is released if the join is never sent.
+struct PendingJoin(Option<Arc<RecordRef>>);
 
-impl Unsettled {
-    fn settle(mut self, answer: &Answer) {
-        if let Some(lease) = self.0.take() {
-            Lease::settle(&lease, answer);
+impl PendingJoin {
+    fn complete(mut self, answer: &Answer) {
+        if let Some(record_ref) = self.0.take() {
+            RecordRef::complete(&record_ref, answer);
         }
     }
 }
 
-impl Drop for Unsettled {
+impl Drop for PendingJoin {
     fn drop(&mut self) {
-        if let Some(lease) = self.0.take() {
-            lease.release();
+        if let Some(record_ref) = self.0.take() {
+            record_ref.release();
         }
     }
 }
@@ -77,10 +77,10 @@ impl Joins {
         if retry.timeout.is_zero() {
             return Err(Status::InvalidSetting);
         }
-        let mut lease = Unsettled(None);
+        let mut record_ref = PendingJoin(None);
         match (Member::of(client, &request), request.header.method) {
             (Some(_), Method::SET) => {
-                lease.0 = Some(self.add(passive, instance.quotas(), client, &request)?);
+                record_ref.0 = Some(self.add(passive, instance.quotas(), client, &request)?);
             }
             (Some(member), Method::DELETE) if member.join_state != 0 => {
                 self.remove(passive, &member);
@@ -94,7 +94,7 @@ impl Joins {
             _ => {}
         }
         let unsent = instance.sa_request(client.port, &request, retry, move |answer| {
-            lease.settle(&answer);
+            record_ref.complete(&answer);
             done(answer);
         });
         unsent.map(Plan::Ask)
@@ -103,7 +103,7 @@ impl Joins {
     /// Leaves every group, and refuses later joins.
     pub fn close(&self, passive: Passive) {
         for join in self.0.lock(passive).take().into_iter().flatten() {
-            join.lease.release();
+            join.record_ref.release();
         }
     }
 
@@ -113,31 +113,40 @@ impl Joins {
         quotas: &Arc<Quotas>,
         client: &Arc<Client>,
         request: &SaMad,
-    ) -> Result<Arc<Lease>> {
+    ) -> Result<Arc<RecordRef>> {
         let mut joins = self.0.lock(passive);
         let joins = joins.as_mut().ok_or(Status::InvalidAlHandle)?;
         let charge = || Charge::new(quotas, Resource::QueueBytes, JOIN_BYTES);
         let charged = charge();
         // Joins that have failed stay until their room is needed.
         if charged.is_err() || joins.len() >= joins.capacity().min(MAX_JOINS) {
-            joins.retain(|join| join.lease.is_held());
+            joins.retain(|join| join.record_ref.is_held());
         }
         if joins.len() >= MAX_JOINS {
             return Err(Status::InsufficientResources);
         }
         let charge = charged.or_else(|_| charge())?;
         joins.try_reserve(1).or_no_memory()?;
-        let lease = Lease::begin(client, request)?;
-        drop(joins.push_within_capacity(Join { lease: lease.clone(), _charge: charge }));
-        Ok(lease)
+        let record_ref = RecordRef::begin(client, request)?;
+        if let Err(join) =
+            joins.push_within_capacity(Join { record_ref: record_ref.clone(), _charge: charge })
+        {
+            bug!("no place is reserved for a join");
+            join.record_ref.release();
+            return Err(Status::Error);
+        }
+        Ok(record_ref)
     }
 
     /// Forgets one join of `member`.
     fn remove(&self, passive: Passive, member: &Member) {
         let mut joins = self.0.lock(passive);
-        let matches = |Join { lease, .. }: &Join| lease.is_held() && lease.is_within(member);
+        let matches =
+            |Join { record_ref, .. }: &Join| record_ref.is_held() && record_ref.is_within(member);
         let join =
             joins.as_mut().and_then(|joins| joins.swap_remove(joins.iter().position(matches)?));
-        join.inspect(|join| join.lease.forget());
+        if let Some(join) = join {
+            join.record_ref.forget();
+        }
     }
 }

@@ -3,10 +3,10 @@
 //! [`requests`] builds the requests. Each attempt goes to where the port's subnet manager is at that time,
 //! and nothing is cached.
 
-mod exchange;
 mod joins;
-mod lease;
+mod record_ref;
 mod registration;
+mod request;
 
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -16,10 +16,10 @@ use iba::mad::sa::{SaMad, requests};
 use verbs::{CompletionStatus, Guid, OrNoMemory, Result, Status};
 use zerocopy::transmute_ref;
 
-pub use self::exchange::{SaRequest, Unsent};
 pub use self::joins::{Joins, Plan};
-use self::lease::{Lease, Member, Members};
+use self::record_ref::{Member, Members, RecordRef};
 pub use self::registration::{Registrable, SaRegistration};
+pub use self::request::{SaRequest, Unsent};
 use crate::AccessLayer;
 use crate::mad::{
     Agent, Destination, Finished, Incoming, Interface, Mode, Outgoing, Port, Prepared, Retry,

@@ -5,13 +5,13 @@ use core::marker::PhantomData;
 use complib_kmode::mem::Arc;
 use complib_kmode::sync::SpinLock;
 use complib_kmode::trace::AL_DBG_MCAST;
-use complib_kmode::{Passive, Work, WorkItem, trace_scope};
+use complib_kmode::{OrBug, Passive, Work, WorkItem, trace_scope};
 use iba::Gid;
 use iba::mad::sa::{McMemberRecord, SaMad, ServiceRecord, requests};
 use verbs::{Guid, OrNoMemory, Result, Status};
 
-use super::exchange::{Ending, Exchange};
-use super::{Answer, Client, Lease, TAG, Unsent};
+use super::request::{CallbackGuard, RequestState};
+use super::{Answer, Client, RecordRef, TAG, Unsent};
 use crate::AccessLayer;
 use crate::mad::Retry;
 use crate::object::{Body, Held, Instance, Kind, ObjectType, Ref};
@@ -37,23 +37,34 @@ impl Registrable for ServiceRecord {
 
 /// A membership or a registration. Destroying it deletes the record; if the Set fails, it destroys itself.
 pub struct SaRegistration<R> {
-    exchange: Arc<Exchange>,
-    holdings: Arc<Holdings>,
+    state: Arc<RequestState>,
+    resources: Arc<Resources>,
     record: PhantomData<R>,
 }
 
-struct Holdings {
-    lease: Arc<Lease>,
+/// What a registration gives up when it ends.
+struct Resources {
+    record_ref: Arc<RecordRef>,
     attachment: SpinLock<Option<Ref<Attachment>>>,
+}
+
+impl Resources {
+    /// Attaches `qp` to the group that `answer` describes.
+    fn attach(&self, passive: Passive, qp: &Ref<Qp>, answer: &Answer) -> Result<()> {
+        let group = answer.records::<McMemberRecord>().next().ok_or(Status::RemoteError)?;
+        let attachment = qp.attach(passive, group.mgid, group.mlid.get(), None)?;
+        self.attachment.with(|slot| *slot = Some(attachment));
+        Ok(())
+    }
 }
 
 impl<R: Registrable> Body for SaRegistration<R> {
     fn release(&self, passive: Passive) {
-        self.exchange.end(passive);
-        if let Some(attachment) = self.holdings.attachment.with(Option::take) {
+        self.state.end(passive);
+        if let Some(attachment) = self.resources.attachment.with(Option::take) {
             attachment.discard(passive);
         }
-        self.holdings.lease.release();
+        self.resources.record_ref.release();
     }
 }
 
@@ -64,34 +75,35 @@ impl<R: Registrable> Kind for SaRegistration<R> {
 }
 
 /// Takes the answer to a thread, where a QP can be attached.
-struct Conclusion<F> {
+struct CompletionWork<F> {
     item: WorkItem,
-    holdings: Arc<Holdings>,
+    resources: Arc<Resources>,
     qp: Option<Ref<Qp>>,
-    parts: SpinLock<Option<(Answer, F, Ending)>>,
+    parts: SpinLock<Option<(Answer, F, CallbackGuard)>>,
 }
 
-impl<F: FnOnce(Answer) + Send + 'static> Work for Conclusion<F> {
+impl<F: FnOnce(Answer) + Send + 'static> Work for CompletionWork<F> {
     fn work_item(&self) -> &WorkItem {
         &self.item
     }
 
     fn run(this: &Arc<Self>, passive: Passive) {
-        let Some((mut answer, done, mut ending)) = this.parts.with(Option::take) else { return };
-        Lease::settle(&this.holdings.lease, &answer);
+        let Some((mut answer, done, mut guard)) =
+            this.parts.with(Option::take).or_bug("an SA completion runs without an answer")
+        else {
+            return;
+        };
+        RecordRef::complete(&this.resources.record_ref, &answer);
         if let (Some(qp), Ok(())) = (&this.qp, answer.result) {
-            let group = answer.records::<McMemberRecord>().next().ok_or(Status::RemoteError);
-            answer.result = group
-                .and_then(|group| qp.attach(passive, group.mgid, group.mlid.get(), None))
-                .map(|attachment| this.holdings.attachment.with(|slot| *slot = Some(attachment)));
+            answer.result = this.resources.attach(passive, qp, &answer);
         }
-        ending.keep = answer.result.is_ok();
+        guard.keep = answer.result.is_ok();
         done(answer);
     }
 }
 
-/// What an enrolment is to do.
-struct Terms<'a> {
+/// What a registration is to do.
+struct Params<'a> {
     layer: &'a Arc<AccessLayer>,
     port: Guid,
     set: &'a SaMad,
@@ -99,35 +111,40 @@ struct Terms<'a> {
     attach: Option<&'a Ref<Qp>>,
 }
 
-fn enrol<P: Kind, R: Registrable>(
+fn register<P: Kind, R: Registrable>(
     parent: &Held<'_, P>,
-    terms: Terms<'_>,
+    params: Params<'_>,
     done: impl FnOnce(Answer) + Send + 'static,
 ) -> Result<Unsent<SaRegistration<R>>> {
-    let client = Client::of(terms.layer, terms.port)?;
-    let lease = Lease::begin(&client, terms.set)?;
+    let client = Client::of(params.layer, params.port)?;
+    let record_ref = RecordRef::begin(&client, params.set)?;
     let mut shared = None;
     let object = parent.create(|object| {
-        let holdings = Holdings { lease: lease.clone(), attachment: SpinLock::new(None) };
-        let holdings = Arc::try_new(TAG, holdings).or_no_memory()?;
-        let exchange = Exchange::try_new(terms.layer, &client, object)?;
-        shared = Some((exchange.clone(), holdings.clone()));
-        Ok(SaRegistration { exchange, holdings, record: PhantomData })
+        let resources =
+            Resources { record_ref: record_ref.clone(), attachment: SpinLock::new(None) };
+        let resources = Arc::try_new(TAG, resources).or_no_memory()?;
+        let state = RequestState::try_new(params.layer, &client, object)?;
+        shared = Some((state.clone(), resources.clone()));
+        Ok(SaRegistration { state, resources, record: PhantomData })
     });
     let unsent = object.and_then(|object| {
-        let (exchange, holdings) = shared.ok_or(Status::InvalidState)?;
-        let ending = Ending { exchange: exchange.clone(), keep: false };
-        let (item, qp, parts) = (WorkItem::new(), terms.attach.cloned(), SpinLock::new(None));
-        let conclusion =
-            Arc::try_new(TAG, Conclusion { item, holdings, qp, parts }).or_no_memory()?;
-        let thread = terms.layer.ports.thread.clone();
-        let prepared = client.prepare(terms.set, terms.retry, move |answer| {
-            conclusion.parts.with(|parts| *parts = Some((answer, done, ending)));
-            thread.queue(&conclusion);
+        let (state, resources) =
+            shared.or_bug("an SA registration is made without its state").ok_or(Status::Error)?;
+        let guard = CallbackGuard { state: state.clone(), keep: false };
+        let (item, qp, parts) = (WorkItem::new(), params.attach.cloned(), SpinLock::new(None));
+        let work =
+            Arc::try_new(TAG, CompletionWork { item, resources, qp, parts }).or_no_memory()?;
+        let thread = params.layer.ports.thread.clone();
+        let prepared = client.prepare(params.set, params.retry, move |answer| {
+            work.parts.with(|parts| *parts = Some((answer, done, guard)));
+            thread.queue(&work);
         })?;
-        Ok(Unsent { object, exchange, prepared })
+        Ok(Unsent { object, state, prepared })
     });
-    unsent.inspect_err(|_| lease.release())
+    if unsent.is_err() {
+        record_ref.release();
+    }
+    unsent
 }
 
 impl Ref<Instance> {
@@ -144,7 +161,7 @@ impl Ref<Instance> {
     ) -> Result<Unsent<SaRegistration<ServiceRecord>>> {
         let instance = self.hold()?;
         let set = &requests::register(service, mask);
-        enrol(&instance, Terms { layer: &instance.layer, port, set, retry, attach: None }, done)
+        register(&instance, Params { layer: &instance.layer, port, set, retry, attach: None }, done)
     }
 
     /// Prepares to join a port to the group that `member` names, or with `create` defines. Its port GID is filled in.
@@ -168,11 +185,11 @@ impl Ref<Instance> {
         let receives =
             member.join_state() & (McMemberRecord::FULL_MEMBER | McMemberRecord::NON_MEMBER) != 0;
         let (set, attach) = (&requests::join(&member, create), qp.filter(|_| receives));
-        let terms = Terms { layer: &instance.layer, port, set, retry, attach };
+        let params = Params { layer: &instance.layer, port, set, retry, attach };
         match qp.map(Ref::hold).transpose()? {
             Some(qp) if !Arc::ptr_eq(&qp.device, &own.device) => Err(Status::InvalidGuid),
-            Some(qp) => enrol(&qp, terms, done),
-            None => enrol(&instance, terms, done),
+            Some(qp) => register(&qp, params, done),
+            None => register(&instance, params, done),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Multicast groups and their members.
 
+use complib_kmode::OrBug;
 use complib_kmode::mem::Vec;
 use iba::mad::sa::{McMemberRecord, Record, Selected, Selector, status, trap};
 use verbs::{Gid, Guid, Mtu};
@@ -207,7 +208,9 @@ impl Administrator {
         let index = |mlid: u16| usize::from(mlid.wrapping_sub(FIRST_MULTICAST_LID));
         let mut taken = [false; MAX_GROUPS];
         for group in &self.groups {
-            *taken.get_mut(index(group.record.mlid.get()))? = true;
+            *taken
+                .get_mut(index(group.record.mlid.get()))
+                .or_bug("a group has an impossible MLID")? = true;
         }
         if taken.get(index(wanted)) == Some(&false) {
             return Some(wanted);
@@ -242,7 +245,7 @@ impl Administrator {
     }
 
     /// A group with no members yet, as `request` describes it.
-    fn design(&self, request: &Request<'_>) -> Result<Group, Refusal> {
+    fn new_group(&self, request: &Request<'_>) -> Result<Group, Refusal> {
         let mut record = *request.record;
         if record.join_state() & FULL == 0 {
             return Err(status::INVALID_REQUEST);
@@ -301,14 +304,14 @@ impl Agents<'_> {
             }
             Some(_) => return Err(status::INVALID_REQUEST),
             None => {
-                let group = Some(administrator.design(request)?).filter(in_partition);
+                let group = Some(administrator.new_group(request)?).filter(in_partition);
                 let mut group = group.ok_or(status::INVALID_REQUEST)?;
                 let record = group.join(link, request)?;
                 administrator.groups.try_push(group).map_err(|_| status::NO_RESOURCES)?;
                 record
             }
         };
-        self.review_group(record.mgid);
+        self.update_group(record.mgid);
         Ok(record)
     }
 
@@ -317,15 +320,17 @@ impl Agents<'_> {
         let group = self.administrator()?.group_mut(request.record.mgid);
         let record =
             group.and_then(|group| group.leave(link, request)).ok_or(status::INVALID_REQUEST)?;
-        self.review_group(record.mgid);
+        self.update_group(record.mgid);
         Ok(record)
     }
 
     /// Reports a group that has got its first full member, and ends one that has lost its last.
     /// The broadcast group then only loses its other members.
-    fn review_group(&mut self, mgid: Gid) {
-        let Some(administrator) = &mut self.state.administrator else { return };
-        let Some(group) = administrator.group_mut(mgid) else { return };
+    fn update_group(&mut self, mgid: Gid) {
+        let Ok(administrator) = self.administrator() else { return };
+        let Some(group) = administrator.group_mut(mgid).or_bug("a group has vanished") else {
+            return;
+        };
         let (in_use, pkey) = (group.has_full_member(), group.record.pkey.get());
         if core::mem::replace(&mut group.in_use, in_use) == in_use {
             return;
@@ -338,12 +343,12 @@ impl Agents<'_> {
     }
 
     /// Ends the groups whose last full member has gone down.
-    pub(super) fn end_deserted_groups(&mut self) {
+    pub(super) fn delete_unused_groups(&mut self) {
         while let Some(mgid) = self.state.administrator.as_ref().and_then(|administrator| {
             let mut groups = administrator.groups.iter();
             Some(groups.find(|group| group.in_use && !group.has_full_member())?.record.mgid)
         }) {
-            self.review_group(mgid);
+            self.update_group(mgid);
         }
     }
 }

@@ -10,6 +10,7 @@ mod services;
 mod subscriptions;
 mod topology;
 
+use complib_kmode::OrBug;
 use complib_kmode::mem::{AllocError, Vec};
 use complib_kmode::time::Duration;
 use iba::mad::rmpp::{Kind, RmppHeader};
@@ -64,13 +65,15 @@ impl Administrator {
     /// Drops the memberships, services and subscriptions of a port that has gone down.
     /// The groups that this leaves without a full member end when the port's event is reported.
     pub fn forget(&mut self, port: Guid) {
-        self.groups.iter_mut().for_each(|group| group.remove(port));
+        for group in self.groups.iter_mut() {
+            group.remove(port);
+        }
         self.services.forget(port);
         self.subscriptions.retain(|it| it.record.subscriber_gid.guid() != Some(port));
     }
 }
 
-/// A request's record, which of its components count, and who asks.
+/// A request's record, its component mask, and the requester.
 struct Query<'a, R> {
     record: &'a R,
     mask: u64,
@@ -84,7 +87,7 @@ impl<R> Query<'_, R> {
         self.mask & components == components
     }
 
-    /// `value`, if its components count.
+    /// `value`, if the mask has its components.
     fn given<T>(&self, components: u64, value: T) -> Option<T> {
         self.has(components).then_some(value)
     }
@@ -95,7 +98,7 @@ impl<R> Query<'_, R> {
     }
 }
 
-/// Whether `port` is a member of the partition, in either way. Every port has the P_Key that names none.
+/// Whether `port` is a full or limited member of the partition. The invalid P_Keys, 0 and 0x8000, match every port.
 fn has_pkey(port: &Link, pkey: u16) -> bool {
     pkey & !Link::FULL_MEMBER == 0 || port.find_pkey(pkey | Link::FULL_MEMBER).is_some()
 }
@@ -128,8 +131,12 @@ fn query<R: Attribute>(sender: Sender, mad: &SaMad) -> Query<'_, R> {
 }
 
 impl Agents<'_> {
+    /// For serving a request, which is routed here only if the subnet has an administrator.
     fn administrator(&mut self) -> Result<&mut Administrator, Refusal> {
-        self.state.administrator.as_mut().ok_or(sa::status::NO_RESOURCES)
+        let administrator = self.state.administrator.as_mut();
+        administrator
+            .or_bug("an SA request is served without an SA")
+            .ok_or(sa::status::NO_RESOURCES)
     }
 
     /// The end ports whose links are up.
@@ -137,8 +144,8 @@ impl Agents<'_> {
         self.subnet.switch.ports().filter(|&link| self.state.cables[link].is_up())
     }
 
-    /// Whether `lid` counts, and is not one of those of the end port on `link`.
-    fn misses(&self, lid: Option<u16>, link: LinkId) -> bool {
+    /// Whether the query gives a LID, and the end port on `link` does not have it.
+    fn lacks_lid(&self, lid: Option<u16>, link: LinkId) -> bool {
         lid.is_some_and(|lid| self.subnet.switch.link(link).path_bits(lid).is_none())
     }
 

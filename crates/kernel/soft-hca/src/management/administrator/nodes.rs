@@ -18,7 +18,7 @@ impl Agents<'_> {
         records: &mut Records,
     ) -> Result<(), Refusal> {
         let lid = query.given(NodeRecord::LID, query.record.lid.get());
-        for link in self.end_ports().filter(|&link| !self.misses(lid, link)) {
+        for link in self.end_ports().filter(|&link| !self.lacks_lid(lid, link)) {
             let record = NodeRecord {
                 lid: self.state.cables[link].end.info.lid,
                 info: self.node_info(self.place_of(link)),
@@ -61,7 +61,7 @@ impl Agents<'_> {
             } else {
                 (LinkId::SWITCH, link.0)
             };
-            if !self.cable(owner).is_up() || self.misses(lid, owner) {
+            if !self.cable(owner).is_up() || self.lacks_lid(lid, owner) {
                 continue;
             }
             let (lid, mut info) =

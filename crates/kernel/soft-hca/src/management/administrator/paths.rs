@@ -31,7 +31,7 @@ struct End {
 }
 
 impl End {
-    /// The GID and LID by which `port` is this end, if it is.
+    /// The GID and LID for the record, if `port` matches this end.
     fn of(&self, port: &Link) -> Option<(Gid, u16)> {
         let named = self.gid.is_none_or(|gid| port.has_gid(gid))
             && self.lid.is_none_or(|lid| port.path_bits(lid).is_some());
@@ -104,7 +104,7 @@ fn path_to_group(query: &Request<'_>, group: &McMemberRecord) -> Option<PathReco
 }
 
 impl Agents<'_> {
-    /// The ports that are `end`, each with the GID and LID by which it is.
+    /// The ports that match `end`, each with the GID and LID for the record.
     fn ports_at(&self, end: End) -> impl Iterator<Item = (LinkId, (Gid, u16))> {
         let switch = &self.subnet.switch;
         self.end_ports().filter_map(move |link| Some((link, end.of(switch.link(link))?)))
@@ -159,7 +159,7 @@ impl Agents<'_> {
         Ok(())
     }
 
-    /// Refuses an end whose GID is one port's and whose LID is another's. One that is nobody's only has no path.
+    /// Refuses an end whose GID is one port's and whose LID is another's. An unknown end is no error: it has no path.
     fn check_ends(&self, ends: [End; 2]) -> Result<(), Refusal> {
         let exists = |end: End| self.ports_at(end).next().is_some();
         let all_known = ends

@@ -41,7 +41,7 @@ impl Agents<'_> {
         }
         let issuer_gid = self.subnet.switch.link(LinkId::SWITCH).gid();
         self.report(&Notice { trap: self.link_notice(), issuer_gid }, DEFAULT_PKEY);
-        self.end_deserted_groups();
+        self.delete_unused_groups();
         for link in self.subnet.switch.ports() {
             for (bit, number) in changes {
                 if self.state.cables[link].events & bit != 0 {
@@ -98,7 +98,7 @@ impl Agents<'_> {
 
     /// Takes a ReportResp.
     pub(super) fn confirm_report(&mut self, sender: Sender, response: &Header) {
-        let Some(administrator) = &mut self.state.administrator else { return };
+        let Ok(administrator) = self.administrator() else { return };
         administrator.reports.retain(|report| {
             (report.subscriber.link, report.transaction_id.into())
                 != (sender.link, response.transaction_id.get())

@@ -1,5 +1,6 @@
 //! Service records.
 
+use complib_kmode::OrBug;
 use complib_kmode::mem::Vec;
 use complib_kmode::time::{Duration, Instant};
 use iba::mad::sa::{Record, ServiceRecord, status};
@@ -83,7 +84,11 @@ impl Services {
             (lease != FOR_EVER).then(|| Instant::now() + Duration::from_secs(lease.into()));
         let service = Service { record, expires };
         match self.position_of(&record) {
-            Ok(index) => *self.services.get_mut(index).ok_or(status::NO_RECORDS)? = service,
+            Ok(index) => {
+                let known =
+                    self.services.get_mut(index).or_bug("a service is found outside its list");
+                *known.ok_or(status::NO_RESOURCES)? = service;
+            }
             Err(_) if self.services.len() == MAX_SERVICES => return Err(status::NO_RESOURCES),
             Err(index) => {
                 self.services.try_insert(index, service).map_err(|_| status::NO_RESOURCES)?
@@ -97,9 +102,9 @@ impl Services {
     }
 
     fn deregister(&mut self, query: &Query<'_, ServiceRecord>) -> Result<ServiceRecord, Refusal> {
-        let service =
-            self.position_of(query.record).ok().and_then(|index| self.services.remove(index));
-        service.map(|service| shown(&service.record, query)).ok_or(status::NO_RECORDS)
+        let index = self.position_of(query.record).or(Err(status::NO_RECORDS))?;
+        let service = self.services.remove(index).or_bug("a service is found outside its list");
+        Ok(shown(&service.ok_or(status::NO_RESOURCES)?.record, query))
     }
 }
 

@@ -21,7 +21,11 @@ const LID: u64 = 1;
 
 impl Records {
     /// Adds `record` if it is as `query` asks. The caller has compared the LID, of which a port may have several.
-    fn offer<R: Record>(&mut self, record: &R, query: &Query<'_, R>) -> Result<(), Refusal> {
+    fn push_if_matching<R: Record>(
+        &mut self,
+        record: &R,
+        query: &Query<'_, R>,
+    ) -> Result<(), Refusal> {
         if record.matches(query.record, query.mask & !LID) { self.push(record) } else { Ok(()) }
     }
 }
@@ -31,9 +35,9 @@ impl Agents<'_> {
         self.state.cables[link].end.info.lid.get()
     }
 
-    /// The switch's LID, unless `lid` counts and is another.
+    /// The switch's LID, unless the query gives another.
     fn switch_at(&self, lid: Option<u16>) -> Option<u16> {
-        (!self.misses(lid, LinkId::SWITCH)).then(|| self.lid_of(LinkId::SWITCH))
+        (!self.lacks_lid(lid, LinkId::SWITCH)).then(|| self.lid_of(LinkId::SWITCH))
     }
 
     /// An attribute as the switch's agent gives it.
@@ -54,10 +58,10 @@ impl Agents<'_> {
         for link in self.end_ports().filter(|&link| link != LinkId::SWITCH) {
             let (end, switch) = ((link, self.place_of(link).local_port), (LinkId::SWITCH, link.0));
             for ((from, from_port), (to, to_port)) in [(switch, end), (end, switch)] {
-                if !self.misses(from_lid, from) && !self.misses(to_lid, to) {
+                if !self.lacks_lid(from_lid, from) && !self.lacks_lid(to_lid, to) {
                     let [from_lid, to_lid] = [from, to].map(|owner| self.lid_of(owner).into());
                     let record = LinkRecord { from_lid, from_port, to_port, to_lid };
-                    records.offer(&record, &by_ports)?;
+                    records.push_if_matching(&record, &by_ports)?;
                 }
             }
         }
@@ -73,7 +77,10 @@ impl Agents<'_> {
             return Ok(());
         };
         let info = self.read_switch(0)?;
-        records.offer(&SwitchInfoRecord { lid: lid.into(), info, ..Default::default() }, query)
+        records.push_if_matching(
+            &SwitchInfoRecord { lid: lid.into(), info, ..Default::default() },
+            query,
+        )
     }
 
     /// The blocks up to that of the highest LID.
@@ -88,7 +95,7 @@ impl Agents<'_> {
         let mut record = LinearForwardingTableRecord { lid: lid.into(), ..Default::default() };
         for block in 0..=self.subnet.switch.unicast_top.load(Relaxed) / LIDS_PER_BLOCK {
             (record.block, record.table) = (block.into(), self.read_switch(block.into())?);
-            records.offer(&record, query)?;
+            records.push_if_matching(&record, query)?;
         }
         Ok(())
     }
@@ -111,7 +118,7 @@ impl Agents<'_> {
                 record.set_block(block);
                 record.set_position(position);
                 record.table = self.read_switch(u32::from(position) << 28 | u32::from(block))?;
-                records.offer(&record, query)?;
+                records.push_if_matching(&record, query)?;
             }
         }
         Ok(())
@@ -127,7 +134,8 @@ impl Agents<'_> {
         };
         let mut info = self.manager_info();
         info.sm_key.set(0);
-        records.offer(&SmInfoRecord { lid: lid.into(), info, ..Default::default() }, query)
+        records
+            .push_if_matching(&SmInfoRecord { lid: lid.into(), info, ..Default::default() }, query)
     }
 
     pub(super) fn find_guids(
@@ -136,10 +144,10 @@ impl Agents<'_> {
         records: &mut Records,
     ) -> Result<(), Refusal> {
         let lid = query.given(LID, query.record.lid.get());
-        for link in self.end_ports().filter(|&link| !self.misses(lid, link)) {
+        for link in self.end_ports().filter(|&link| !self.lacks_lid(lid, link)) {
             let mut record = GuidInfoRecord { lid: self.lid_of(link).into(), ..Default::default() };
             record.info.guids[0].set(self.subnet.switch.link(link).guid.get());
-            records.offer(&record, query)?;
+            records.push_if_matching(&record, query)?;
         }
         Ok(())
     }
@@ -154,7 +162,7 @@ impl Agents<'_> {
             return Err(status::INVALID_REQUEST);
         }
         let lid = query.given(LID, query.record.lid.get());
-        for link in self.end_ports().filter(|&link| !self.misses(lid, link)) {
+        for link in self.end_ports().filter(|&link| !self.lacks_lid(lid, link)) {
             let (lid, port) = (self.lid_of(link).into(), self.place_of(link).local_port);
             let mut record = PkeyTableRecord { lid, port, ..Default::default() };
             for (entry, pkey) in
@@ -162,9 +170,9 @@ impl Agents<'_> {
             {
                 pkey.set(entry.load(Relaxed));
             }
-            // The port's number is reserved in the record of an adapter, whose LID says it all.
+            // The port's number is reserved in the record of an adapter, since the LID identifies the port.
             let ignored = if link == LinkId::SWITCH { 0 } else { PkeyTableRecord::PORT };
-            records.offer(&record, &query.about(query.record, query.mask & !ignored))?;
+            records.push_if_matching(&record, &query.about(query.record, query.mask & !ignored))?;
         }
         Ok(())
     }

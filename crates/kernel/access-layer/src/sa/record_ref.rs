@@ -1,4 +1,4 @@
-//! Records that a client has set at the administrator, and that are deleted when it lets go.
+//! Records that a client has set at the administrator, and that are deleted when it releases them.
 //!
 //! The administrator keeps one membership per port and group, however many of the port's clients have joined.
 //! So a kind of membership is given up only by the last client that holds it.
@@ -7,9 +7,9 @@ use core::time::Duration;
 
 use complib_kmode::list::ListArc;
 use complib_kmode::map::{MapItem, QMap};
-use complib_kmode::map_adapter;
 use complib_kmode::mem::Arc;
 use complib_kmode::sync::SpinLock;
+use complib_kmode::{OrBug, map_adapter};
 use iba::Gid;
 use iba::mad::sa::{McMemberRecord, SaMad, ServiceRecord, requests};
 use iba::mad::{Attribute, overlay, overlay_mut};
@@ -20,7 +20,7 @@ use crate::mad::{Prepared, Retry};
 
 /// A repeated Delete could undo another client's later Set.
 const DELETE_RETRY: Retry = Retry::new(Duration::from_millis(500), 0);
-/// How many leases under one hash are compared. If there are more, the membership counts as held.
+/// How many references under one hash are compared. If there are more, the membership counts as held.
 const MAX_CANDIDATES: usize = 32;
 
 /// A membership that a port asks for or gives up for itself.
@@ -44,7 +44,7 @@ impl Member {
         })
     }
 
-    /// The high half of the keys of the leases of this group and join state.
+    /// The high half of the keys of the references of this group and join state.
     fn hash(&self) -> u64 {
         let fold = |hash: u32, byte: &u8| (hash ^ u32::from(*byte)).wrapping_mul(0x0100_0193);
         u64::from(self.mgid.0.iter().fold(0x811C_9DC5, fold) ^ u32::from(self.join_state)) << 32
@@ -52,37 +52,43 @@ impl Member {
 }
 
 /// The memberships that a port's clients hold or have asked for.
-pub(super) struct Members(SpinLock<Listed>);
+pub(super) struct Members(SpinLock<MemberMap>);
 
-struct Listed {
-    leases: QMap<ByGroup>,
+struct MemberMap {
+    record_refs: QMap<ByGroup>,
     serial: u32,
 }
 
 impl Members {
     pub(super) fn try_new() -> Result<Self> {
-        Ok(Self(SpinLock::new(Listed { leases: QMap::try_new(TAG).or_no_memory()?, serial: 0 })))
+        Ok(Self(SpinLock::new(MemberMap {
+            record_refs: QMap::try_new(TAG).or_no_memory()?,
+            serial: 0,
+        })))
     }
 }
 
-impl Listed {
-    fn insert(&mut self, lease: &Arc<Lease>, member: &Member) {
-        let mut entry = ListArc::claim(lease.clone()).ok();
+impl MemberMap {
+    fn insert(&mut self, record_ref: &Arc<RecordRef>, member: &Member) {
+        let mut entry =
+            ListArc::claim(record_ref.clone()).or_bug("a membership is listed twice").ok();
         while let Some(unplaced) = entry {
             self.serial = self.serial.wrapping_add(1);
-            entry = self.leases.insert(member.hash() | u64::from(self.serial), unplaced).err();
+            entry = self.record_refs.insert(member.hash() | u64::from(self.serial), unplaced).err();
         }
     }
 
-    /// The kinds of membership in `member` that no lease holds.
+    /// The kinds of membership in `member` that no reference holds.
     fn unheld(&self, member: &Member) -> u8 {
         let is_held = |join_state: &u8| {
             let hash = Member { join_state: *join_state, ..*member }.hash();
-            (self.leases.iter_from(hash))
-                .take_while(|lease| {
-                    self.leases.key(lease).is_some_and(|key| key >> 32 == hash >> 32)
+            (self.record_refs.iter_from(hash))
+                .take_while(|record_ref| {
+                    self.record_refs.key(record_ref).is_some_and(|key| key >> 32 == hash >> 32)
                 })
-                .filter_map(|lease| lease.member())
+                .filter_map(|record_ref| {
+                    record_ref.member().or_bug("a service is listed as a membership")
+                })
                 .enumerate()
                 .any(|(index, other)| {
                     index == MAX_CANDIDATES
@@ -97,29 +103,31 @@ impl Listed {
 impl Client {
     /// The kinds of membership in `member` that none of the port's clients holds.
     pub(crate) fn unheld(&self, member: &Member) -> u8 {
-        self.members.0.with(|listed| listed.unheld(member))
+        self.members.0.with(|members| members.unheld(member))
     }
 }
 
-/// One client's hold on a record. [`release`](Self::release) or [`forget`](Self::forget) must follow.
-pub(crate) struct Lease {
+/// One client's reference to a record that it has set.
+///
+/// [`release`](Self::release) or [`forget`](Self::forget) must follow.
+pub(crate) struct RecordRef {
     by_group: MapItem,
     client: Arc<Client>,
     state: SpinLock<State>,
 }
 
-map_adapter!(ByGroup = Lease { by_group });
+map_adapter!(ByGroup = RecordRef { by_group });
 
 struct State {
     member: Option<Member>,
     /// Whether the Set has been sent, and has ended.
-    settled: bool,
-    /// Made beforehand, since letting go must not fail.
+    completed: bool,
+    /// Allocated beforehand, since a release must not fail.
     delete: Option<Prepared>,
 }
 
-impl Lease {
-    /// The lease of what `set` is about to set: a membership, or else a service.
+impl RecordRef {
+    /// A reference to the membership or the service that `set` is about to set.
     pub(crate) fn begin(client: &Arc<Client>, set: &SaMad) -> Result<Arc<Self>> {
         let member = Member::of(client, set);
         let delete = match set.header.attribute_id.get() {
@@ -128,15 +136,17 @@ impl Lease {
         };
         let state = State {
             member,
-            settled: false,
+            completed: false,
             delete: Some(client.prepare(&delete, DELETE_RETRY, drop)?),
         };
-        let lease =
+        let record_ref =
             Self { by_group: MapItem::new(), client: client.clone(), state: SpinLock::new(state) };
-        let lease = Arc::try_new(TAG, lease).or_no_memory()?;
+        let record_ref = Arc::try_new(TAG, record_ref).or_no_memory()?;
         // Listed before the join is sent, so that nobody's leave can overtake it.
-        member.inspect(|member| client.members.0.with(|listed| listed.insert(&lease, member)));
-        Ok(lease)
+        if let Some(member) = &member {
+            client.members.0.with(|members| members.insert(&record_ref, member));
+        }
+        Ok(record_ref)
     }
 
     fn member(&self) -> Option<Member> {
@@ -156,22 +166,23 @@ impl Lease {
         })
     }
 
-    /// Takes the answer to the Set. After a failure the lease is over.
-    pub(crate) fn settle(this: &Arc<Self>, answer: &Answer) {
-        this.state.with(|state| state.settled = true);
+    /// Takes the answer to the Set. A failure ends the reference.
+    pub(crate) fn complete(this: &Arc<Self>, answer: &Answer) {
+        this.state.with(|state| state.completed = true);
         match (answer.result, this.member()) {
             // The record may be someone else's.
             (Err(Status::RemoteError), None) => this.forget(),
             // The Set may have arrived all the same.
             (Err(_), _) => this.release(),
+            // The administrator has chosen the MGID, so the reference moves to that group.
             (Ok(()), Some(asked)) if asked.mgid == Gid::default() => {
                 let mgid =
                     answer.records::<McMemberRecord>().next().map_or(asked.mgid, |it| it.mgid);
                 let member = Member { mgid, ..asked };
-                this.client.members.0.with(|listed| {
-                    if listed.leases.remove_item(this).is_some() {
+                this.client.members.0.with(|members| {
+                    if members.record_refs.remove_item(this).is_some() {
                         this.state.with(|state| state.member = Some(member));
-                        listed.insert(this, &member);
+                        members.insert(this, &member);
                     }
                 });
             }
@@ -179,23 +190,29 @@ impl Lease {
         }
     }
 
-    /// Lets go without telling the administrator.
+    /// Ends the reference without telling the administrator.
     pub(crate) fn forget(&self) {
-        self.client.members.0.with(|listed| listed.leases.remove_item(self));
+        self.client.members.0.with(|members| members.record_refs.remove_item(self));
         self.state.with(|state| state.delete = None);
     }
 
-    /// Lets go, and deletes what nobody else holds. This neither waits nor allocates.
+    /// Ends the reference, and deletes what nobody else holds. This neither waits nor allocates.
     pub(crate) fn release(&self) {
-        self.client.members.0.with(|listed| {
-            listed.leases.remove_item(self);
-            let (member, settled, delete) =
-                self.state.with(|state| (state.member, state.settled, state.delete.take()));
-            // A service that this client never set may be another's. Even an unsent join may have held back a leave.
-            let delete = delete.filter(|_| settled || member.is_some())?;
+        self.client.members.0.with(|members| {
+            members.record_refs.remove_item(self);
+            let (member, completed, delete) =
+                self.state.with(|state| (state.member, state.completed, state.delete.take()));
+            let Some(delete) = delete else { return };
+            // A service whose Set was never sent may be another client's. A membership is left even then, since
+            // another client's leave may have been suppressed on its account.
+            if member.is_none() && !completed {
+                return;
+            }
             if let Some(member) = member {
-                let unheld = listed.unheld(&member);
-                (unheld != 0 && member.mgid != Gid::default()).then_some(())?;
+                let unheld = members.unheld(&member);
+                if unheld == 0 || member.mgid == Gid::default() {
+                    return;
+                }
                 delete.edit(|mad| {
                     let record: &mut McMemberRecord =
                         overlay_mut(&mut mad.view_mut::<SaMad>().data);
@@ -203,8 +220,8 @@ impl Lease {
                     record.set_join_state(unheld);
                 });
             }
-            // It is refused only once the port has gone.
-            delete.start().ok()
+            // It is refused only if the port has gone, or its client has all the sends that it may.
+            _ = delete.start();
         });
     }
 }

@@ -3,7 +3,7 @@
 use complib_kmode::mem::Arc;
 use complib_kmode::sync::{Event, SpinLock};
 use complib_kmode::trace::AL_DBG_SA_REQ;
-use complib_kmode::{Passive, trace_info};
+use complib_kmode::{OrBug, Passive, trace_info};
 use iba::mad::sa::SaMad;
 use verbs::{Guid, OrNoMemory, Result, Status};
 
@@ -13,12 +13,12 @@ use crate::mad::{Prepared, Retry, SendId};
 use crate::object::{Body, Instance, Kind, LateDestroy, ObjectType, Ref};
 
 /// What an object and the callback of its request share.
-pub(super) struct Exchange {
+pub(super) struct RequestState {
     layer: Arc<AccessLayer>,
     client: Arc<Client>,
     stage: SpinLock<Stage>,
     /// Set once the callback has returned, or never will run.
-    over: Event,
+    callback_done: Event,
     destroy: LateDestroy<()>,
 }
 
@@ -29,20 +29,20 @@ enum Stage {
     Cancelled,
 }
 
-impl Exchange {
+impl RequestState {
     pub(super) fn try_new<K: Kind>(
         layer: &Arc<AccessLayer>,
         client: &Arc<Client>,
         object: &Ref<K>,
     ) -> Result<Arc<Self>> {
-        let exchange = Self {
+        let state = Self {
             layer: layer.clone(),
             client: client.clone(),
             stage: SpinLock::new(Stage::Unsent),
-            over: Event::new(),
+            callback_done: Event::new(),
             destroy: LateDestroy::prepare(object)?,
         };
-        Arc::try_new(TAG, exchange).or_no_memory()
+        Arc::try_new(TAG, state).or_no_memory()
     }
 
     fn cancel(&self) {
@@ -57,53 +57,54 @@ impl Exchange {
     /// Cancels the request, and waits for its callback.
     pub(super) fn end(&self, passive: Passive) {
         self.cancel();
-        self.over.wait(passive);
+        self.callback_done.wait(passive);
     }
 }
 
-/// Travels with the callback. Dropping it ends the exchange, and destroys the object unless that is to be kept.
-pub(super) struct Ending {
-    pub(super) exchange: Arc<Exchange>,
+/// Owned by the callback. Dropping it wakes a destroy that waits, and destroys the object unless that is to be kept.
+pub(super) struct CallbackGuard {
+    pub(super) state: Arc<RequestState>,
     pub(super) keep: bool,
 }
 
-impl Drop for Ending {
+impl Drop for CallbackGuard {
     fn drop(&mut self) {
-        let exchange = &self.exchange;
+        let state = &self.state;
         if !self.keep {
             // Another destroy may have come first.
-            exchange.destroy.start(&exchange.layer, ()).ok();
+            state.destroy.start(&state.layer, ()).ok();
         }
-        exchange.over.set();
+        state.callback_done.set();
     }
 }
 
 /// A request whose object exists, so that its owner can be told the handle before any answer.
 ///
-/// Dropping it destroys the object, with no callback. A destroy of the object waits until one or the other.
+/// Dropping it destroys the object, with no callback. A destroy of the object waits until this has been
+/// dropped, or started and answered.
 #[must_use = "nothing is sent until `start` is called"]
 pub struct Unsent<K> {
     /// The object.
     pub object: Ref<K>,
-    pub(super) exchange: Arc<Exchange>,
+    pub(super) state: Arc<RequestState>,
     pub(super) prepared: Prepared,
 }
 
 impl<K> Unsent<K> {
     /// Sends the request. After `Ok`, its callback runs exactly once.
     pub fn start(self) -> Result<Ref<K>> {
-        let Self { object, exchange, prepared } = self;
+        let Self { object, state, prepared } = self;
         let id = prepared.start()?;
-        let before = exchange.stage.with(|stage| core::mem::replace(stage, Stage::Sent(id)));
+        let before = state.stage.with(|stage| core::mem::replace(stage, Stage::Sent(id)));
         if matches!(before, Stage::Cancelled) {
-            exchange.cancel();
+            state.cancel();
         }
         Ok(object)
     }
 }
 
 /// A request that awaits its answer. It destroys itself after its callback.
-pub struct SaRequest(Arc<Exchange>);
+pub struct SaRequest(Arc<RequestState>);
 
 impl Body for SaRequest {
     fn release(&self, passive: Passive) {
@@ -130,13 +131,13 @@ impl Ref<Instance> {
     ) -> Result<Unsent<SaRequest>> {
         let instance = self.hold()?;
         let client = Client::of(&instance.layer, port)?;
-        let mut exchange = None;
+        let mut state = None;
         let object = instance.create(|object| {
-            let new = Exchange::try_new(&instance.layer, &client, object)?;
-            Ok(SaRequest(exchange.insert(new).clone()))
+            let new = RequestState::try_new(&instance.layer, &client, object)?;
+            Ok(SaRequest(state.insert(new).clone()))
         })?;
-        let exchange = exchange.ok_or(Status::InvalidState)?;
-        let ending = Ending { exchange: exchange.clone(), keep: false };
+        let state = state.or_bug("an SA request is made without its state").ok_or(Status::Error)?;
+        let guard = CallbackGuard { state: state.clone(), keep: false };
         let attribute = request.header.attribute_id.get();
         let prepared = client.prepare(request, retry, move |answer| {
             let outcome = answer.result.map_or_else(Status::name, |()| "IB_SUCCESS");
@@ -147,9 +148,9 @@ impl Ref<Instance> {
                 outcome
             );
             done(answer);
-            drop(ending);
+            drop(guard);
         })?;
-        Ok(Unsent { object, exchange, prepared })
+        Ok(Unsent { object, state, prepared })
     }
 }
 
