@@ -14,16 +14,16 @@ use iba::mad::rmpp::{RmppHeader, RmppMad};
 use iba::mad::{Header, Mad};
 use verbs::{CompletionStatus, OrNoMemory, Result, Status};
 
-use super::channel::Channel;
 use super::reassembly::Reassembly;
-use super::send::{ByKey, Queued, Request};
+use super::send::{ByKey, ByState, SendWr};
+use super::special_qp::SpecialQp;
 use super::{Address, Claim, Incoming, Interface, Mode, TAG};
 
 /// RMPP acknowledgements and aborts that may wait to be sent. The peer's retry makes up for one beyond that.
-const MAX_SIGNALS: usize = 4096;
-/// How many of those go before one of the agent's own packets. A peer decides how many there are, and a send that
-/// has not had its turn cannot time out.
-const SIGNALS_IN_A_ROW: u8 = 16;
+const MAX_CONTROLS: usize = 4096;
+/// How many of those go before one of the agent's own packets. Without a limit a peer could starve a send, which
+/// cannot time out before it has been posted.
+const CONTROLS_IN_A_ROW: u8 = 16;
 
 pub(super) type Receiver = dyn Fn(&Arc<Agent>, Incoming) + Send + Sync;
 
@@ -32,62 +32,78 @@ pub(super) type Receiver = dyn Fn(&Arc<Agent>, Incoming) + Send + Sync;
 /// All but [`close`](Self::close) works at dispatch level, also under a spin lock, and runs no callback itself.
 pub struct Agent {
     by_id: MapItem,
-    turn: ListItem,
+    ready_link: ListItem,
     /// The high half of the transaction ID of its requests.
     pub(super) id: u32,
     pub(super) mode: Mode,
-    pub(super) channel: Arc<Channel>,
+    pub(super) special_qp: Arc<SpecialQp>,
     /// Held by every callback, so that closing waits for them.
     pub(super) receiver: Rundown<Box<Receiver>>,
     pub(super) state: SpinLock<State>,
     pub(super) reassembly: Reassembly,
+    /// Makes a second close wait until the first has reported every send.
     closing: Mutex<()>,
     reporter: Dpc,
 }
 
 map_adapter!(pub(super) ById = Agent { by_id });
-list_adapter!(pub(super) Turn = Agent { turn });
+list_adapter!(pub(super) Ready = Agent { ready_link });
 
 pub(super) struct State {
     /// The sends that have not ended.
     pub(super) sends: QMap<ByKey>,
     /// Those of them that have a packet to send.
-    pub(super) ready: QList<Queued>,
+    pub(super) ready: QList<ByState>,
     /// The sends that have ended and are still to be reported.
-    pub(super) finished: QList<Queued>,
-    pub(super) signals: Fifo<Signal>,
-    /// The signals that have gone before the first send in `ready`.
+    pub(super) finished: QList<ByState>,
+    pub(super) controls: Fifo<Control>,
+    /// The control packets that have gone before the first send in `ready`.
     in_a_row: u8,
     pub(super) serial: u32,
     pub(super) closed: bool,
 }
 
-/// An RMPP packet without data.
-pub(super) struct Signal {
+/// An RMPP control packet: an ACK, a STOP or an ABORT.
+pub(super) struct Control {
     pub(super) header: Header,
     pub(super) rmpp: RmppHeader,
     pub(super) to: Address,
 }
 
 impl State {
-    pub(super) fn signal(&mut self, agent: &Arc<Agent>, signal: Signal) {
-        if !self.closed && self.signals.len() < MAX_SIGNALS && self.signals.try_push(signal).is_ok()
-        {
-            Channel::ask_turn(agent);
+    pub(super) fn queue_control(&mut self, agent: &Arc<Agent>, control: Control) {
+        if self.closed || self.controls.len() >= MAX_CONTROLS {
+            return;
         }
+        if self.controls.try_push(control).is_ok() {
+            SpecialQp::schedule_send(agent);
+        }
+    }
+
+    /// Takes a send that has ended, and cancels one first if there is none.
+    fn take_for_close(&mut self) -> Option<Arc<SendWr>> {
+        if self.finished.is_empty() {
+            let wr = self.sends.head()?.to_arc();
+            SendWr::retire(&wr, self, CompletionStatus::Canceled, None);
+        }
+        self.take_finished()
+    }
+
+    fn take_finished(&mut self) -> Option<Arc<SendWr>> {
+        self.finished.remove_head().map(ListArc::into_arc)
     }
 }
 
 impl Agent {
     pub(super) fn open(
-        channel: &Arc<Channel>,
+        special_qp: &Arc<SpecialQp>,
         mode: Mode,
         claim: Option<Claim>,
         receive: impl Fn(&Arc<Self>, Incoming) + Send + Sync + 'static,
     ) -> Result<Arc<Self>> {
         /// IDs are not reused soon, so that a late response finds no new owner.
         static NEXT_ID: AtomicU32 = AtomicU32::new(1);
-        if claim.is_some_and(|claim| Interface::of(claim.class) != channel.interface) {
+        if claim.is_some_and(|claim| Interface::of(claim.class) != special_qp.interface) {
             return Err(Status::InvalidSetting);
         }
         let receive = Box::try_new(TAG, receive).or_no_memory()?;
@@ -95,17 +111,17 @@ impl Agent {
             sends: QMap::try_new(TAG).or_no_memory()?,
             ready: QList::try_new(TAG).or_no_memory()?,
             finished: QList::try_new(TAG).or_no_memory()?,
-            signals: Fifo::new(TAG),
+            controls: Fifo::new(TAG),
             in_a_row: 0,
             serial: 0,
             closed: false,
         };
         let agent = Self {
             by_id: MapItem::new(),
-            turn: ListItem::new(),
+            ready_link: ListItem::new(),
             id: NEXT_ID.fetch_add(1, Relaxed),
             mode,
-            channel: channel.clone(),
+            special_qp: special_qp.clone(),
             receiver: Rundown::new(unsize!(receive => Receiver)),
             state: SpinLock::new(state),
             reassembly: Reassembly::new(),
@@ -113,60 +129,60 @@ impl Agent {
             reporter: Dpc::new(),
         };
         let agent = Arc::try_new(TAG, agent).or_no_memory()?;
-        channel.add(&agent, claim)?;
-        trace_info!(AL_DBG_MAD_SVC, "agent {} is open on QP{}", agent.id, channel.interface.qp());
+        special_qp.registry.add(&agent, claim)?;
+        trace_info!(
+            AL_DBG_MAD_SVC,
+            "agent {} is open on QP{}",
+            agent.id,
+            special_qp.interface.qp()
+        );
         Ok(agent)
     }
 
     /// Reports each send that is left as `Canceled`, on this thread. No callback runs after it has returned.
     ///
-    /// The removal of the adapter does this too.
+    /// It waits for the agent's callbacks, so none of them may call it. The removal of the adapter does this too.
     pub fn close(&self, passive: Passive) {
         let _one_at_a_time = self.closing.lock(passive);
         self.state.with(|state| state.closed = true);
         drop(self.receiver.take(passive));
-        let cancel_one = |state: &mut State| {
-            let request = state.sends.head()?.to_arc();
-            Request::retire(&request, state, CompletionStatus::Canceled, None);
-            Some(())
-        };
-        while self.report_one() || self.state.with(cancel_one).is_some() || self.report_one() {}
-        drop(self.state.with(|state| state.signals.take()));
+        while let Some(wr) = self.state.with(State::take_for_close) {
+            wr.report();
+        }
+        drop(self.state.with(|state| state.controls.take()));
         self.reassembly.close(passive);
         // Last, so that a removal that still finds the agent waits for all this.
-        self.channel.remove(self);
+        self.special_qp.registry.remove(self);
     }
 
-    /// Writes a packet over zeros, and gives its address, if it has one just now, and its send.
+    /// Writes the next packet into a zeroed `mad`, and gives its address and its send.
+    ///
+    /// A control packet has no send, and one for the subnet manager has no address while there is none.
     pub(super) fn next_packet(
         this: &Arc<Self>,
         mad: &mut Mad,
-    ) -> Option<(Option<Address>, Option<Arc<Request>>)> {
+    ) -> Option<(Option<Address>, Option<Arc<SendWr>>)> {
         this.state.with(|state| {
             if state.ready.is_empty() {
                 state.in_a_row = 0;
             }
-            let signal = (state.in_a_row < SIGNALS_IN_A_ROW).then(|| state.signals.pop()).flatten();
-            let packet = if let Some(Signal { header, rmpp, to }) = signal {
+            let control =
+                if state.in_a_row < CONTROLS_IN_A_ROW { state.controls.pop() } else { None };
+            let packet = if let Some(Control { header, rmpp, to }) = control {
                 state.in_a_row += 1;
                 let packet = mad.view_mut::<RmppMad>();
                 (packet.header, packet.rmpp) = (header, rmpp);
                 (Some(to), None)
             } else {
-                let request = state.ready.remove_head().map(ListArc::into_arc)?;
+                let wr = state.ready.remove_head().map(ListArc::into_arc)?;
                 state.in_a_row = 0;
-                (Request::write_packet(&request, state, mad), Some(request))
+                (SendWr::write_packet(&wr, state, mad), Some(wr))
             };
-            if !state.signals.is_empty() || !state.ready.is_empty() {
-                Channel::ask_turn(this);
+            if !state.controls.is_empty() || !state.ready.is_empty() {
+                SpecialQp::schedule_send(this);
             }
             Some(packet)
         })
-    }
-
-    fn report_one(&self) -> bool {
-        let request = self.state.with(|state| state.finished.remove_head());
-        request.map(|request| request.report()).is_some()
     }
 }
 
@@ -178,9 +194,9 @@ impl Deferred for Agent {
     }
 
     fn step(this: &Arc<Self>) -> Progress {
-        match this.receiver.acquire() {
-            Some(_open) if this.report_one() => Progress::More,
-            _ => Progress::Done,
-        }
+        let Some(_open) = this.receiver.acquire() else { return Progress::Done };
+        let Some(wr) = this.state.with(State::take_finished) else { return Progress::Done };
+        wr.report();
+        Progress::More
     }
 }

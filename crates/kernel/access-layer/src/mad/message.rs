@@ -3,10 +3,11 @@
 use core::time::Duration;
 
 use complib_kmode::mem::Vec;
+use complib_kmode::{OrBug, bug_on};
 use iba::mad::{Class, MAD_SIZE, Mad, rmpp};
 use iba::packet::Grh;
 use verbs::{CompletionStatus, DatagramSource, OrNoMemory, Result, Status};
-use zerocopy::{FromBytes, IntoBytes, transmute_ref};
+use zerocopy::{IntoBytes, transmute_mut, transmute_ref};
 
 use super::{Address, TAG};
 
@@ -30,7 +31,7 @@ impl Message {
     }
 
     pub(super) fn bytes(&self) -> &[u8] {
-        self.padded.get(..self.length).unwrap_or_default()
+        self.padded.get(..self.length).or_bug("a message exceeds its memory").unwrap_or_default()
     }
 
     /// What follows the headers that each RMPP segment repeats. A client may leave out the end of those.
@@ -44,24 +45,35 @@ impl Message {
     }
 
     pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
-        self.padded.get_mut(..self.length).unwrap_or_default()
+        self.padded
+            .get_mut(..self.length)
+            .or_bug("a message exceeds its memory")
+            .unwrap_or_default()
     }
 
+    /// The first datagram. After a bug it is all zeros, and is dropped for its base version.
     pub(super) fn mad(&self) -> &Mad {
-        transmute_ref!(self.padded.first_chunk().unwrap_or(&[0; MAD_SIZE]))
+        let first = self.padded.first_chunk().or_bug("a message is not padded");
+        transmute_ref!(first.unwrap_or(&[0; MAD_SIZE]))
     }
 
-    pub(super) fn edit<R>(&mut self, edit: impl FnOnce(&mut Mad) -> R) -> Option<R> {
-        Mad::mut_from_prefix(&mut self.padded).ok().map(|(mad, _)| edit(mad))
+    pub(super) fn mad_mut(&mut self) -> Result<&mut Mad> {
+        let first = self.padded.first_chunk_mut::<MAD_SIZE>().or_bug("a message is not padded");
+        Ok(transmute_mut!(first.ok_or(Status::Error)?))
     }
 
     pub(super) fn truncate(&mut self, length: usize) {
         self.length = self.length.min(length);
-        self.padded.get_mut(self.length..).unwrap_or_default().fill(0);
+        for byte in self.padded.iter_mut().skip(self.length) {
+            *byte = 0;
+        }
     }
 
     /// Lengthens a message that has no padding.
     pub(super) fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        if bug_on!(self.length != self.padded.len(), "data is appended to a message's padding") {
+            return Err(Status::Error);
+        }
         self.padded.try_extend_from_slice(bytes).or_no_memory()?;
         self.length = self.padded.len();
         Ok(())
@@ -175,7 +187,7 @@ pub struct Incoming {
 
 impl Incoming {
     /// A response that the access layer gives in a peer's place.
-    pub(crate) fn made_up(mad: &Mad) -> Result<Self> {
+    pub(crate) fn synthetic(mad: &Mad) -> Result<Self> {
         let (message, source) = (Message::copy_of(mad)?, DatagramSource::default());
         Ok(Self { message, source, grh: None, immediate: None })
     }
@@ -196,12 +208,12 @@ impl Incoming {
     }
 
     /// Whether it comes from the port that `request` went to.
-    pub(super) fn is_from(&self, asked: &Address, request: &Mad) -> bool {
+    pub(super) fn is_from(&self, sent_to: &Address, request: &Mad) -> bool {
         if request.header.class == Class::SUBNET_DIRECTED {
             return super::route::same_path(request.view(), self.mad().view());
         }
-        let gid = asked.grh.map(|route| route.dest_gid).filter(|gid| !gid.is_multicast());
-        asked.unicast_lid().is_none_or(|lid| lid == self.source.remote_lid)
+        let gid = sent_to.grh.map(|route| route.dest_gid).filter(|gid| !gid.is_multicast());
+        sent_to.unicast_lid().is_none_or(|lid| lid == self.source.remote_lid)
             && gid.zip(self.grh).is_none_or(|(gid, grh)| gid == grh.sgid)
     }
 }

@@ -1,22 +1,25 @@
 //! Management datagrams: each port's QP0 and QP1, and the services that share them.
 //!
-//! | Part | Job |
-//! |---|---|
-//! | [`Agent`] | One service: its sends, their retries and responses, and RMPP |
-//! | `Channel` | One special QP: takes turns among the agents, and routes what arrives |
-//! | `Transaction` | One send |
-//! | `Transfers` | The long messages that an agent is receiving |
-//! | `Queues` | The adapter's objects behind a channel, which are replaced after an error |
-//! | [`Port`] | The two channels |
-//! | [`Alias`], [`Service`], [`PoolKey`] | The objects by which a client owns agents |
+//! | Part | Job | In Linux's `ib_mad` |
+//! |---|---|---|
+//! | [`Port`] | A port's two special QPs | `ib_mad_port_private` |
+//! | `SpecialQp` | One QP: its restart after an error, its completions, and the dispatch of what arrives | `ib_mad_qp_info` |
+//! | `Queues` | The adapter's objects behind it, which a restart replaces | |
+//! | `Registry` | Its agents and their claims, and the order in which they send | |
+//! | [`Agent`] | One service: its sends, their retries and responses, and RMPP | `ib_mad_agent` |
+//! | `SendWr`, `Transaction` | One send, and its state machine | `ib_mad_send_wr_private` |
+//! | `RmppRecv` | One long message that is being received | `mad_rmpp_recv` |
+//! | [`Alias`], [`Service`], [`PoolKey`] | The objects by which a client owns agents | |
 //!
 //! Deferred routines move one datagram per step. What may block or copy much runs on the `AL_MAD` thread: calls
 //! to the adapter's own agents, and the reassembly of long messages.
 //!
-//! Locks are taken in the order agent, send, channel. No callback runs under any of them.
+//! Spin locks are taken in the order agent, send, registry, and no callback runs under one. [`Agent::close`] runs
+//! the callbacks of the sends that it cancels under a mutex that only `close` takes. A callback may run at dispatch
+//! level and so cannot call `close`, which rules out a deadlock.
 
 mod agent;
-mod channel;
+mod dispatch;
 mod local;
 mod message;
 mod objects;
@@ -24,10 +27,13 @@ mod port;
 mod queues;
 mod reassembly;
 mod receive;
+mod registry;
+mod rmpp_recv;
 mod route;
 mod send;
+mod special_qp;
 mod transaction;
-mod transfers;
+mod transmit;
 
 use complib_kmode::mem::Tag;
 

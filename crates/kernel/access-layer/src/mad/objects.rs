@@ -93,9 +93,9 @@ impl Ref<Alias> {
     /// The real QP's attributes, with the alias's type. It is `ResourceBusy` while a failed QP is being replaced.
     pub(crate) fn query(&self, passive: Passive) -> Result<QpAttr> {
         let alias = self.hold()?;
-        let channel = alias.port.channel(alias.interface).ok_or(Alias::INVALID)?;
+        let special_qp = alias.port.special_qp(alias.interface).ok_or(Alias::INVALID)?;
         let mut attr =
-            channel.with_queues(|queues| queues.ok_or(Status::ResourceBusy)?.query(passive))?;
+            special_qp.with_queues(|queues| queues.ok_or(Status::ResourceBusy)?.query(passive))?;
         attr.create.qp_type = match alias.interface {
             Interface::Subnet => QpType::Qp0Alias,
             Interface::General => QpType::Qp1Alias,
@@ -134,12 +134,12 @@ impl Service {
     ///
     /// The vector may be of any alias domain on the adapter, since in the original those are all one.
     pub fn address(&self, av: &Ref<Av>, target: DatagramTarget) -> Result<Address> {
-        let (route, channel) = (av.query(None)?, &self.agent.channel);
+        let (route, special_qp) = (av.query(None)?, &self.agent.special_qp);
         let pd = av.parent_as::<Pd>().ok_or(Av::INVALID)?;
         let pd = pd.hold().or(Err(Av::INVALID))?;
         let usable = pd.pd_type == PdType::Alias
-            && Arc::ptr_eq(&pd.device, &channel.device)
-            && route.port == channel.port;
+            && Arc::ptr_eq(&pd.device, &special_qp.device)
+            && route.port == special_qp.port;
         usable.then(|| Address::along(&route, target)).ok_or(Av::INVALID)
     }
 }

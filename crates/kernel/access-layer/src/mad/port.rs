@@ -1,11 +1,11 @@
 //! The ports that carry management datagrams.
 
-use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Vec};
 use complib_kmode::sync::{Once, SpinLock};
+use complib_kmode::{OrBug, Passive};
 use verbs::{Guid, OrNoMemory, PortAttr, PortNumber, Result, Status, Transport};
 
-use super::channel::Channel;
+use super::special_qp::SpecialQp;
 use super::{Agent, Claim, Incoming, Interface, Mode, TAG};
 use crate::thread::Thread;
 use crate::{Device, sa};
@@ -18,8 +18,8 @@ pub struct Port {
     pub number: PortNumber,
     /// The port's GUID.
     pub guid: Guid,
-    subnet: Once<Arc<Channel>>,
-    general: Once<Arc<Channel>>,
+    subnet: Once<Arc<SpecialQp>>,
+    general: Once<Arc<SpecialQp>>,
     pub(crate) sa: Once<Arc<sa::Client>>,
 }
 
@@ -35,44 +35,48 @@ impl Port {
         claim: Option<Claim>,
         receive: impl Fn(&Arc<Agent>, Incoming) + Send + Sync + 'static,
     ) -> Result<Arc<Agent>> {
-        Agent::open(self.channel(interface).ok_or(Status::Unsupported)?, mode, claim, receive)
+        Agent::open(self.special_qp(interface).ok_or(Status::Unsupported)?, mode, claim, receive)
     }
 
     /// Whether the port has this QP. One that carries Ethernet has no QP0.
     pub fn has(&self, interface: Interface) -> bool {
-        self.channel(interface).is_some()
+        self.special_qp(interface).is_some()
     }
 
     /// How many datagrams have arrived and reached nobody.
     pub fn dropped(&self) -> u64 {
-        self.channels().map(|channel| channel.dropped()).sum()
+        self.special_qps().map(|qp| qp.dropped()).sum()
     }
 
-    pub(super) fn channel(&self, interface: Interface) -> Option<&Arc<Channel>> {
+    pub(super) fn special_qp(&self, interface: Interface) -> Option<&Arc<SpecialQp>> {
         match interface {
             Interface::Subnet => self.subnet.get(),
             Interface::General => self.general.get(),
         }
     }
 
-    fn channels(&self) -> impl Iterator<Item = &Arc<Channel>> {
+    fn special_qps(&self) -> impl Iterator<Item = &Arc<SpecialQp>> {
         self.general.get().into_iter().chain(self.subnet.get())
     }
 
     fn start(&self, passive: Passive, transport: Transport, thread: &Arc<Thread>) -> Result<()> {
         let start = |interface, slot: &Once<_>| {
-            match Channel::start(passive, &self.device, self.number, interface, thread) {
-                Ok(channel) => drop(slot.set(channel)),
+            let qp = match SpecialQp::start(passive, &self.device, self.number, interface, thread) {
                 // The adapter still serves for verbs.
-                Err(Status::Unsupported) => {}
-                Err(status) => return Err(status),
+                Err(Status::Unsupported) => return Ok(()),
+                started => started?,
+            };
+            if let Err(qp) = slot.set(qp).or_bug("a special QP is started twice") {
+                SpecialQp::stop(&qp, passive);
+                return Err(Status::Error);
             }
             Ok(())
         };
         start(Interface::General, &self.general)?;
         if transport == Transport::InfiniBand && self.has(Interface::General) {
             start(Interface::Subnet, &self.subnet)?;
-            drop(self.sa.set(sa::Client::open(self)?));
+            let client = sa::Client::open(self)?;
+            self.sa.set(client).or_bug("a port has two SA clients").or(Err(Status::Error))?;
         }
         Ok(())
     }
@@ -80,7 +84,7 @@ impl Port {
 
 /// The ports of all adapters.
 pub(crate) struct Ports {
-    /// Nothing on it waits for a client.
+    /// The `AL_MAD` thread. Nothing that runs on it waits for a client.
     pub(crate) thread: Arc<Thread>,
     ports: SpinLock<Vec<Arc<Port>>>,
 }
@@ -117,7 +121,9 @@ impl Ports {
             ports.remove(ports.iter().rposition(|port| Arc::ptr_eq(&port.device, device))?)
         };
         while let Some(port) = self.ports.with(take) {
-            port.channels().for_each(|channel| Channel::stop(channel, passive));
+            for qp in port.special_qps() {
+                SpecialQp::stop(qp, passive);
+            }
         }
     }
 

@@ -1,10 +1,9 @@
 //! The adapter's objects behind one special QP.
 
-use complib_kmode::OrBug;
 use complib_kmode::mem::{Arc, Box, SharedBuffer, SharedBytes, SharedBytesMut, Vec};
 use complib_kmode::sync::SpinLock;
 use complib_kmode::trace::AL_DBG_SMI;
-use complib_kmode::{Passive, trace_info, unsize};
+use complib_kmode::{OrBug, Passive, trace_info, unsize};
 use iba::mad::{GSI_QKEY, MAD_SIZE, Mad};
 use iba::packet::Grh;
 use verbs::{
@@ -16,7 +15,7 @@ use verbs::{
 use zerocopy::IntoBytes;
 
 use super::message::Message;
-use super::send::Request;
+use super::send::SendWr;
 use super::{Address, Incoming, Interface, TAG};
 use crate::Device;
 
@@ -24,7 +23,8 @@ const SEND_DEPTH: u32 = 128;
 /// Room for a global route header and a datagram.
 const BUFFER: usize = size_of::<Grh>() + MAD_SIZE;
 
-/// A QP in RTS with its receives posted. A work request's ID is the number of its buffer; sends have the first.
+/// A QP in RTS with its receives posted. A work request's ID is the number of its buffer. Sends have the
+/// first `send_depth` buffers.
 pub(super) struct Queues {
     ca: Box<dyn Ca>,
     pd: Box<dyn Pd>,
@@ -45,13 +45,13 @@ struct Slots {
 
 /// What a packet needs until it has left.
 struct Posted {
-    request: Option<Arc<Request>>,
+    wr: Option<Arc<SendWr>>,
     _av: Arc<Box<dyn Av>>,
 }
 
 /// What a completion says.
 pub(super) enum Completion {
-    Sent(Option<Arc<Request>>, CompletionStatus),
+    Sent(Option<Arc<SendWr>>, CompletionStatus),
     /// A datagram, or why it has to be dropped.
     Received(Result<Incoming, &'static str>),
     /// The QP or its CQ no longer works.
@@ -63,11 +63,11 @@ struct Provisional<T: Resource + ?Sized>(Option<Box<T>>, Passive);
 
 impl<T: Resource + ?Sized> Provisional<T> {
     fn get(&self) -> Result<&T> {
-        self.0.as_deref().ok_or(Status::InvalidState)
+        self.0.as_deref().or_bug("a provisional object is empty").ok_or(Status::Error)
     }
 
     fn keep(mut self) -> Result<Box<T>> {
-        self.0.take().ok_or(Status::InvalidState)
+        self.0.take().or_bug("a provisional object is empty").ok_or(Status::Error)
     }
 }
 
@@ -156,8 +156,8 @@ impl Queues {
     pub(super) fn destroy(self, passive: Passive) {
         self.qp.destroy(passive);
         for posted in self.slots.into_inner().posted.into_iter().flatten() {
-            if let Some(request) = &posted.request {
-                Request::left(request, CompletionStatus::WrFlushedErr);
+            if let Some(wr) = &posted.wr {
+                SendWr::packet_done(wr, CompletionStatus::WrFlushedErr);
             }
         }
         self.mr.destroy(passive);
@@ -188,14 +188,9 @@ impl Queues {
         self.slots.with(|slots| !slots.free.is_empty())
     }
 
-    /// Posts a packet. After `Ok`, its completion gives `request` back.
-    pub(super) fn post(
-        &self,
-        mad: &Mad,
-        to: &Address,
-        request: Option<&Arc<Request>>,
-    ) -> Result<()> {
-        // The receiver's adapter drops it without a word. A Q_Key with its top bit set stands for this QP's own.
+    /// Posts a packet. After `Ok`, its completion gives `wr` back.
+    pub(super) fn post(&self, mad: &Mad, to: &Address, wr: Option<&Arc<SendWr>>) -> Result<()> {
+        // The receiver's adapter drops it silently. A Q_Key with its top bit set stands for this QP's own.
         if to.qp == Interface::General.qp() && to.qkey >> 31 == 0 {
             trace_info!(
                 AL_DBG_SMI,
@@ -207,38 +202,44 @@ impl Queues {
         }
         let av =
             Arc::try_new(TAG, self.pd.create_av(&to.route(self.port), None)?).or_no_memory()?;
-        let mut posted = Some(Posted { request: request.cloned(), _av: av.clone() });
-        let slot = self.slots.with(|slots| {
-            let slot = slots.free.pop()?;
-            *slots.posted.get_mut(slot as usize)? = posted.take();
-            Some(u64::from(slot))
-        });
-        let wr_id = slot.ok_or(Status::InsufficientResources)?;
-        let buffer = self.buffer(wr_id).and_then(|buffer| buffer.slice(0, MAD_SIZE));
-        if buffer
-            .or_bug("a send slot has no buffer")
-            .and_then(|it| it.write(mad.as_bytes()))
-            .is_none()
-        {
-            self.free_slot(wr_id);
-            return Err(Status::Error);
+        let posted = Posted { wr: wr.cloned(), _av: av.clone() };
+        let slot = self.take_slot(posted)?;
+        let result =
+            self.post_send(slot, mad, verbs::Destination { av: &**av, target: to.target() });
+        if result.is_err() {
+            self.free_slot(slot);
         }
-        let operation = Operation::Send { immediate: None };
-        let work = SendRequest { wr_id, operation, flags: SendFlags::SIGNALED };
-        let destination = verbs::Destination { av: &**av, target: to.target() };
-        self.qp
-            .post_send(
-                &work,
-                Payload::Segments(&[self.segment(wr_id, MAD_SIZE)]),
-                Some(destination),
-            )
-            .inspect_err(|_| drop(self.free_slot(wr_id)))
+        result
     }
 
+    fn post_send(&self, wr_id: u64, mad: &Mad, to: verbs::Destination<'_>) -> Result<()> {
+        let buffer = self.buffer(wr_id).and_then(|buffer| buffer.slice(0, MAD_SIZE));
+        let buffer = buffer.or_bug("a send slot has no buffer").ok_or(Status::Error)?;
+        buffer.write(mad.as_bytes()).ok_or(Status::Error)?;
+        let operation = Operation::Send { immediate: None };
+        let work = SendRequest { wr_id, operation, flags: SendFlags::SIGNALED };
+        self.qp.post_send(&work, Payload::Segments(&[self.segment(wr_id, MAD_SIZE)]), Some(to))
+    }
+
+    fn take_slot(&self, posted: Posted) -> Result<u64> {
+        // If there is no slot, the address vector is dropped outside the lock.
+        let mut posted = Some(posted);
+        self.slots.with(|slots| {
+            let slot = slots.free.pop().ok_or(Status::InsufficientResources)?;
+            let place = slots.posted.get_mut(slot as usize).filter(|place| place.is_none());
+            *place.or_bug("a free send slot is in use").ok_or(Status::Error)? = posted.take();
+            Ok(slot.into())
+        })
+    }
+
+    /// It gives `None` if the adapter completes a request that is not posted.
     fn free_slot(&self, slot: u64) -> Option<Posted> {
         self.slots.with(|slots| {
             let posted = slots.posted.get_mut(slot as usize)?.take()?;
-            slots.free.push_within_capacity(slot as u32).ok();
+            _ = slots
+                .free
+                .push_within_capacity(slot as u32)
+                .or_bug("more send slots are free than exist");
             Some(posted)
         })
     }
@@ -255,8 +256,8 @@ impl Queues {
     pub(super) fn poll(&self) -> Option<Completion> {
         let Ok(done) = self.cq.poll().transpose()? else { return Some(Completion::Broken) };
         if done.wr_id < u64::from(self.send_depth) {
-            let request = self.free_slot(done.wr_id).and_then(|posted| posted.request);
-            return Some(Completion::Sent(request, done.status));
+            let wr = self.free_slot(done.wr_id).and_then(|posted| posted.wr);
+            return Some(Completion::Sent(wr, done.status));
         }
         let incoming = match (done.status, self.buffer(done.wr_id)) {
             (CompletionStatus::Success, Some(buffer)) => read(*buffer, &done),
@@ -264,22 +265,26 @@ impl Queues {
             (CompletionStatus::LocalLenErr, Some(_)) => Err("it is too long"),
             _ => return Some(Completion::Broken),
         };
-        Some(
-            self.post_recv(done.wr_id)
-                .map_or(Completion::Broken, |()| Completion::Received(incoming)),
-        )
+        Some(match self.post_recv(done.wr_id) {
+            Ok(()) => Completion::Received(incoming),
+            Err(_) => Completion::Broken,
+        })
     }
 }
 
 fn read(buffer: SharedBytes<'_>, done: &WorkCompletion) -> Result<Incoming, &'static str> {
-    let datagram = buffer.slice(size_of::<Grh>(), MAD_SIZE);
-    let datagram = datagram.filter(|_| done.length as usize == BUFFER).ok_or("it is too short")?;
+    if done.length as usize != BUFFER {
+        return Err("it is too short");
+    }
+    let copy_out = |offset, to: &mut [u8]| {
+        let part = buffer.slice(offset, to.len()).or_bug("a receive buffer is too short");
+        part.ok_or("its buffer is too short")?.read(to).ok_or("it cannot be copied")
+    };
     let mut message = Message::zeroed(MAD_SIZE).map_err(|_| "there is no memory")?;
-    datagram.read(message.bytes_mut()).ok_or("it cannot be copied")?;
+    copy_out(size_of::<Grh>(), message.bytes_mut())?;
     let mut grh = done.source.grh_valid.then(Grh::default);
     if let Some(grh) = &mut grh {
-        let header = buffer.slice(0, size_of::<Grh>());
-        header.and_then(|header| header.read(grh.as_mut_bytes())).ok_or("it cannot be copied")?;
+        copy_out(0, grh.as_mut_bytes())?;
     }
     Ok(Incoming { message, source: done.source, grh, immediate: done.immediate })
 }

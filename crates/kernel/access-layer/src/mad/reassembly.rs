@@ -4,7 +4,7 @@ use complib_kmode::mem::{Arc, Fifo};
 use complib_kmode::sync::{Mutex, SpinLock};
 use complib_kmode::{Passive, Progress, Timeout, Timer, Work, WorkItem};
 
-use super::transfers::{MAX_TRANSFERS, Transfers, WINDOW};
+use super::rmpp_recv::{MAX_TRANSFERS, RmppRecvs, WINDOW};
 use super::{Agent, Incoming, TAG};
 
 /// How many of an agent's segments may wait for the thread.
@@ -12,7 +12,7 @@ const MAX_QUEUED: usize = MAX_TRANSFERS * WINDOW as usize;
 
 pub(super) struct Reassembly {
     queued: SpinLock<Fifo<Incoming>>,
-    transfers: Mutex<Transfers>,
+    transfers: Mutex<RmppRecvs>,
     item: WorkItem,
     timer: Timer,
 }
@@ -21,7 +21,7 @@ impl Reassembly {
     pub(super) const fn new() -> Self {
         Self {
             queued: SpinLock::new(Fifo::new(TAG)),
-            transfers: Mutex::new(Transfers::new()),
+            transfers: Mutex::new(RmppRecvs::new()),
             item: WorkItem::new(),
             timer: Timer::new(),
         }
@@ -29,7 +29,7 @@ impl Reassembly {
 
     pub(super) fn close(&self, passive: Passive) {
         self.timer.close();
-        *self.transfers.lock(passive) = Transfers::new();
+        *self.transfers.lock(passive) = RmppRecvs::new();
         drop(self.queued.with(Fifo::take));
     }
 }
@@ -37,12 +37,16 @@ impl Reassembly {
 impl Agent {
     /// Queues a segment, or a sender's abort, for the thread.
     pub(super) fn reassemble(this: &Arc<Self>, segment: Incoming) {
-        let queue =
-            |queued: &mut Fifo<_>| queued.len() < MAX_QUEUED && queued.try_push(segment).is_ok();
-        if this.reassembly.queued.with(queue) {
-            this.channel.thread.queue(this);
+        let accepted = this.reassembly.queued.with(|queued| {
+            if queued.len() >= MAX_QUEUED {
+                return false;
+            }
+            queued.try_push(segment).is_ok()
+        });
+        if accepted {
+            this.special_qp.thread.queue(this);
         } else {
-            this.channel.discard("reassembly is behind");
+            this.special_qp.discard("reassembly is behind");
         }
     }
 }
@@ -62,8 +66,10 @@ impl Work for Agent {
         let Some(segment) = reassembly.queued.with(Fifo::pop) else { return };
         let whole = transfers.add(this, &segment);
         drop(transfers);
-        whole.into_iter().for_each(|message| Self::accept(this, message));
-        this.channel.thread.queue(this);
+        if let Some(message) = whole {
+            Self::accept(this, message);
+        }
+        this.special_qp.thread.queue(this);
     }
 }
 
@@ -75,7 +81,7 @@ impl Timeout for Agent {
     }
 
     fn step(this: &Arc<Self>) -> Progress {
-        this.channel.thread.queue(this);
+        this.special_qp.thread.queue(this);
         Progress::Done
     }
 }

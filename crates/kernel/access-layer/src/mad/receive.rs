@@ -3,11 +3,11 @@
 use complib_kmode::mem::Arc;
 use iba::mad::rmpp::{self, Kind, RmppHeader, RmppMad, SEGMENT_PAYLOAD, flags};
 use iba::mad::{Class, MAD_SIZE, Method, status};
-use verbs::CompletionStatus;
+use verbs::{CompletionStatus, Result};
 
-use super::agent::Signal;
-use super::route::is_routed_back;
-use super::send::Request;
+use super::agent::Control;
+use super::route::is_routed_by_tid;
+use super::send::SendWr;
 use super::transaction::{Next, Transaction};
 use super::{Agent, Incoming, Mode};
 
@@ -25,31 +25,28 @@ impl Incoming {
         (rmpp::header_size(self.mad().header.class)..=MAD_SIZE).contains(&size).then_some(size)
     }
 
-    /// The packet with which the receiver of this one answers its sender.
-    pub(super) fn signal(
+    /// An RMPP control packet in reply to this segment.
+    pub(super) fn control(
         &self,
         kind: Kind,
         status: rmpp::Status,
         segment: u32,
         window: u32,
-    ) -> Signal {
+    ) -> Control {
         let (mut header, mut rmpp) = (self.mad().header, RmppHeader::new(kind, 0, segment, window));
         header.method.0 ^= Method::RESPONSE_BIT;
         header.status.set(status::SUCCESS);
         rmpp.status = status;
-        Signal { header, rmpp, to: self.reply_address() }
+        Control { header, rmpp, to: self.reply_address() }
     }
 
     /// Gives the client only its own half of a response's transaction ID.
-    fn unmarked(mut self) -> Self {
-        self.message.edit(|mad| {
-            if is_routed_back(&mad.header) {
-                mad.header
-                    .transaction_id
-                    .set(mad.header.transaction_id.get() & u64::from(u32::MAX));
-            }
-        });
-        self
+    fn without_agent_id(mut self) -> Result<Self> {
+        let header = &mut self.message.mad_mut()?.header;
+        if is_routed_by_tid(header) {
+            header.transaction_id.set(header.transaction_id.get() & u64::from(u32::MAX));
+        }
+        Ok(self)
     }
 }
 
@@ -89,7 +86,7 @@ impl Agent {
             }
             Kind::ACK => {
                 if !advance(Transaction::process_ack) {
-                    this.channel.discard("it acknowledges no transfer");
+                    this.special_qp.discard("it acknowledges no transfer");
                 }
             }
             Kind::DATA if header.flags() & flags::LAST != 0 && header.segment == 1 => {
@@ -105,7 +102,7 @@ impl Agent {
             .and(incoming.used_size().ok_or(rmpp::Status::BAD_LENGTH))
         {
             Ok(size) => {
-                Self::signal(this, incoming.signal(Kind::ACK, rmpp::Status::NORMAL, 1, 1));
+                Self::send_control(this, incoming.control(Kind::ACK, rmpp::Status::NORMAL, 1, 1));
                 incoming.message.truncate(size);
                 Self::accept(this, incoming);
             }
@@ -113,16 +110,16 @@ impl Agent {
         }
     }
 
-    pub(super) fn signal(this: &Arc<Self>, signal: Signal) {
-        this.state.with(|state| state.signal(this, signal));
+    pub(super) fn send_control(this: &Arc<Self>, control: Control) {
+        this.state.with(|state| state.queue_control(this, control));
     }
 
     pub(super) fn abort(this: &Arc<Self>, offender: &Incoming, reason: rmpp::Status) {
-        this.channel.discard("it breaks the rules of RMPP");
-        Self::signal(this, offender.signal(Kind::ABORT, reason, 0, 0));
+        this.special_qp.discard("it breaks the rules of RMPP");
+        Self::send_control(this, offender.control(Kind::ABORT, reason, 0, 0));
     }
 
-    /// Gives an event to the send that `incoming` concerns, and says whether there is one.
+    /// Gives an event to the send that `incoming` matches, and says whether there is one.
     pub(super) fn advance_send(
         &self,
         incoming: &Incoming,
@@ -130,31 +127,36 @@ impl Agent {
         event: impl FnOnce(&mut Transaction) -> Next + Send,
     ) -> bool {
         self.state.with(|state| {
-            Self::find(state, incoming, wanted)
-                .map(|it| Request::advance(&it, state, event))
-                .is_some()
+            let Some(wr) = Self::find(state, incoming, wanted) else { return false };
+            SendWr::advance(&wr, state, event);
+            true
         })
     }
 
     /// Takes a whole message.
     pub(super) fn accept(this: &Arc<Self>, incoming: Incoming) {
         let header = incoming.mad().header;
-        if this.mode == Mode::Raw || !is_routed_back(&header) {
-            if let Some(receive) = this.receiver.acquire() {
-                receive(this, incoming.unmarked());
+        if this.mode == Mode::Raw || !is_routed_by_tid(&header) {
+            if let Some(receive) = this.receiver.acquire()
+                && let Ok(incoming) = incoming.without_agent_id()
+            {
+                receive(this, incoming);
             }
             return;
         }
         if header.status_code() & status::BUSY != 0 {
-            return this.channel.discard("the responder is busy");
+            return this.special_qp.discard("the responder is busy");
         }
         let matched = this.state.with(|state| {
-            let request = Self::find(state, &incoming, Transaction::awaits_response)?;
-            Request::advance(&request, state, |_| Next::Answered(incoming.unmarked()));
+            let wr = Self::find(state, &incoming, Transaction::awaits_response)?;
+            SendWr::advance(&wr, state, |_| match incoming.without_agent_id() {
+                Ok(response) => Next::Answered(response),
+                Err(_) => Next::Finish(CompletionStatus::GeneralErr),
+            });
             Some(())
         });
         if matched.is_none() {
-            this.channel.discard("it answers no request to its sender");
+            this.special_qp.discard("it answers no request to its sender");
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Which datagrams stay in the port, and what an end node does to a directed route (IBA 14.2.2).
 
+use complib_kmode::OrBug;
 use iba::mad::smp::{MAX_HOPS, PERMISSIVE_LID, SmInfo, Smp};
 use iba::mad::{Attribute, Class, ClassPortInfo, Header, Mad, Method};
 use verbs::PortAttr;
@@ -9,34 +10,34 @@ use super::Address;
 /// Stands for the sending port itself. No packet can have this address.
 pub(super) const OWN_PORT: Address = Address::subnet(0);
 
-/// The way that an outgoing datagram takes.
+/// Where an outgoing datagram goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Way {
+pub(super) enum NextHop {
     /// To the port's own agents.
     Local,
     /// To the link, for the port with this LID.
     Link(u16),
 }
 
-/// Decides the way and steps a directed route. `None` means that the route is impossible.
+/// Decides the next hop, and steps a directed route. `None` means that the route is impossible.
 ///
 /// An adapter with `hardware_agents` makes the first step of an outbound route itself.
-pub(super) fn leave(
+pub(super) fn next_hop(
     mad: &mut Mad,
     to: &Address,
     port: &PortAttr,
     hardware_agents: bool,
-) -> Option<Way> {
+) -> Option<NextHop> {
     let header = mad.header;
     if to.is_blank() {
-        return Some(Way::Local);
+        return Some(NextHop::Local);
     }
     if header.class == Class::SUBNET_DIRECTED {
-        return leave_directed(mad.view_mut(), to.lid, port.number.get(), hardware_agents);
+        return handle_dr_smp_send(mad.view_mut(), to.lid, port.number.get(), hardware_agents);
     }
     let own = port.lid != 0 && to.lid & !path_mask(port) == port.lid;
     let stays = own && (header.class.is_subnet() || is_for_adapter(&header));
-    Some(if stays { Way::Local } else { Way::Link(to.lid) })
+    Some(if stays { NextHop::Local } else { NextHop::Link(to.lid) })
 }
 
 /// The bits of a LID that select one of the port's paths.
@@ -44,7 +45,7 @@ pub(super) fn path_mask(port: &PortAttr) -> u16 {
     (1 << (port.lmc & 7)) - 1
 }
 
-fn leave_directed(smp: &mut Smp, lid: u16, port: u8, hardware_agents: bool) -> Option<Way> {
+fn handle_dr_smp_send(smp: &mut Smp, lid: u16, port: u8, hardware_agents: bool) -> Option<NextHop> {
     let (pointer, count) = (smp.hop_pointer(), smp.hop_count());
     let (first, last) = ends(smp);
     if count > MAX_HOPS {
@@ -52,7 +53,7 @@ fn leave_directed(smp: &mut Smp, lid: u16, port: u8, hardware_agents: bool) -> O
     }
     // A switch further on begins the directed part.
     if first != PERMISSIVE_LID {
-        return (lid != PERMISSIVE_LID).then_some(Way::Link(lid));
+        return (lid != PERMISSIVE_LID).then_some(NextHop::Link(lid));
     }
     let (start, step, path) = if smp.is_returning() {
         (count + 1, count, &smp.return_path)
@@ -60,23 +61,27 @@ fn leave_directed(smp: &mut Smp, lid: u16, port: u8, hardware_agents: bool) -> O
         (0, 1, &smp.initial_path)
     };
     if count != 0 && pointer == start {
-        (path.get(usize::from(step)) == Some(&port)).then_some(())?;
+        if path.get(usize::from(step)) != Some(&port) {
+            return None;
+        }
         if smp.is_returning() || !hardware_agents {
             smp.set_hop_pointer(step);
         }
-        return Some(Way::Link(PERMISSIVE_LID));
+        return Some(NextHop::Link(PERMISSIVE_LID));
     }
-    finish(smp, last).then_some(Way::Local)
+    if finish(smp, last) { Some(NextHop::Local) } else { None }
 }
 
 /// Steps the route of a datagram that has come in by `port`, and says whether it ends here.
-pub(super) fn arrive(smp: &mut Smp, port: u8) -> bool {
+pub(super) fn handle_dr_smp_recv(smp: &mut Smp, port: u8) -> bool {
     let (pointer, count) = (smp.hop_pointer(), smp.hop_count());
     if count > MAX_HOPS {
         return false;
     }
     if !smp.is_returning() && count != 0 && pointer == count {
-        smp.return_path.get_mut(usize::from(count)).into_iter().for_each(|hop| *hop = port);
+        let hop = smp.return_path.get_mut(usize::from(count));
+        let Some(hop) = hop.or_bug("a checked hop count exceeds the path") else { return false };
+        *hop = port;
     }
     finish(smp, ends(smp).1)
 }
@@ -104,7 +109,7 @@ pub(super) fn same_path(request: &Smp, response: &Smp) -> bool {
 }
 
 /// Whether a datagram belongs to the agent that the high half of its transaction ID names.
-pub(super) fn is_routed_back(header: &Header) -> bool {
+pub(super) fn is_routed_by_tid(header: &Header) -> bool {
     header.method.is_response() && header.class != Class::CONNECTION
 }
 
@@ -133,32 +138,35 @@ mod tests {
         Smp::new(Method::GET, 0x11, 0).directed(path)
     }
 
-    fn out(smp: &mut Smp, port: u8) -> Option<Way> {
-        leave_directed(smp, PERMISSIVE_LID, port, false)
+    fn out(smp: &mut Smp, port: u8) -> Option<NextHop> {
+        handle_dr_smp_send(smp, PERMISSIVE_LID, port, false)
     }
 
     #[test]
     fn a_route_of_one_hop_goes_there_and_back() {
         let mut smp = get(&[2]);
-        assert_eq!((out(&mut smp, 2), smp.hop_pointer()), (Some(Way::Link(PERMISSIVE_LID)), 1));
-        assert_eq!((arrive(&mut smp, 7), smp.hop_pointer(), smp.return_path[1]), (true, 2, 7));
+        assert_eq!((out(&mut smp, 2), smp.hop_pointer()), (Some(NextHop::Link(PERMISSIVE_LID)), 1));
+        assert_eq!(
+            (handle_dr_smp_recv(&mut smp, 7), smp.hop_pointer(), smp.return_path[1]),
+            (true, 2, 7)
+        );
         smp.header.respond(status::SUCCESS);
-        assert_eq!((out(&mut smp, 7), smp.hop_pointer()), (Some(Way::Link(PERMISSIVE_LID)), 1));
-        assert_eq!((arrive(&mut smp, 2), smp.hop_pointer()), (true, 0));
+        assert_eq!((out(&mut smp, 7), smp.hop_pointer()), (Some(NextHop::Link(PERMISSIVE_LID)), 1));
+        assert_eq!((handle_dr_smp_recv(&mut smp, 2), smp.hop_pointer()), (true, 0));
     }
 
     #[test]
     fn an_empty_route_stays_in_the_port() {
         let mut smp = get(&[]);
-        assert_eq!((out(&mut smp, 1), smp.hop_pointer()), (Some(Way::Local), 1));
+        assert_eq!((out(&mut smp, 1), smp.hop_pointer()), (Some(NextHop::Local), 1));
         smp.header.respond(status::SUCCESS);
-        assert_eq!((out(&mut smp, 1), smp.hop_pointer()), (Some(Way::Local), 0));
+        assert_eq!((out(&mut smp, 1), smp.hop_pointer()), (Some(NextHop::Local), 0));
     }
 
     #[test]
     fn an_adapter_with_its_own_agents_makes_the_first_step() {
         let mut smp = get(&[1]);
-        assert_eq!(leave_directed(&mut smp, 0, 1, true), Some(Way::Link(PERMISSIVE_LID)));
+        assert_eq!(handle_dr_smp_send(&mut smp, 0, 1, true), Some(NextHop::Link(PERMISSIVE_LID)));
         assert_eq!(smp.hop_pointer(), 0);
     }
 
@@ -179,8 +187,12 @@ mod tests {
                 smp.header.class_specific = [pointer, count];
                 let end = if returning { 0 } else { count };
                 let at_end = count < 64 && (pointer == end || pointer == end + 1);
-                assert_eq!(arrive(&mut { smp }, 1), at_end, "{pointer} of {count}");
-                assert_eq!(out(&mut smp, 1) == Some(Way::Local), at_end, "{pointer} of {count}");
+                assert_eq!(handle_dr_smp_recv(&mut { smp }, 1), at_end, "{pointer} of {count}");
+                assert_eq!(
+                    out(&mut smp, 1) == Some(NextHop::Local),
+                    at_end,
+                    "{pointer} of {count}"
+                );
             }
         }
     }

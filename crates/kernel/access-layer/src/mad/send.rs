@@ -7,13 +7,13 @@ use complib_kmode::map::MapItem;
 use complib_kmode::mem::{Arc, Box};
 use complib_kmode::sync::SpinLock;
 use complib_kmode::time::Instant;
-use complib_kmode::{Dpc, Progress, Timeout, Timer, list_adapter, map_adapter, unsize};
+use complib_kmode::{Dpc, OrBug, Progress, Timeout, Timer, bug, list_adapter, map_adapter, unsize};
 use iba::mad::rmpp::{self, Kind, RmppHeader};
 use iba::mad::{Class, Header, Mad};
 use verbs::{CompletionStatus, OrNoMemory, Result, Status};
 
-use super::agent::{Signal, State};
-use super::channel::Channel;
+use super::agent::{Control, State};
+use super::special_qp::SpecialQp;
 use super::transaction::{Next, Transaction};
 use super::{Address, Agent, Destination, Finished, Incoming, Interface, Outgoing, SendId, TAG};
 
@@ -22,16 +22,18 @@ const MAX_SENDS: usize = 1 << 20;
 /// How many sends under one hash are tried for a match, oldest first.
 const MAX_CANDIDATES: usize = 32;
 
-pub(super) struct Request {
+/// One send, from its preparation to its report.
+pub(super) struct SendWr {
     by_key: MapItem,
+    /// On the agent's `ready` list, or later on its `finished` list.
     link: ListItem,
     timer: Timer,
     agent: Arc<Agent>,
     inner: SpinLock<Inner>,
 }
 
-map_adapter!(pub(super) ByKey = Request { by_key });
-list_adapter!(pub(super) Queued = Request { link });
+map_adapter!(pub(super) ByKey = SendWr { by_key });
+list_adapter!(pub(super) ByState = SendWr { link });
 
 struct Inner {
     transaction: Transaction,
@@ -46,7 +48,7 @@ trait Report: Send {
 
 impl<F: FnOnce(Finished) + Send> Report for Option<F> {
     fn report(&mut self, finished: Finished) {
-        if let Some(done) = self.take() {
+        if let Some(done) = self.take().or_bug("a send's callback is called twice") {
             done(finished);
         }
     }
@@ -62,12 +64,17 @@ fn hash(header: &Header, lid: u16) -> u64 {
 }
 
 /// A send that has its memory and has not begun. Dropping it reports nothing.
-pub struct Prepared(Arc<Request>);
+pub struct Prepared(Arc<SendWr>);
 
 impl Prepared {
     /// Changes the first datagram, but not its class.
     pub fn edit(&self, edit: impl FnOnce(&mut Mad) + Send) {
-        self.0.inner.with(|inner| inner.transaction.message.edit(edit));
+        self.0.inner.with(|inner| {
+            // If this fails, so does the start.
+            if let Ok(mad) = inner.transaction.message.mad_mut() {
+                edit(mad);
+            }
+        });
     }
 
     /// Begins the send, without allocating. After `Ok`, it is reported exactly once.
@@ -81,7 +88,7 @@ impl Prepared {
     /// The first half of [`start`](Self::start), for a caller that must know the ID before the send can end.
     pub fn identify(self) -> Result<Identified> {
         let agent = &self.0.agent;
-        let hash = self.0.inner.with(|inner| agent.address(&mut inner.transaction))?;
+        let hash = self.0.inner.with(|inner| agent.finalize(&mut inner.transaction))?;
         let key = agent.state.with(|state| {
             // Only a send that has outlived four billion others can be in the way.
             loop {
@@ -92,7 +99,7 @@ impl Prepared {
                 }
             }
         });
-        Ok(Identified { id: SendId(key), request: self.0 })
+        Ok(Identified { id: SendId(key), wr: self.0 })
     }
 }
 
@@ -100,13 +107,13 @@ impl Prepared {
 pub struct Identified {
     /// What will cancel it.
     pub id: SendId,
-    request: Arc<Request>,
+    wr: Arc<SendWr>,
 }
 
 impl Identified {
     /// The second half of [`Prepared::start`].
     pub fn start(self) -> Result<SendId> {
-        let (request, agent) = (&self.request, &self.request.agent);
+        let (wr, agent) = (&self.wr, &self.wr.agent);
         agent.state.with(|state| {
             if state.closed {
                 return Err(Status::InvalidHandle);
@@ -114,10 +121,12 @@ impl Identified {
             if state.sends.count() + state.finished.count() >= MAX_SENDS {
                 return Err(Status::InsufficientResources);
             }
-            let entry = ListArc::claim(request.clone()).map_err(|_| Status::InvalidState)?;
+            let entry = ListArc::claim(wr.clone())
+                .or_bug("a send is started twice")
+                .or(Err(Status::Error))?;
             state.sends.insert(self.id.0, entry).map_err(|_| Status::ResourceBusy)?;
-            state.ready.claim_tail(request);
-            Channel::ask_turn(agent);
+            state.ready.claim_tail(wr);
+            SpecialQp::schedule_send(agent);
             Ok(self.id)
         })
     }
@@ -153,23 +162,23 @@ impl Agent {
         outgoing: Outgoing,
         done: Box<dyn Report>,
     ) -> Result<Prepared> {
-        if Interface::of(outgoing.message.mad().header.class) != this.channel.interface {
+        if Interface::of(outgoing.message.mad().header.class) != this.special_qp.interface {
             return Err(Status::InvalidSetting);
         }
         let transaction = Transaction::new(outgoing, this.mode)?;
-        let request = Request {
+        let wr = SendWr {
             by_key: MapItem::new(),
             link: ListItem::new(),
             timer: Timer::new(),
             agent: this.clone(),
             inner: SpinLock::new(Inner { transaction, outcome: None, done: Some(done) }),
         };
-        Arc::try_new(TAG, request).map(Prepared).or_no_memory()
+        Arc::try_new(TAG, wr).map(Prepared).or_no_memory()
     }
 
     /// Checks the destination, marks a request as this agent's, and gives the hash of the send.
-    fn address(&self, transaction: &mut Transaction) -> Result<u64> {
-        let mut header = transaction.message.mad().header;
+    fn finalize(&self, transaction: &mut Transaction) -> Result<u64> {
+        let header = &mut transaction.message.mad_mut()?.header;
         let mut lid = None;
         if let Destination::Port(to) = &mut transaction.destination {
             if header.class != Class::SUBNET_DIRECTED {
@@ -182,64 +191,66 @@ impl Agent {
         if !header.method.is_response() && header.class != Class::CONNECTION {
             let own = header.transaction_id.get() as u32;
             header.transaction_id.set(u64::from(self.id) << 32 | u64::from(own));
-            transaction.message.edit(|mad| mad.header = header);
         }
-        // Sends that nothing answers stay out of the way of those that wait.
-        let apart = if transaction.awaits_anything() { 0 } else { 1 << 63 };
-        Ok(hash(&header, lid.unwrap_or(0)) ^ apart)
+        let hash = hash(header, lid.unwrap_or(0));
+        // Sends that await nothing get other keys, so that they do not count towards `MAX_CANDIDATES`.
+        Ok(if transaction.awaits_anything() { hash } else { hash ^ (1 << 63) })
     }
 
     fn check(&self, to: &Address) -> Result<()> {
-        let partitions = self.channel.with_port(|port| Some(port.pkeys.len())).unwrap_or(0);
+        let partitions =
+            self.special_qp.with_port(|port| port.pkeys.len()).ok_or(Status::InvalidPort)?;
         if to.is_blank() {
             return Err(Status::InvalidLid);
         }
-        if self.channel.interface == Interface::General && usize::from(to.pkey_index) >= partitions
+        if self.special_qp.interface == Interface::General
+            && usize::from(to.pkey_index) >= partitions
         {
             return Err(Status::InvalidPkey);
         }
-        (to.sl <= 15 && to.qp <= iba::packet::MULTICAST_QP)
-            .then_some(())
-            .ok_or(Status::InvalidSetting)
+        if to.sl > 15 || to.qp > iba::packet::MULTICAST_QP {
+            return Err(Status::InvalidSetting);
+        }
+        Ok(())
     }
 
     /// Ends a send, which is then reported as `Canceled`. One that has ended already gives `NotFound`.
     pub fn cancel(&self, id: SendId) -> Result<()> {
         self.state.with(|state| {
-            let request = state.sends.get(id.0).ok_or(Status::NotFound)?.to_arc();
-            Request::advance(&request, state, |send| {
+            let wr = state.sends.get(id.0).ok_or(Status::NotFound)?.to_arc();
+            SendWr::advance(&wr, state, |send| {
                 send.end(rmpp::Status::UNSPECIFIED, CompletionStatus::Canceled)
             });
             Ok(())
         })
     }
 
-    /// The oldest send that `incoming` concerns and `wanted` accepts.
+    /// The oldest send that `incoming` matches and `wanted` accepts.
     pub(super) fn find(
         state: &State,
         incoming: &Incoming,
         wanted: fn(&Transaction) -> bool,
-    ) -> Option<Arc<Request>> {
+    ) -> Option<Arc<SendWr>> {
         let fits =
-            |inner: &mut Inner| wanted(&inner.transaction) && inner.transaction.concerns(incoming);
+            |inner: &mut Inner| wanted(&inner.transaction) && inner.transaction.matches(incoming);
         [incoming.source.remote_lid, 0].into_iter().find_map(|lid| {
             let hash = hash(&incoming.mad().header, lid);
             let alike = |key: u64| key >> 32 == hash >> 32;
             (state.sends.iter_from(hash).take(MAX_CANDIDATES))
-                .take_while(|request| state.sends.key(request).is_some_and(alike))
-                .find(|request| request.inner.with(fits))
-                .map(|request| request.to_arc())
+                .take_while(|wr| state.sends.key(wr).is_some_and(alike))
+                .find(|wr| wr.inner.with(fits))
+                .map(|wr| wr.to_arc())
         })
     }
 }
 
-impl Request {
+impl SendWr {
     /// Tells a send that one of its packets has left, or never will.
-    pub(super) fn left(this: &Arc<Self>, status: CompletionStatus) {
-        this.agent.state.with(|state| Self::advance(this, state, |send| send.left(status)));
+    pub(super) fn packet_done(this: &Arc<Self>, status: CompletionStatus) {
+        this.agent.state.with(|state| Self::advance(this, state, |send| send.packet_done(status)));
     }
 
-    /// Writes the next packet over zeros, and gives its address if it has one just now.
+    /// Writes the next packet, and gives its address, or `None` if it cannot be sent.
     pub(super) fn write_packet(
         this: &Arc<Self>,
         state: &mut State,
@@ -249,14 +260,15 @@ impl Request {
         Self::advance(this, state, |send| {
             to = match send.destination {
                 Destination::Port(address) => Some(address),
-                Destination::Manager => this.agent.channel.manager(),
+                Destination::Manager => this.agent.special_qp.sm_address(),
                 Destination::Local => Some(super::route::OWN_PORT),
             };
-            send.asked = to;
-            send.write_packet(mad).unwrap_or_else(|| {
+            send.sent_to = to;
+            let Some(next) = send.write_packet(mad) else {
                 to = None;
-                send.end(rmpp::Status::UNSPECIFIED, CompletionStatus::GeneralErr)
-            })
+                return send.end(rmpp::Status::UNSPECIFIED, CompletionStatus::GeneralErr);
+            };
+            next
         });
         to
     }
@@ -279,25 +291,23 @@ impl Request {
             Next::Transmit => {
                 this.inner.with(|inner| inner.transaction.deadline = None);
                 state.ready.claim_tail(this);
-                Channel::ask_turn(&this.agent);
+                SpecialQp::schedule_send(&this.agent);
             }
             Next::Wait(timeout) => {
                 state.ready.remove_item(this);
-                // Agents that have lost their packets together do not all ask again together.
+                // Jitter, so that agents that lose their packets together do not retry together.
                 let wait = timeout.saturating_add((timeout / 64).saturating_mul(this.agent.id % 8));
                 this.inner.with(|inner| inner.transaction.deadline = Some(Instant::now() + wait));
                 Timer::start(this, wait);
             }
             Next::Abort(reason, status) => {
-                let signal = this.inner.with(|Inner { transaction, .. }| {
-                    let rmpp = RmppHeader::ending(Kind::ABORT, reason);
-                    Some(Signal {
-                        header: transaction.message.mad().header,
-                        rmpp,
-                        to: transaction.asked?,
-                    })
+                let (header, to) = this.inner.with(|Inner { transaction, .. }| {
+                    (transaction.message.mad().header, transaction.sent_to)
                 });
-                signal.into_iter().for_each(|signal| state.signal(&this.agent, signal));
+                if let Some(to) = to.or_bug("a transfer is aborted before it has begun") {
+                    let rmpp = RmppHeader::ending(Kind::ABORT, reason);
+                    state.queue_control(&this.agent, Control { header, rmpp, to });
+                }
                 Self::act(this, state, Next::Finish(status));
             }
             Next::Finish(status) => {
@@ -318,25 +328,28 @@ impl Request {
         status: CompletionStatus,
         response: Option<Incoming>,
     ) {
-        let Some(key) = state.sends.key(this) else { return };
+        let Some(key) = state.sends.key(this).or_bug("a send ends twice") else { return };
         state.sends.remove_item(this);
         state.ready.remove_item(this);
         this.timer.stop();
         this.inner
             .with(|inner| inner.outcome = Some(Finished { id: SendId(key), status, response }));
-        state.finished.claim_tail(this);
+        if !state.finished.claim_tail(this) {
+            bug!("a send that has ended is on another list");
+        }
     }
 
     pub(super) fn report(&self) {
+        let parts = self.inner.with(|inner| inner.done.take().zip(inner.outcome.take()));
         if let Some((mut done, finished)) =
-            self.inner.with(|inner| inner.done.take().zip(inner.outcome.take()))
+            parts.or_bug("a send is reported twice, or before its end")
         {
             done.report(finished);
         }
     }
 }
 
-impl Timeout for Request {
+impl Timeout for SendWr {
     const NAME: &'static str = "MAD timeout";
 
     fn timer(&self) -> &Timer {

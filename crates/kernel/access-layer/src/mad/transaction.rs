@@ -18,15 +18,16 @@ pub(super) struct Transaction {
     pub(super) message: Message,
     pub(super) destination: Destination,
     /// Where the last packet went.
-    pub(super) asked: Option<Address>,
+    pub(super) sent_to: Option<Address>,
     /// When the present wait ends.
     pub(super) deadline: Option<Instant>,
     expects_response: bool,
     retry: Retry,
-    full_retries: u32,
+    /// What RMPP progress resets the retries to.
+    max_retries: u32,
     window: Option<rmpp::Sender>,
     /// The furthest segment of a response that has arrived since the last timeout.
-    heard: u32,
+    response_seg_num: u32,
 }
 
 /// What is to happen to a send.
@@ -77,12 +78,12 @@ impl Transaction {
             window: rmpp.then(|| rmpp::Sender::new(class, data_length)),
             message,
             destination,
-            asked: None,
+            sent_to: None,
             deadline: None,
             expects_response,
             retry,
-            full_retries: retry.retries,
-            heard: 0,
+            max_retries: retry.retries,
+            response_seg_num: 0,
         })
     }
 
@@ -100,16 +101,16 @@ impl Transaction {
     }
 
     pub(super) fn is_transferring(&self) -> bool {
-        self.asked.is_some() && self.window.as_ref().is_some_and(|window| !window.is_complete())
+        self.sent_to.is_some() && self.window.as_ref().is_some_and(|window| !window.is_complete())
     }
 
-    /// Whether `incoming` belongs to this transaction, runs the other way, and comes from the port that was asked.
-    pub(super) fn concerns(&self, incoming: &Incoming) -> bool {
+    /// Whether `incoming` has this transaction's ID and class and the opposite direction, and comes from its destination.
+    pub(super) fn matches(&self, incoming: &Incoming) -> bool {
         let request = self.message.mad();
         let (ours, theirs) = (&request.header, &incoming.mad().header);
         (ours.transaction_id, ours.class) == (theirs.transaction_id, theirs.class)
             && ours.method.is_response() != theirs.method.is_response()
-            && self.asked.is_some_and(|asked| incoming.is_from(&asked, request))
+            && self.sent_to.is_some_and(|sent_to| incoming.is_from(&sent_to, request))
     }
 
     /// Writes the next packet. It gives `None` if there is none, and the send must then end.
@@ -137,17 +138,18 @@ impl Transaction {
         if self.awaits_anything() { Next::Wait(self.retry.timeout) } else { Next::Stay }
     }
 
-    /// A segment of the response has arrived. Only progress earns time, or a peer could begin again for ever.
-    pub(super) fn hear(&mut self, segment: u32) -> Next {
-        if segment <= self.heard {
+    /// A segment of the response has arrived. Only a new one renews the wait, or a peer could keep the send
+    /// waiting for ever by restarting its response.
+    pub(super) fn response_segment(&mut self, segment: u32) -> Next {
+        if segment <= self.response_seg_num {
             return Next::Stay;
         }
-        self.heard = segment;
+        self.response_seg_num = segment;
         self.wait()
     }
 
-    /// A packet has left, or failed to. A flushed one is as good as lost on the way.
-    pub(super) fn left(&self, status: CompletionStatus) -> Next {
+    /// A packet has left, or failed to. A flushed one is retried like one that is lost.
+    pub(super) fn packet_done(&self, status: CompletionStatus) -> Next {
         match status {
             CompletionStatus::Success | CompletionStatus::WrFlushedErr
                 if self.awaits_anything() =>
@@ -162,7 +164,7 @@ impl Transaction {
         if self.retry.again().is_none() {
             return self.end(rmpp::Status::TOO_MANY_RETRIES, CompletionStatus::TimeoutRetryErr);
         }
-        self.heard = 0;
+        self.response_seg_num = 0;
         if let Some(window) = &mut self.window {
             window.rewind();
         }
@@ -178,7 +180,7 @@ impl Transaction {
             Ok(Ack::Old) => Next::Stay,
             Ok(Ack::Window) => self.proceed(),
             Ok(Ack::Progress) => {
-                self.retry.retries = self.full_retries;
+                self.retry.retries = self.max_retries;
                 self.proceed()
             }
             Err(reason) => Next::Abort(reason, CompletionStatus::BadRespErr),
@@ -201,7 +203,8 @@ mod tests {
         let retry = Retry::new(Duration::from_secs(1), 1);
         let mut send = Transaction::new(outgoing.awaiting(retry), Mode::Default).unwrap();
         for _attempt in 0..2 {
-            let renews = [1, 2, 1, 2, 3].map(|it| matches!(send.hear(it), Next::Wait(_)));
+            let renews =
+                [1, 2, 1, 2, 3].map(|it| matches!(send.response_segment(it), Next::Wait(_)));
             assert_eq!(renews, [true, true, false, false, true]);
             send.time_out();
         }

@@ -87,7 +87,7 @@ impl Joins {
                 let unheld = client.unheld(&member);
                 if unheld == 0 {
                     request.header.respond(status::SUCCESS);
-                    return Incoming::made_up(transmute_ref!(&request)).map(Plan::Confirm);
+                    return Incoming::synthetic(transmute_ref!(&request)).map(Plan::Confirm);
                 }
                 overlay_mut::<McMemberRecord, _>(&mut request.data).set_join_state(unheld);
             }
