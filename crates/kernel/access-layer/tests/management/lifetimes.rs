@@ -129,13 +129,18 @@ fn removal_reports_every_send_and_a_late_completion_finds_nothing() {
 fn a_failed_qp_is_replaced_and_its_services_go_on() {
     let subnet = Subnet::new();
     let (server, client) = (echo(&subnet, 1), subnet.client(0));
-    for first_try_fails in [false, true] {
+    for first_try_fails in [true, false] {
         let before = subnet.tap.sinks().len();
-        subnet.tap.state().opens = first_try_fails.then_some(0);
-        subnet.tap.sinks().iter().for_each(|sink| sink.event(EventCode::QpFatal.into()));
+        subnet.tap.state().refuses_opens = first_try_fails;
+        for sink in subnet.tap.sinks() {
+            sink.event(EventCode::QpFatal.into());
+        }
+        if first_try_fails {
+            eventually("all six restarts have failed", || subnet.tap.state().refused_opens >= 6);
+            assert_eq!(subnet.tap.sinks().len(), before, "a QP has come back");
+        }
         client.ask(&get(PLAIN, 1), subnet.address(1), millis(5, 6000));
-        std::thread::sleep(Duration::from_millis(20));
-        subnet.tap.state().opens = None;
+        subnet.tap.state().refuses_opens = false;
         eventually("all six QPs are new", || subnet.tap.sinks().len() >= before + 6);
         assert_eq!(client.end().status, Success);
         client.ask(&get(PLAIN, 2), subnet.address(1), millis(5, 6000));

@@ -18,8 +18,9 @@ pub struct State {
     pub sinks: Vec<Arc<dyn EventSink>>,
     /// Whether notifications are kept from the access layer.
     pub muted: bool,
-    /// How many more opens succeed, if that is limited.
-    pub opens: Option<usize>,
+    /// Whether opens fail, and with them the restart of a special QP.
+    pub refuses_opens: bool,
+    pub refused_opens: usize,
     /// The methods of the datagrams that the adapter's agents have been given.
     pub consulted: Vec<Method>,
     /// By port and QP number.
@@ -97,8 +98,9 @@ impl Adapter for Tapped<Arc<dyn Adapter>> {
     }
 
     fn open(&self, passive: Passive, vendor: Vendor<'_>) -> Result<Box<dyn Ca>> {
-        if let Some(left) = &mut self.0.state().opens {
-            *left = left.checked_sub(1).ok_or(Status::InsufficientResources)?;
+        if let state @ State { refuses_opens: true, .. } = &mut *self.0.state() {
+            state.refused_opens += 1;
+            return Err(Status::InsufficientResources);
         }
         let room = Box::try_new_uninit(TAG).or_no_memory()?;
         let ca = Box::write(room, Tapped(self.0.clone(), self.1.open(passive, vendor)?));

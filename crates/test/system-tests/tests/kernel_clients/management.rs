@@ -75,6 +75,18 @@ fn get() -> Mad {
 }
 
 #[test]
+fn a_claim_that_overlaps_another_gets_winofeds_status() {
+    let bed = Bed::boot();
+    let k = Client::of(&bed, 0);
+    let (first, unused) = (Service::open(&k, true), k.routine(|_, _| 0));
+    let mut second =
+        MadSvc { pfn_mad_send_cb: unused, pfn_mad_recv_cb: unused, ..Default::default() };
+    second.set_claim(&iba::mad::Claim::new(VENDOR, 1, &[Method::GET]));
+    let outcome = al!(k, reg_mad_svc(first.h_qp, &second, &mut 0_u64));
+    assert_eq!(outcome, Err(Status::InsufficientMemory));
+}
+
+#[test]
 fn a_request_is_answered_by_another_client() {
     on_each_adapter(|bed| {
         let (a, b) = Client::pair(bed);

@@ -368,3 +368,13 @@ fn local_mad_serves_only_get() {
         );
     }
 }
+
+#[test]
+fn a_claim_that_overlaps_another_gets_winofeds_status() {
+    let bed = Bed::boot();
+    let raw = Raw::open(&bed, &Node::first(bed.instance()));
+    let mut input = RegMadSvcIn { h_qp: raw.h_qp, ..Default::default() };
+    input.mad_svc.set_claim(&Claim::new(PLAIN, 1, &[Method::GET]));
+    let outcomes = [(); 2].map(|()| raw.client.verb::<RegMadSvc>(&input).err());
+    assert_eq!(outcomes, [None, Some(Status::InsufficientMemory)]);
+}

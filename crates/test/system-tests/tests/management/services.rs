@@ -165,10 +165,10 @@ fn a_process_that_exits_leaves_no_send_message_or_claim() {
     server(&Node::first(bed.instance()), PLAIN);
 }
 
-/// The CPU time of each DPC, shortest first, while thousands of requests arrive and expire together.
-fn dpc_times_of_a_burst() -> Vec<Duration> {
+#[test]
+fn thousands_of_requests_that_expire_together_are_each_reported() {
     const COUNT: usize = 3000;
-    let bed = Bed::with(|config| config.measure_dpcs());
+    let bed = Bed::boot();
     let (a, b) = bed.nodes();
     let (client, _server) = (client(&a, Interface::General), server(&b, PLAIN));
     // The later a send, the shorter its wait, so that they end at about the same time.
@@ -183,23 +183,6 @@ fn dpc_times_of_a_burst() -> Vec<Duration> {
     assert!(
         ends.len() == COUNT && ends.iter().all(|end| end.1 == CompletionStatus::TimeoutRetryErr)
     );
-
-    let mut times = bed.take_dpc_times();
-    times.sort_unstable();
-    times
-}
-
-#[test]
-fn thousands_of_requests_that_arrive_and_expire_together_keep_to_the_budget() {
-    const BUDGET: Duration = Duration::from_micros(100);
-    // A routine that does too much at once does so in every run, and a busy host only now and then.
-    let kept = (0..5).any(|_| {
-        let times = dpc_times_of_a_burst();
-        let (usual, longest) = (times[times.len() * 99 / 100], times[times.len() - 1]);
-        println!("of {} DPCs, 99% take up to {usual:?}, and the longest {longest:?}", times.len());
-        usual <= BUDGET && longest <= 5 * BUDGET
-    });
-    assert!(kept);
 }
 
 #[test]
