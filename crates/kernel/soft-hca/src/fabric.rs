@@ -2,20 +2,18 @@
 
 use core::num::NonZero;
 
-use complib_kmode::Passive;
-use complib_kmode::mem::{Arc, Box, Vec, unsize};
+use complib_kmode::mem::{Arc, Box, Vec, Weak, unsize};
+use complib_kmode::sync::Once;
+use complib_kmode::{OrBug, Passive};
+use soft_transport::{PerProcessor, Port, PortId, SoftTransport};
 use verbs::{Adapter, Guid, OrNoMemory, PortNumber, Result, Status};
 
 use crate::TAG;
 use crate::adapter::Hca;
-use crate::engine::Engines;
+use crate::events::AdapterSink;
 use crate::limits::{MAX_ADAPTERS, MAX_PORTS};
 use crate::management::{Management, manage};
-use crate::memory::Keys;
-use crate::network::{Groups, Injector, LinkId, Recorder, Switch};
-use crate::notifier::AdapterSink;
-use crate::qp::ByKey;
-use crate::table::Table;
+use crate::network::{Counters, FabricPort, Injector, LinkId, Recorder, Switch};
 
 /// The locally administered OUI that begins every GUID.
 pub const VENDOR_ID: u32 = 0x02_1b00;
@@ -63,8 +61,8 @@ impl Config {
     pub(crate) fn guid(&self, adapter: Option<u8>, port: u8) -> Guid {
         const BASE: Guid = Guid::new((VENDOR_ID as u64) << 40).unwrap();
         let node = adapter.map_or(0xff, |adapter| u64::from(adapter) + 1);
-        Guid::new(BASE.get() | u64::from(self.instance) << 16 | node << 8 | u64::from(port))
-            .unwrap_or(BASE)
+        let guid = BASE.get() | u64::from(self.instance) << 16 | node << 8 | u64::from(port);
+        Guid::new(guid).or_bug("a GUID with our OUI is zero").unwrap_or(BASE)
     }
 
     /// The GUID of the end port on a link.
@@ -78,20 +76,20 @@ impl Config {
 pub struct Subnet {
     pub config: Config,
     pub switch: Switch,
-    pub engines: Engines,
-    pub qps: Table<ByKey>,
-    pub keys: Keys,
-    pub groups: Groups,
+    pub counters: PerProcessor<Counters>,
     pub injector: Injector,
     pub recorder: Recorder,
     pub management: Box<Management>,
     /// By adapter.
     sinks: Vec<AdapterSink>,
+    /// Weak, because the transport's ports hold the subnet.
+    transport: Once<Weak<SoftTransport>>,
 }
 
 /// Software adapters whose ports are cabled to one switch.
 pub struct Fabric {
     subnet: Arc<Subnet>,
+    transport: Arc<SoftTransport>,
     adapters: Vec<Arc<dyn Adapter>>,
 }
 
@@ -100,19 +98,38 @@ impl Fabric {
     ///
     /// A count outside its limits gives [`Status::InvalidSetting`].
     pub fn start(passive: Passive, config: Config) -> Result<Self> {
+        Self::start_with(passive, config, |_, port| port)
+    }
+
+    /// As [`Self::start`], but the transport gets what `interpose` puts in front of each of the fabric's ports.
+    pub fn start_with(
+        passive: Passive,
+        config: Config,
+        mut interpose: impl FnMut(PortId, Arc<dyn Port>) -> Arc<dyn Port>,
+    ) -> Result<Self> {
         if !(1..=MAX_ADAPTERS).contains(&config.adapters)
             || !(1..=MAX_PORTS).contains(&config.ports)
         {
             return Err(Status::InvalidSetting);
         }
         let subnet = Subnet::new(config)?;
+        let mut ports = Vec::new(TAG);
+        for id in (0..config.cables()).map(PortId) {
+            let port = FabricPort { subnet: subnet.clone(), link: LinkId::of(id) };
+            let port = unsize!(Arc::try_new(TAG, port).or_no_memory()? => dyn Port);
+            ports.try_push(interpose(id, port)).or_no_memory()?;
+        }
+        let transport = SoftTransport::new(&ports).or_no_memory()?;
+        let set = subnet.transport.set(Arc::downgrade(&transport));
+        set.or_bug("a new subnet has a transport").map_err(|_| Status::Error)?;
         subnet.management.start(passive).or_no_memory()?;
-        let mut fabric = Self { subnet, adapters: Vec::new(TAG) };
+        let mut fabric = Self { subnet, transport, adapters: Vec::new(TAG) };
         manage(&fabric.subnet, passive, |agents| agents.power_on());
         for index in 0..config.adapters {
-            let added = Hca::new(fabric.subnet.clone(), index).and_then(|hca| {
-                fabric.adapters.try_push(unsize!(hca => dyn Adapter)).or_no_memory()
-            });
+            let added =
+                Hca::new(fabric.subnet.clone(), fabric.transport.clone(), index).and_then(|hca| {
+                    fabric.adapters.try_push(unsize!(hca => dyn Adapter)).or_no_memory()
+                });
             if let Err(status) = added {
                 fabric.stop(passive);
                 return Err(status);
@@ -124,6 +141,11 @@ impl Fabric {
     /// The adapters, in the order of their GUIDs.
     pub fn adapters(&self) -> impl Iterator<Item = Arc<dyn Adapter>> {
         self.adapters.iter().cloned()
+    }
+
+    /// The transport of all the adapters. Its ports are theirs, in order.
+    pub fn transport(&self) -> &Arc<SoftTransport> {
+        &self.transport
     }
 
     /// Ends the switch's thread and timers. Call it once the adapters are detached.
@@ -140,21 +162,24 @@ impl Subnet {
         let subnet = Self {
             config,
             switch: Switch::new(&config).or_no_memory()?,
-            engines: Engines::new(&config).or_no_memory()?,
-            qps: Table::new().or_no_memory()?,
-            keys: Keys::new().or_no_memory()?,
-            groups: Groups::new().or_no_memory()?,
+            counters: PerProcessor::new(|| Counters::new(&config)).or_no_memory()?,
             injector: Injector::new().or_no_memory()?,
             recorder: Recorder::default(),
             sinks: Vec::try_from_iter(TAG, (0..config.adapters).map(|_| AdapterSink::default()))
                 .or_no_memory()?,
             management: Management::new(&config).or_no_memory()?,
+            transport: Once::new(),
         };
         Arc::try_new(TAG, subnet).or_no_memory()
     }
 
     /// Where the events of an adapter go.
     pub fn sink(&self, adapter: u8) -> Option<&AdapterSink> {
-        self.sinks.get(usize::from(adapter))
+        self.sinks.get(usize::from(adapter)).or_bug("an adapter has no sink")
+    }
+
+    /// `None` once the fabric has stopped, and the adapters' last object is gone.
+    pub fn transport(&self) -> Option<Arc<SoftTransport>> {
+        self.transport.get()?.upgrade()
     }
 }

@@ -1,21 +1,13 @@
-//! Software InfiniBand adapters, and the switch between their ports.
+//! Software InfiniBand adapters, and the in-memory fabric between their ports.
 //!
-//! A [`Fabric`] gives one [`verbs::Adapter`] for each adapter. Their QPs exchange real packets, whose
-//! payloads are borrowed from registered memory, so a transfer is one copy.
+//! A [`Fabric`] gives one [`verbs::Adapter`] for each adapter. Their verbs are [`soft_transport`]'s, and this crate is
+//! its [`Port`](soft_transport::Port): `network` carries packets as parsed headers with a borrowed payload, so a
+//! transfer is one copy. `management` has the agents and the subnet manager.
 //!
 //! # Locks
 //!
-//! Spin locks are taken in this order, and at most one of each kind at a time:
-//!
-//! 1. the transmit lock of the QP that is sending, which keeps its packets in order;
-//! 2. the processor's engine, which holds caches and counters;
-//! 3. the fault injector;
-//! 4. a QP's context;
-//! 5. a memory window;
-//! 6. a CQ, an SRQ, a table or the switch's inbox;
-//! 7. the capture.
-//!
-//! The management mutex comes before them all. Event sinks are called with nothing held.
+//! The management mutex comes before every spin lock. The fault injector's lock is held while a QP receives. The lock
+//! of the switch's inbox comes before the capture's, and neither is held while the transport runs.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -32,17 +24,11 @@
 )]
 
 mod adapter;
-mod engine;
+mod events;
 mod fabric;
 pub mod limits;
 mod management;
-mod memory;
 mod network;
-mod notifier;
-mod pd;
-mod qp;
-mod queue;
-mod table;
 
 pub use fabric::{Config, Fabric};
 pub use limits::{MAX_ADAPTERS, MAX_PORTS};

@@ -5,7 +5,8 @@ use crc::{Algorithm, CRC_32_ISO_HDLC, Crc};
 use zerocopy::{FromBytes, IntoBytes};
 
 /// The size of the invariant and the variant CRC together.
-pub const CRC_BYTES: usize = 6;
+pub const CRC_BYTES: usize = ICRC_BYTES + 2;
+pub(super) const ICRC_BYTES: usize = 4;
 
 static INVARIANT: Crc<u32> = Crc::<u32>::new(&CRC_32_ISO_HDLC);
 static VARIANT: Crc<u16> = Crc::<u16>::new(&Algorithm {
@@ -19,17 +20,23 @@ static VARIANT: Crc<u16> = Crc::<u16>::new(&Algorithm {
     residue: 0,
 });
 
-/// Computes both checksums into the last [`CRC_BYTES`] of `packet`. A packet too short for its headers is left alone.
-pub fn seal(packet: &mut [u8]) {
-    let Some((covered, vcrc)) = packet.split_last_chunk_mut() else { return };
-    let Some((body, icrc)) = covered.split_last_chunk_mut() else { return };
-    let Some(invariant) = invariant_crc(body) else { return };
-    *icrc = invariant.to_le_bytes();
-    *vcrc = VARIANT.checksum(covered).to_le_bytes();
+/// Computes both checksums into the last [`CRC_BYTES`] of `packet`. `None` if it is too short for its headers.
+#[must_use]
+pub fn write_crcs(packet: &mut [u8]) -> Option<()> {
+    let (through_icrc, vcrc) = packet.split_last_chunk_mut()?;
+    let (body, icrc) = through_icrc.split_last_chunk_mut()?;
+    *icrc = invariant(body)?.to_le_bytes();
+    *vcrc = variant(through_icrc).to_le_bytes();
+    Some(())
 }
 
-/// Fields that a switch or a router may rewrite count as all ones.
-fn invariant_crc(body: &[u8]) -> Option<u32> {
+/// The VCRC of all that precedes it.
+pub(super) fn variant(through_icrc: &[u8]) -> u16 {
+    VARIANT.checksum(through_icrc)
+}
+
+/// The ICRC of all that precedes it (section 7.8.1). Fields that a switch or a router may rewrite count as all ones.
+pub(super) fn invariant(body: &[u8]) -> Option<u32> {
     let mut digest = INVARIANT.digest();
     let (mut lrh, mut rest) = Lrh::read_from_prefix(body).ok()?;
     if lrh.is_global() {

@@ -79,8 +79,8 @@ layouts! {
 }
 
 impl Lrh {
-    const NEXT_BTH: u8 = 2;
-    const NEXT_GRH: u8 = 3;
+    pub(super) const NEXT_BTH: u8 = 2;
+    pub(super) const NEXT_GRH: u8 = 3;
 
     /// A header on lane 0. `global` says that a GRH follows.
     #[inline]
@@ -100,6 +100,8 @@ impl Lrh {
     bit_fields! {
         /// The virtual lane.
         lane, set_lane: u8 = lane_version[7:4];
+        /// LVer, which is 0.
+        link_version, set_link_version: u8 = lane_version[3:0];
         /// The service level.
         service_level, set_service_level: u8 = level_next[7:4];
         /// The kind of header that follows.
@@ -110,18 +112,19 @@ impl Lrh {
 }
 
 impl Grh {
+    pub(super) const IP_VERSION: u8 = 6;
+    pub(super) const NEXT_BTH: u8 = 0x1b;
+
     /// A header that a BTH follows, with traffic class, flow label and hop limit 0.
     pub fn new(sgid: Gid, dgid: Gid) -> Self {
-        Self {
-            version_class_flow: Be32::new(6 << 28),
-            next_header: 0x1b,
-            sgid,
-            dgid,
-            ..Self::default()
-        }
+        let mut grh = Self { next_header: Self::NEXT_BTH, sgid, dgid, ..Self::default() };
+        grh.set_ip_version(Self::IP_VERSION);
+        grh
     }
 
     bit_fields! {
+        /// IPVer, which is 6.
+        ip_version, set_ip_version: u8 = version_class_flow[31:28];
         /// The traffic class.
         traffic_class, set_traffic_class: u8 = version_class_flow[27:20];
         /// The flow label.
@@ -145,6 +148,12 @@ impl Bth {
         Psn::new(self.sequence.get())
     }
 
+    /// Replaces the packet sequence number.
+    #[inline]
+    pub fn set_psn(&mut self, psn: Psn) {
+        self.sequence.set(self.sequence.get() & 0xff00_0000 | psn.get());
+    }
+
     bit_fields! {
         /// 1 asks for a solicited event at the responder.
         solicited, set_solicited: u8 = flags[7:7];
@@ -152,6 +161,8 @@ impl Bth {
         migrated, set_migrated: u8 = flags[6:6];
         /// The bytes that pad the payload to a multiple of four.
         pad_count, set_pad_count: u8 = flags[5:4];
+        /// TVer, which is 0.
+        transport_version, set_transport_version: u8 = flags[3:0];
         /// The byte that the invariant CRC leaves out.
         variant_bits, set_variant_bits: u8 = destination[31:24];
         /// The QP that the packet is for.
@@ -193,15 +204,15 @@ pub enum Nak {
 }
 
 impl Aeth {
-    /// An acknowledgement from a responder that has finished `messages` requests.
+    /// An acknowledgement from a responder that has finished `msn` requests.
     #[inline]
-    pub fn new(syndrome: Syndrome, messages: u32) -> Self {
+    pub fn new(syndrome: Syndrome, msn: u32) -> Self {
         let code = match syndrome {
             Syndrome::Ack => 0x1f,
             Syndrome::ReceiverNotReady(timer) => 0x20 | (timer & 0x1f),
             Syndrome::Nak(nak) => 0x60 | nak as u8,
         };
-        Self { word: Be32::new(u32::from(code) << 24 | (messages & 0x00ff_ffff)) }
+        Self { word: Be32::new(u32::from(code) << 24 | (msn & 0x00ff_ffff)) }
     }
 
     /// `None` for a reserved code.

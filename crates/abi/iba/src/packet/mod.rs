@@ -3,18 +3,25 @@
 mod crc;
 mod headers;
 mod opcode;
+mod parse;
 mod psn;
 
-pub use crc::{CRC_BYTES, seal};
+pub use crc::{CRC_BYTES, write_crcs};
 pub use headers::{Aeth, AtomicEth, Bth, Deth, Grh, Lrh, Nak, Reth, Syndrome};
 pub use opcode::{Opcode, Operation, Position, Transport};
+pub use parse::{ParseError, parse};
 pub use psn::Psn;
 
+use core::ops::Range;
+
+use crate::mad::smp::{FIRST_MULTICAST_LID, PERMISSIVE_LID};
 use crate::wire::{Be32, Be64};
 use zerocopy::IntoBytes;
 
 /// The destination QP of every multicast packet.
 pub const MULTICAST_QP: u32 = 0x00ff_ffff;
+/// The LIDs of multicast groups.
+pub const MULTICAST_LIDS: Range<u16> = FIRST_MULTICAST_LID..PERMISSIVE_LID;
 /// The virtual lane of subnet management packets.
 pub const MANAGEMENT_LANE: u8 = 15;
 /// The most payload that a packet carries.
@@ -80,7 +87,7 @@ impl Headers {
     #[inline]
     pub fn set_payload_size(&mut self, size: usize) {
         let padded = size.next_multiple_of(4);
-        let through_icrc = self.wire_size() + padded + 4;
+        let through_icrc = self.wire_size() + padded + crc::ICRC_BYTES;
         self.bth.set_pad_count((padded - size) as u8);
         self.lrh.set_packet_words((through_icrc / 4) as u16);
         if self.lrh.is_global() {
@@ -98,7 +105,7 @@ mod tests {
     use std::vec::Vec;
 
     /// The specification's worked example of the two checksums: an RDMA write of 14 bytes.
-    const EXAMPLE: [u8; 58] = [
+    pub const EXAMPLE: [u8; 58] = [
         0x70, 0x12, 0x37, 0x5c, 0x00, 0x0e, 0x17, 0xd2, 0x0a, 0x20, 0x24, 0x87, 0x00, 0x87, 0xb1,
         0xb3, 0x00, 0x0d, 0xec, 0x2a, 0x01, 0x71, 0x0a, 0x1c, 0x01, 0x5d, 0x40, 0x02, 0x38, 0xf2,
         0x7a, 0x05, 0x00, 0x00, 0x00, 0x0e, 0xbb, 0x88, 0x4d, 0x85, 0xfd, 0x5c, 0xfb, 0xa4, 0x72,
@@ -125,7 +132,7 @@ mod tests {
         headers.for_each(|header| packet.extend_from_slice(header));
         packet.extend_from_slice(&EXAMPLE[36..50]);
         packet.resize(EXAMPLE.len(), 0);
-        seal(&mut packet);
+        write_crcs(&mut packet).unwrap();
         assert_eq!(packet, EXAMPLE);
     }
 
@@ -140,10 +147,10 @@ mod tests {
     }
 
     #[test]
-    fn sealing_a_runt_changes_nothing() {
+    fn a_runt_gets_no_checksums() {
         for size in 0..26 {
             let mut runt = EXAMPLE[..size].to_vec();
-            seal(&mut runt);
+            assert_eq!(write_crcs(&mut runt), None);
             assert_eq!(runt, EXAMPLE[..size]);
         }
     }

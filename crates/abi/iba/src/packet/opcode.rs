@@ -35,6 +35,19 @@ impl Opcode {
     pub const fn operation(self) -> Operation {
         Operation(self.0 & 0x1f)
     }
+
+    /// Whether the transport is one of [`Transport`]'s, and the operation one of [`Operation`]'s that it has.
+    pub const fn is_supported(self) -> bool {
+        let operation = self.operation();
+        match self.transport() {
+            Transport::RC => operation.0 <= Operation::FETCH_ADD.0,
+            Transport::UC => operation.is_send() || operation.is_write(),
+            Transport::UD => {
+                matches!(operation, Operation::SEND_ONLY | Operation::SEND_ONLY_IMMEDIATE)
+            }
+            _ => false,
+        }
+    }
 }
 
 open_enum! {
@@ -167,6 +180,11 @@ impl Operation {
     /// Whether this is an atomic request, which carries an AtomicETH.
     pub const fn is_atomic(self) -> bool {
         matches!(self, Self::COMPARE_SWAP | Self::FETCH_ADD)
+    }
+
+    /// Whether the packet may carry a payload.
+    pub const fn has_payload(self) -> bool {
+        self.is_send() || self.is_write() || self.is_read_response()
     }
 
     /// Whether the packet carries a RETH.

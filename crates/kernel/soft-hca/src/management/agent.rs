@@ -151,7 +151,7 @@ impl Agents<'_> {
                 let table: &mut PkeyTable = overlay_mut(data);
                 for (entry, wanted) in end.pkeys.iter().zip(&mut table.pkeys) {
                     if set && entry.swap(wanted.get(), Relaxed) != wanted.get() {
-                        self.note(place.agent, EventCode::PkeyChange);
+                        self.queue_event(place.agent, EventCode::PkeyChange);
                     }
                     wanted.set(entry.load(Relaxed));
                 }

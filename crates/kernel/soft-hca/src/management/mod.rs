@@ -3,32 +3,29 @@
 
 mod administrator;
 mod agent;
+mod inbox;
 mod manager;
 mod performance;
 mod port;
 mod routing;
 mod switch_agent;
 
-use complib_kmode::mem::{AllocError, Arc, Box, Ring};
-use complib_kmode::sync::{Mutex, Once, SpinLock};
-use complib_kmode::{Passive, Progress, Timeout, Timer, Work, WorkItem, Worker};
+use complib_kmode::mem::{AllocError, Arc, Box};
+use complib_kmode::sync::{Mutex, Once};
+use complib_kmode::{OrBug, Passive, Progress, Timeout, Timer, Work, WorkItem, Worker};
 use iba::mad::smp::SwitchInfo;
-use iba::mad::{GSI_QKEY, MAD_SIZE, Mad};
-use iba::packet::{Operation, Transport};
+use soft_transport::Packet;
 use verbs::{AsyncEvent, EventCode};
-use zerocopy::IntoBytes;
 
 pub use agent::{DEVICE_ID, REVISION};
 
 use crate::TAG;
 use crate::fabric::{Config, Subnet};
 use crate::limits::{MAX_ADAPTERS, MAX_PORTS};
-use crate::network::{LinkId, Packet, PerLink};
+use crate::network::{LinkId, PerLink};
 use administrator::Administrator;
+use inbox::{INBOX_DEPTH, Inbox, ReceivedMad};
 use port::Cable;
-
-/// How many datagrams may wait for the switch's thread.
-const INBOX_DEPTH: usize = 512;
 
 /// The switch's own port and one for each cable.
 const MAX_LINKS: usize = MAX_ADAPTERS as usize * MAX_PORTS as usize + 1;
@@ -46,7 +43,7 @@ const PORT_EVENTS: [EventCode; 7] = [
 
 pub struct Management {
     state: Mutex<State>,
-    inbox: SpinLock<Ring<Letter>>,
+    inbox: Inbox,
     worker: Once<Worker>,
     work: WorkItem,
     /// Wakes the worker when the administrator has segments or reports to send again.
@@ -60,11 +57,6 @@ struct Sender {
     lid: u16,
     qp: u32,
     service_level: u8,
-}
-
-struct Letter {
-    sender: Sender,
-    mad: Mad,
 }
 
 struct State {
@@ -101,7 +93,7 @@ impl Management {
             TAG,
             Self {
                 state: Mutex::new(state),
-                inbox: SpinLock::new(Ring::try_with_capacity(TAG, INBOX_DEPTH)?),
+                inbox: Inbox::new()?,
                 work: WorkItem::new(),
                 timer: Timer::new(),
                 worker: Once::new(),
@@ -135,32 +127,13 @@ impl Management {
         packet: &Packet<'_>,
         taken: impl FnOnce() + Send,
     ) -> bool {
-        let (management, headers) = (&subnet.management, packet.headers);
-        let (opcode, qp) = (headers.bth.opcode, headers.bth.destination_qp());
-        let well_addressed = if packet.is_management() {
-            qp == 0
-        } else {
-            qp == 1
-                && headers.deth.qkey == GSI_QKEY
-                && subnet.switch.link(LinkId::SWITCH).find_pkey(headers.bth.pkey.get()).is_some()
+        let Some(received) = ReceivedMad::new(subnet, link, packet) else {
+            taken();
+            return true;
         };
-        let is_mad = opcode.transport() == Transport::UD
-            && opcode.operation() == Operation::SEND_ONLY
-            && packet.payload.len() == MAD_SIZE;
-        if !well_addressed || !is_mad {
-            taken();
-            return true;
-        }
-        let (lid, service_level) = (headers.lrh.slid.get(), headers.lrh.service_level());
-        let sender = Sender { link, lid, qp: headers.deth.source_qp(), service_level };
-        let mut letter = Letter { sender, mad: Mad::default() };
-        if packet.payload.read(letter.mad.as_mut_bytes()).is_none() {
-            taken();
-            return true;
-        }
-        let stored = management.inbox.with(|inbox| inbox.push(letter).map(|()| taken()).is_ok());
+        let is_taken = subnet.management.inbox.push(received, taken);
         Self::wake(subnet);
-        stored
+        is_taken
     }
 }
 
@@ -176,12 +149,9 @@ pub fn manage<R>(
         let result = section(&mut agents);
         agents.publish_changes();
         agents.report_port_events();
-        agents
-            .state
-            .cables
-            .iter_mut()
-            .zip(&mut events)
-            .for_each(|(cable, events)| *events = core::mem::take(&mut cable.events));
+        for (cable, events) in agents.state.cables.iter_mut().zip(&mut events) {
+            *events = core::mem::take(&mut cable.events);
+        }
         result
     };
     for (link, events) in subnet.switch.ports().zip(events).filter(|(_, events)| *events != 0) {
@@ -196,7 +166,8 @@ pub fn manage<R>(
 
 /// The bit of a port event in [`Cable::events`].
 fn event_bit(code: EventCode) -> u8 {
-    PORT_EVENTS.iter().position(|&event| event == code).map_or(0, |bit| 1 << bit)
+    let bit = PORT_EVENTS.iter().position(|&event| event == code);
+    bit.or_bug("an event is not a port's").map_or(0, |bit| 1 << bit)
 }
 
 impl Agents<'_> {
@@ -226,8 +197,8 @@ impl Work for Subnet {
     fn run(this: &Arc<Self>, passive: Passive) {
         // A request made during a run causes another, so each run may stop after one inbox.
         for _ in 0..INBOX_DEPTH {
-            let Some(mut letter) = this.management.inbox.with(Ring::pop) else { break };
-            manage(this, passive, |agents| agents.open_letter(letter.sender, &mut letter.mad));
+            let Some(mut received) = this.management.inbox.pop(this) else { break };
+            manage(this, passive, |agents| agents.process_mad(received.sender, &mut received.mad));
         }
         if let Some(delay) = manage(this, passive, |agents| agents.resend()) {
             Timer::<Management>::start(this, delay);

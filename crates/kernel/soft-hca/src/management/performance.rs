@@ -54,7 +54,7 @@ impl Meter<'_> {
             transmit_discards: narrow(
                 self.read(6, [Some(Count::Discarded), Some(Count::Undeliverable)]),
             ),
-            vl15_dropped: narrow(self.read(11, [Some(Count::ManagementDropped), None])),
+            vl15_dropped: narrow(self.read(11, [Some(Count::Vl15Dropped), None])),
             transmit_data,
             receive_data,
             transmit_packets,
@@ -110,7 +110,7 @@ impl Agents<'_> {
         // Both attributes begin alike.
         let request: PortCounters = *overlay(&mad.data);
         let (link, side) = self.select_port(place.agent, request.port_select.into())?;
-        let now = Totals::read(&self.subnet.engines, link);
+        let now = Totals::read(&self.subnet.counters, link);
         let port = self.cable(link).port(side);
         let origin = if extended { &mut port.extended_origin } else { &mut port.origin };
         let mut meter =

@@ -2,9 +2,11 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
+use complib_kmode::OrBug;
 use complib_kmode::mem::{AllocError, Vec};
 use complib_kmode::time::Instant;
 use complib_kmode::trace::{AL_DBG_CA, trace_info};
+use iba::mad::smp::FIRST_MULTICAST_LID;
 use iba::mad::smp::{PortInfo, capability};
 use verbs::{
     EventCode, Gid, LinkState, Mtu, PortAttr, PortCapabilities, PortModify, PortModifyMask,
@@ -14,7 +16,7 @@ use verbs::{
 use super::{Agents, event_bit};
 use crate::TAG;
 use crate::limits::MAX_MESSAGE;
-use crate::network::{Count, FIRST_MULTICAST_LID, LinkId, Totals};
+use crate::network::{Count, LinkId, Totals};
 
 const DOWN: u8 = LinkState::Down.to_raw();
 pub const INIT: u8 = LinkState::Init.to_raw();
@@ -153,7 +155,7 @@ impl Agents<'_> {
         &mut self.state.cables[link]
     }
 
-    pub(super) fn note(&mut self, link: LinkId, event: EventCode) {
+    pub(super) fn queue_event(&mut self, link: LinkId, event: EventCode) {
         self.cable(link).events |= event_bit(event);
         self.state.changed = true;
     }
@@ -188,10 +190,8 @@ impl Agents<'_> {
             }
         }
         if was_up {
-            self.note(link, EventCode::PortDown);
-            self.subnet
-                .engines
-                .with(|engine| engine.arrivals.counters.add(link, Count::LinkDowned, 1));
+            self.queue_event(link, EventCode::PortDown);
+            self.subnet.counters.current().add(link, Count::LinkDowned, 1);
             if let Some(administrator) = &mut self.state.administrator {
                 administrator.forget(self.subnet.switch.link(link).guid);
             }
@@ -205,7 +205,7 @@ impl Agents<'_> {
 
     /// PortInfo, as a request that came in by `local_port` sees it.
     pub(super) fn port_info(&mut self, link: LinkId, side: Side, local_port: u8) -> PortInfo {
-        let now = Totals::read(&self.subnet.engines, link);
+        let now = Totals::read(&self.subnet.counters, link);
         let port = self.cable(link).port(side);
         let mut info = port.info;
         info.local_port = local_port;
@@ -217,7 +217,7 @@ impl Agents<'_> {
     }
 
     fn set_violations(&mut self, link: LinkId, count: Count, value: u16) {
-        let now = Totals::read(&self.subnet.engines, link);
+        let now = Totals::read(&self.subnet.counters, link);
         self.cable(link).end.origin.rebase(&now, count, value.into());
     }
 
@@ -254,7 +254,7 @@ impl Agents<'_> {
         } else if wanted.state() > old.state() {
             info.set_state(wanted.state());
             if side == Side::End && wanted.state() == ACTIVE {
-                self.note(link, EventCode::PortActive);
+                self.queue_event(link, EventCode::PortActive);
             }
         }
         true
@@ -282,10 +282,9 @@ impl Agents<'_> {
         info.set_lmc(wanted.lmc());
         info.set_sm_service_level(wanted.sm_service_level());
         info.set_subnet_timeout(wanted.subnet_timeout());
-        events
-            .into_iter()
-            .filter(|(_, happened)| *happened)
-            .for_each(|(event, _)| self.note(link, event));
+        for (event, _) in events.into_iter().filter(|(_, happened)| *happened) {
+            self.queue_event(link, event);
+        }
     }
 
     /// The port as the verbs describe it.
@@ -311,7 +310,9 @@ impl Agents<'_> {
             max_vls: info.lane_capacity().into(),
             sm_lid: info.sm_lid.get(),
             sm_sl: info.sm_service_level(),
-            link_state: LinkState::from_raw(info.state()).unwrap_or(LinkState::Down),
+            link_state: LinkState::from_raw(info.state())
+                .or_bug("a port has no state")
+                .unwrap_or(LinkState::Down),
             init_type_reply: 0,
             subnet_timeout: info.subnet_timeout(),
             active_speed: info.speed_active(),

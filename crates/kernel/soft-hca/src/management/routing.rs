@@ -3,11 +3,12 @@
 use iba::mad::smp::{MAX_HOPS, PERMISSIVE_LID, Smp};
 use iba::mad::{Class, GSI_QKEY, Mad, status};
 use iba::packet::{Bth, Headers, Lrh, MANAGEMENT_LANE, Opcode, Operation, Psn, Transport};
+use soft_transport::Packet;
 use zerocopy::IntoBytes;
 
 use super::agent::{Place, wants_answer};
 use super::{Agents, Sender};
-use crate::network::{LinkId, Packet, Transit};
+use crate::network::{LinkId, Transit};
 
 /// What a switch does with a directed-route SMP.
 #[derive(Debug, PartialEq, Eq)]
@@ -66,7 +67,7 @@ fn headers(dlid: u16, slid: u16, qp: u32, service_level: u8, mad: &Mad) -> Heade
 }
 
 impl Agents<'_> {
-    pub(super) fn open_letter(&mut self, sender: Sender, mad: &mut Mad) {
+    pub(super) fn process_mad(&mut self, sender: Sender, mad: &mut Mad) {
         let place = Place { agent: LinkId::SWITCH, local_port: sender.link.0 };
         match mad.header.class {
             class if class.is_subnet() != (sender.qp == 0) => {}
@@ -124,7 +125,7 @@ impl Agents<'_> {
             mad,
         );
         Transit::with(self.subnet, |transit| {
-            transit.send(LinkId::SWITCH, &Packet::single(&headers, mad.as_bytes().into()), 0);
+            transit.send(LinkId::SWITCH, &Packet::single(&headers, mad.as_bytes().into()));
         });
     }
 }

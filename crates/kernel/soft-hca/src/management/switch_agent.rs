@@ -2,6 +2,7 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
+use iba::mad::smp::FIRST_MULTICAST_LID;
 use iba::mad::smp::{
     self, LinearForwardingTable, MulticastForwardingTable, NodeType, Notice, SmInfo, Smp,
     SwitchInfo,
@@ -11,7 +12,7 @@ use iba::mad::{Attribute, Method, overlay, overlay_mut, status};
 use super::Agents;
 use super::agent::{Refusal, put};
 use crate::limits::MAX_GROUPS;
-use crate::network::{FIRST_MULTICAST_LID, LinkId};
+use crate::network::LinkId;
 
 /// In a notice: generic, and urgent.
 const URGENT: u8 = 0x81;

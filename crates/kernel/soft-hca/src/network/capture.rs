@@ -8,11 +8,11 @@ use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box, Vec, unsize};
 use complib_kmode::sync::SpinLock;
 use complib_kmode::time::Instant;
-use iba::packet::{CRC_BYTES, MAX_PACKET, seal};
+use iba::packet::{MAX_PACKET, write_crcs};
+use soft_transport::Packet;
 use verbs::{Capture, CaptureHeader, OrNoMemory, Result, Status};
 use zerocopy::FromBytes;
 
-use super::Packet;
 use crate::TAG;
 use crate::fabric::Subnet;
 
@@ -22,11 +22,11 @@ const HEADER_BYTES: usize = size_of::<CaptureHeader>();
 #[derive(Default)]
 pub struct Recorder {
     on: AtomicBool,
-    tape: SpinLock<Option<Tape>>,
+    ring: SpinLock<Option<CaptureRing>>,
 }
 
 /// A ring of records. A record is never split: one that begins near the end runs on into spare room.
-struct Tape {
+struct CaptureRing {
     bytes: Vec<u8>,
     /// Where the oldest record begins, and where the next will.
     oldest: usize,
@@ -37,7 +37,7 @@ struct Tape {
     lost_since_record: u32,
 }
 
-impl Tape {
+impl CaptureRing {
     const LARGEST_RECORD: usize = HEADER_BYTES + MAX_PACKET;
 
     fn after(position: usize, size: usize) -> usize {
@@ -45,34 +45,29 @@ impl Tape {
     }
 
     fn record(&mut self, packet: &Packet<'_>) {
-        let length =
-            packet.headers.wire_size() + packet.payload.len().next_multiple_of(4) + CRC_BYTES;
+        let length = packet.wire_size();
         let size = HEADER_BYTES + length;
-        let room = self.bytes.get_mut(self.next..self.next + size);
-        let room = room.filter(|_| self.used + size <= BUFFER_BYTES).unwrap_or_default();
-        let Ok((header, body)) = CaptureHeader::mut_from_prefix(room) else {
+        if self.used + size > BUFFER_BYTES || self.write(packet, length).is_none() {
             self.lost += 1;
             self.lost_since_record = self.lost_since_record.saturating_add(1);
             return;
-        };
+        }
+        self.next = Self::after(self.next, size);
+        self.used += size;
+    }
+
+    /// Writes the record of a single packet, of `length` bytes, at `next`.
+    fn write(&mut self, packet: &Packet<'_>, length: usize) -> Option<()> {
+        let room = self.bytes.get_mut(self.next..self.next + HEADER_BYTES + length);
+        let parts = room.and_then(|room| CaptureHeader::mut_from_prefix(room).ok());
+        let (header, body) = parts.or_bug("a packet is too long for a capture")?;
+        packet.copy_to(body).or_bug("a packet is longer than it says")?;
         *header = CaptureHeader {
             time: (self.began.elapsed().as_nanos() as u64).into(),
             lost: core::mem::take(&mut self.lost_since_record).into(),
             length: (length as u16).into(),
         };
-        let mut places = body.iter_mut();
-        packet.headers.for_each(|bytes| {
-            bytes.iter().zip(&mut places).for_each(|(byte, place)| *place = *byte);
-        });
-        let rest = places.into_slice();
-        let copied = packet
-            .payload
-            .read_into(rest)
-            .or_bug("a record has no room for its payload")
-            .map_or(0, |copy| copy.len());
-        rest.iter_mut().skip(copied).for_each(|padding| *padding = 0);
-        self.next = Self::after(self.next, size);
-        self.used += size;
+        Some(())
     }
 
     /// Moves the oldest record to the start of `buffer` if it fits, and gives its size.
@@ -93,16 +88,23 @@ impl Recorder {
         self.on.load(Relaxed)
     }
 
-    pub(super) fn record(&self, packet: &Packet<'_>) {
-        self.tape.with(|tape| tape.as_mut().map(|tape| tape.record(packet)));
+    /// Records each packet of a burst as it would be on a wire.
+    pub(super) fn record(&self, burst: &Packet<'_>) {
+        self.ring.with(|ring| {
+            let Some(ring) = ring else { return };
+            for index in 0..burst.count {
+                burst.with_part(index..index + 1, |packet| ring.record(packet));
+            }
+        });
     }
 }
 
 pub fn start_capture(subnet: &Arc<Subnet>) -> Result<Box<dyn Capture>> {
     let recorder = &subnet.recorder;
-    let bytes = Vec::try_filled(TAG, BUFFER_BYTES + Tape::LARGEST_RECORD, 0).or_no_memory()?;
+    let bytes =
+        Vec::try_filled(TAG, BUFFER_BYTES + CaptureRing::LARGEST_RECORD, 0).or_no_memory()?;
     // It stays outside the lock, so that a refusal does not free it at dispatch level.
-    let mut new = Some(Tape {
+    let mut new = Some(CaptureRing {
         bytes,
         oldest: 0,
         next: 0,
@@ -111,11 +113,11 @@ pub fn start_capture(subnet: &Arc<Subnet>) -> Result<Box<dyn Capture>> {
         lost: 0,
         lost_since_record: 0,
     });
-    recorder.tape.with(|tape| {
-        if tape.is_some() {
+    recorder.ring.with(|ring| {
+        if ring.is_some() {
             return Err(Status::ResourceBusy);
         }
-        *tape = new.take();
+        *ring = new.take();
         recorder.on.store(true, Relaxed);
         Ok(())
     })?;
@@ -127,27 +129,30 @@ struct Running(Arc<Subnet>);
 impl Capture for Running {
     fn read(&self, _: Passive, mut buffer: &mut [u8]) -> usize {
         let mut filled = 0;
-        while let Some(size) = self.0.recorder.tape.with(|tape| tape.as_mut()?.take(buffer))
+        while let Some(size) = self.0.recorder.ring.with(|ring| ring.as_mut()?.take(buffer))
             && let Some(record) = buffer.split_off_mut(..size)
         {
             // Nothing between two QPs can damage a packet, so only a capture needs the checksums.
-            seal(record.get_mut(HEADER_BYTES..).unwrap_or_default());
+            let written = record.get_mut(HEADER_BYTES..).and_then(write_crcs);
+            if written.or_bug("a record is too short for a packet").is_none() {
+                break;
+            }
             filled += size;
         }
         filled
     }
 
     fn lost(&self) -> u64 {
-        self.0.recorder.tape.with(|tape| tape.as_ref().map_or(0, |tape| tape.lost))
+        self.0.recorder.ring.with(|ring| ring.as_ref().map_or(0, |ring| ring.lost))
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
         let recorder = &self.0.recorder;
-        drop(recorder.tape.with(|tape| {
+        drop(recorder.ring.with(|ring| {
             recorder.on.store(false, Relaxed);
-            tape.take()
+            ring.take()
         }));
     }
 }

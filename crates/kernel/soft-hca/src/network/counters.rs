@@ -1,19 +1,25 @@
 //! What has happened on each link. Each processor counts for itself, and a reader adds them up.
 
-use complib_kmode::mem::AllocError;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
 
-use super::{LinkId, Packet, PerLink};
-use crate::engine::Engines;
+use complib_kmode::OrBug;
+use complib_kmode::mem::AllocError;
+use soft_transport::{Packet, PerProcessor};
+
+use super::{LinkId, PerLink};
 use crate::fabric::Config;
 
 /// Directions are those of the end port.
 #[derive(Clone, Copy)]
 pub enum Count {
     SentWords,
+    /// The sum of the next two, made when it is read.
     SentPackets,
     SentUnicast,
     SentMulticast,
     ReceivedWords,
+    /// Likewise.
     ReceivedPackets,
     ReceivedUnicast,
     ReceivedMulticast,
@@ -22,7 +28,7 @@ pub enum Count {
     /// The fault injector dropped a packet for the end port.
     Lost,
     /// No receive was posted on QP0, or the switch's inbox was full.
-    ManagementDropped,
+    Vl15Dropped,
     PkeyViolations,
     QkeyViolations,
     LinkDowned,
@@ -32,25 +38,33 @@ pub enum Count {
     Undeliverable,
 }
 
-const COUNTS: usize = Count::Undeliverable as usize + 1;
-
-/// Every count of one link.
+/// A `T` for each [`Count`].
 #[derive(Clone, Copy, Default)]
 #[repr(align(64))]
-pub struct Totals([u64; COUNTS]);
+struct PerCount<T>([T; Count::Undeliverable as usize + 1]);
+
+const UNKNOWN_COUNT: &str = "a count has no counter";
+
+/// Every count of one link, at one moment.
+#[derive(Clone, Copy, Default)]
+pub struct Totals(PerCount<u64>);
 
 impl Totals {
     /// The sums over all processors.
-    pub fn read(engines: &Engines, link: LinkId) -> Self {
+    pub fn read(counters: &PerProcessor<Counters>, link: LinkId) -> Self {
+        use Count::*;
         let mut totals = Self::default();
-        engines.for_each(|engine| {
-            let counts = &engine.arrivals.counters.0[link].0;
-            totals
-                .0
-                .iter_mut()
-                .zip(counts)
-                .for_each(|(total, count)| *total = total.wrapping_add(*count));
-        });
+        for Counters(links) in counters.iter() {
+            for (total, count) in totals.0.0.iter_mut().zip(&links[link].0) {
+                *total = total.wrapping_add(count.load(Relaxed));
+            }
+        }
+        for (sum, unicast, multicast) in [
+            (SentPackets, SentUnicast, SentMulticast),
+            (ReceivedPackets, ReceivedUnicast, ReceivedMulticast),
+        ] {
+            totals.set(sum, totals.get(unicast).wrapping_add(totals.get(multicast)));
+        }
         totals
     }
 
@@ -64,52 +78,45 @@ impl Totals {
         self.set(count, now.get(count).wrapping_sub(value));
     }
 
-    #[inline]
     fn get(&self, count: Count) -> u64 {
-        self.0.get(count as usize).copied().unwrap_or(0)
+        self.0.0.get(count as usize).or_bug(UNKNOWN_COUNT).copied().unwrap_or(0)
     }
 
-    #[inline]
     fn set(&mut self, count: Count, value: u64) {
-        if let Some(total) = self.0.get_mut(count as usize) {
+        if let Some(total) = self.0.0.get_mut(count as usize).or_bug(UNKNOWN_COUNT) {
             *total = value;
         }
     }
 }
 
-pub struct Counters(PerLink<Totals>);
+/// One processor's counts.
+pub struct Counters(PerLink<PerCount<AtomicU64>>);
 
 impl Counters {
     pub fn new(config: &Config) -> Result<Self, AllocError> {
-        PerLink::new(config, |_| Totals::default()).map(Self)
+        PerLink::new(config, |_| PerCount::default()).map(Self)
     }
 
     #[inline]
-    pub fn add(&mut self, link: LinkId, count: Count, amount: u32) {
-        let totals = &mut self.0[link];
-        totals.set(count, totals.get(count).wrapping_add(amount.into()));
+    pub fn add(&self, link: LinkId, count: Count, amount: u32) {
+        if let Some(counter) = self.0[link].0.get(count as usize).or_bug(UNKNOWN_COUNT) {
+            counter.fetch_add(amount.into(), Relaxed);
+        }
     }
 
     #[inline]
-    pub fn sent(&mut self, link: LinkId, packet: &Packet<'_>) {
+    pub fn sent(&self, link: LinkId, packet: &Packet<'_>) {
+        let kind = if packet.is_multicast() { Count::SentMulticast } else { Count::SentUnicast };
         self.add(link, Count::SentWords, words(packet));
-        self.add(link, Count::SentPackets, packet.count);
-        self.add(
-            link,
-            if packet.is_multicast() { Count::SentMulticast } else { Count::SentUnicast },
-            packet.count,
-        );
+        self.add(link, kind, packet.count);
     }
 
     #[inline]
-    pub fn received(&mut self, link: LinkId, packet: &Packet<'_>) {
+    pub fn received(&self, link: LinkId, packet: &Packet<'_>) {
+        let kind =
+            if packet.is_multicast() { Count::ReceivedMulticast } else { Count::ReceivedUnicast };
         self.add(link, Count::ReceivedWords, words(packet));
-        self.add(link, Count::ReceivedPackets, packet.count);
-        self.add(
-            link,
-            if packet.is_multicast() { Count::ReceivedMulticast } else { Count::ReceivedUnicast },
-            packet.count,
-        );
+        self.add(link, kind, packet.count);
     }
 }
 

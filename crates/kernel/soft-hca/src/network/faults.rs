@@ -6,19 +6,21 @@ use core::sync::atomic::Ordering::Relaxed;
 use complib_kmode::mem::{AllocError, Arc, Vec};
 use complib_kmode::sync::SpinLock;
 use complib_kmode::time::{Duration, Instant};
-use complib_kmode::{Progress, Timeout, Timer};
+use complib_kmode::{OrBug, Progress, Timeout, Timer};
 use iba::packet::{Headers, MAX_PAYLOAD};
+use soft_transport::Packet;
 use verbs::{Faults, Result, Status};
 
-use super::Packet;
-use super::transit::{Target, Transit};
+use super::transit::{Delivery, Transit};
 use crate::TAG;
 use crate::fabric::Subnet;
 
-/// How many QPs may each have a packet held back.
-const MAX_HELD: usize = 16;
-/// A held packet that no other has overtaken by then arrives after all.
-const LONGEST_HOLD: Duration = Duration::from_micros(500);
+/// How many QPs may each have a packet delayed.
+const MAX_DELAYED: usize = 16;
+/// A delayed packet that no other has overtaken by then arrives after all.
+const LONGEST_DELAY: Duration = Duration::from_micros(500);
+
+type Deliver<'a> = &'a mut (dyn FnMut(Delivery, &Packet<'_>) + Send);
 
 pub struct Injector {
     on: AtomicBool,
@@ -29,23 +31,29 @@ pub struct Injector {
 struct State {
     /// Its `seed` is the state of the generator.
     faults: Faults,
-    held: Vec<Held>,
+    delayed: Vec<DelaySlot>,
 }
 
 /// Room for a packet that waits for the next one to the same QP.
-struct Held {
-    /// `None` while the room is free.
-    waiting: Option<(Target, Instant)>,
+struct DelaySlot {
+    /// With the end of the delay. `None` while the slot is free.
+    waiting: Option<(Delivery, Instant)>,
     headers: Headers,
     length: usize,
     payload: Vec<u8>,
 }
 
-impl Held {
-    fn release(&mut self) -> Packet<'_> {
-        self.waiting = None;
-        let payload = self.payload.get(..self.length).unwrap_or_default();
-        Packet::single(&self.headers, payload.into())
+impl DelaySlot {
+    fn waits_for(&self, delivery: Delivery, headers: &Headers) -> bool {
+        self.waiting.is_some_and(|(waiting, _)| waiting.recipient == delivery.recipient)
+            && self.headers.bth.destination_qp() == headers.bth.destination_qp()
+    }
+
+    fn release(&mut self, deliver: Deliver<'_>) {
+        let payload = self.payload.get(..self.length).or_bug("a delayed packet is too long");
+        if let (Some((delivery, _)), Some(payload)) = (self.waiting.take(), payload) {
+            deliver(delivery, &Packet::single(&self.headers, payload.into()));
+        }
     }
 }
 
@@ -60,13 +68,12 @@ fn chance(state: &mut u64, rate: u32) -> bool {
 impl Injector {
     #[inline(never)]
     pub fn new() -> Result<Self, AllocError> {
-        let mut held = Vec::try_with_capacity(TAG, MAX_HELD)?;
-        for _ in 0..MAX_HELD {
-            let payload = Vec::try_filled(TAG, MAX_PAYLOAD, 0)?;
-            let room = Held { waiting: None, headers: Headers::default(), length: 0, payload };
-            held.push_within_capacity(room).map_err(|_| AllocError)?;
+        let mut delayed = Vec::new(TAG);
+        for _ in 0..MAX_DELAYED {
+            let (headers, payload) = (Headers::default(), Vec::try_filled(TAG, MAX_PAYLOAD, 0)?);
+            delayed.try_push(DelaySlot { waiting: None, headers, length: 0, payload })?;
         }
-        let state = SpinLock::new(State { faults: Faults::default(), held });
+        let state = SpinLock::new(State { faults: Faults::default(), delayed });
         Ok(Self { on: AtomicBool::new(false), state, timer: Timer::new() })
     }
 
@@ -91,41 +98,64 @@ impl Injector {
         self.timer.close();
     }
 
-    /// Calls `deliver` for whatever reaches `target` in place of `packet`. Says `false` if that was lost.
+    /// Calls `deliver` for whatever arrives in place of `burst`, and gives how many of its packets are lost.
+    ///
+    /// Each packet meets its own fate. The packets between two that are disturbed stay a burst.
     pub(super) fn pass(
         subnet: &Arc<Subnet>,
-        target: Target,
-        packet: &Packet<'_>,
-        mut deliver: impl FnMut(&Packet<'_>) + Send,
-    ) -> bool {
-        subnet.injector.state.with(|State { faults, held }| {
-            let [lost, duplicated, reordered] =
-                [faults.loss, faults.duplication, faults.reordering]
-                    .map(|rate| chance(&mut faults.seed, rate));
-            if lost {
-                return false;
+        delivery: Delivery,
+        burst: &Packet<'_>,
+        deliver: Deliver<'_>,
+    ) -> u32 {
+        subnet.injector.state.with(|state| {
+            let (mut undisturbed, mut losses) = (0, 0);
+            for index in 0..burst.count {
+                let faults = &mut state.faults;
+                let [lost, duplicated, reordered] =
+                    [faults.loss, faults.duplication, faults.reordering]
+                        .map(|rate| chance(&mut faults.seed, rate));
+                let overtakes = |slot: &DelaySlot| slot.waits_for(delivery, burst.headers);
+                if !(lost || duplicated || reordered || state.delayed.iter().any(overtakes)) {
+                    continue;
+                }
+                burst.with_part(undisturbed..index, |part| deliver(delivery, part));
+                undisturbed = index + 1;
+                if lost {
+                    losses += 1;
+                    continue;
+                }
+                burst.with_part(index..index + 1, |packet| {
+                    if duplicated {
+                        deliver(delivery, packet);
+                    }
+                    if let Some(overtaken) = state.delayed.iter_mut().find(|slot| overtakes(slot)) {
+                        deliver(delivery, packet);
+                        overtaken.release(deliver);
+                    } else if reordered && state.delay(delivery, packet) {
+                        Timer::<Injector>::trim(subnet, LONGEST_DELAY);
+                    } else {
+                        deliver(delivery, packet);
+                    }
+                });
             }
-            if duplicated {
-                deliver(packet);
-            }
-            if let Some(overtaken) = held
-                .iter_mut()
-                .find(|held| held.waiting.is_some_and(|(waiting, _)| waiting == target))
-            {
-                deliver(packet);
-                deliver(&overtaken.release());
-            } else if reordered
-                && let Some(room) = held.iter_mut().find(|held| held.waiting.is_none())
-                && let Some(copy) = packet.payload.read_into(&mut room.payload)
-            {
-                (room.headers, room.length) = (*packet.headers, copy.len());
-                room.waiting = Some((target, Instant::now() + LONGEST_HOLD));
-                Timer::<Injector>::trim(subnet, LONGEST_HOLD);
-            } else {
-                deliver(packet);
-            }
-            true
+            burst.with_part(undisturbed..burst.count, |part| deliver(delivery, part));
+            losses
         })
+    }
+}
+
+impl State {
+    /// Keeps a copy of `packet`, and says whether there was room for it.
+    fn delay(&mut self, delivery: Delivery, packet: &Packet<'_>) -> bool {
+        let Some(slot) = self.delayed.iter_mut().find(|slot| slot.waiting.is_none()) else {
+            return false;
+        };
+        if packet.payload.read_into(&mut slot.payload).or_bug("a packet is too long").is_none() {
+            return false;
+        }
+        (slot.headers, slot.length) = (*packet.headers, packet.payload.len());
+        slot.waiting = Some((delivery, Instant::now() + LONGEST_DELAY));
+        true
     }
 }
 
@@ -141,13 +171,11 @@ impl Timeout<Injector> for Subnet {
         let mut progress = Progress::Done;
         Transit::with(this, |transit| {
             this.injector.state.with(|state| {
-                let waiting = state.held.iter_mut().filter_map(|held| Some((held.waiting?, held)));
-                let Some(((target, due), held)) = waiting.min_by_key(|((_, due), _)| *due) else {
-                    return;
-                };
+                let waiting = state.delayed.iter_mut().filter_map(|it| Some((it.waiting?.1, it)));
+                let Some((due, slot)) = waiting.min_by_key(|(due, _)| *due) else { return };
                 let now = Instant::now();
                 if due <= now {
-                    transit.deliver(target, &held.release());
+                    slot.release(&mut |delivery, packet| transit.deliver(delivery, packet));
                     progress = Progress::More;
                 } else {
                     Timer::<Injector>::trim(this, due - now);

@@ -3,7 +3,9 @@
 use core::ops::{Index, IndexMut};
 use core::slice;
 
+use complib_kmode::OrBug;
 use complib_kmode::mem::{AllocError, Box, Vec};
+use soft_transport::PortId;
 
 use crate::TAG;
 use crate::fabric::Config;
@@ -18,9 +20,23 @@ pub struct LinkId(pub u8);
 impl LinkId {
     /// The switch's own end port.
     pub const SWITCH: Self = Self(0);
+
+    /// The link of one of the transport's ports.
+    #[inline]
+    pub fn of(port: PortId) -> Self {
+        Self(port.0 + 1)
+    }
+
+    /// The transport's port on this link. `None` for the switch's own.
+    #[inline]
+    pub fn port_id(self) -> Option<PortId> {
+        self.0.checked_sub(1).map(PortId)
+    }
 }
 
-/// A `T` for each link. Indexing cannot fail: a port that the switch lacks is a link that never comes up.
+const NO_SUCH_LINK: &str = "a link is beyond the switch";
+
+/// A `T` for each link. An index that the switch lacks is a bug, and gets a link that never comes up.
 pub struct PerLink<T> {
     present: Vec<T>,
     absent: Box<T>,
@@ -48,13 +64,13 @@ impl<T> Index<LinkId> for PerLink<T> {
 
     #[inline]
     fn index(&self, link: LinkId) -> &T {
-        self.present.get(usize::from(link.0)).unwrap_or(&self.absent)
+        self.present.get(usize::from(link.0)).or_bug(NO_SUCH_LINK).unwrap_or(&self.absent)
     }
 }
 
 impl<T> IndexMut<LinkId> for PerLink<T> {
     #[inline]
     fn index_mut(&mut self, link: LinkId) -> &mut T {
-        self.present.get_mut(usize::from(link.0)).unwrap_or(&mut self.absent)
+        self.present.get_mut(usize::from(link.0)).or_bug(NO_SUCH_LINK).unwrap_or(&mut self.absent)
     }
 }

@@ -4,14 +4,14 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU64};
 
 use complib_kmode::mem::{AllocError, Vec};
-pub use iba::mad::smp::FIRST_MULTICAST_LID;
-use iba::mad::smp::PortInfo;
+use iba::mad::smp::{FIRST_MULTICAST_LID, PortInfo};
+use soft_transport::PkeyTable;
 use verbs::{Gid, Guid, LinkState};
 
 use super::{LinkId, NO_PORT, PerLink};
 use crate::TAG;
 use crate::fabric::Config;
-use crate::limits::{MAX_GROUPS, MAX_PKEYS};
+use crate::limits::MAX_GROUPS;
 
 /// An end port, and the state of the switch port that it is cabled to.
 pub struct Link {
@@ -21,13 +21,10 @@ pub struct Link {
     path_mask: AtomicU16,
     state: AtomicU8,
     switch_state: AtomicU8,
-    pub pkeys: [AtomicU16; MAX_PKEYS],
+    pub pkeys: PkeyTable,
 }
 
 impl Link {
-    /// The bit of a P_Key that marks a full member.
-    pub const FULL_MEMBER: u16 = 0x8000;
-
     /// Makes packets follow `end` and the switch port that faces it.
     pub fn publish(&self, end: &PortInfo, switch_port: &PortInfo) {
         self.prefix.store(end.gid_prefix.get(), Relaxed);
@@ -56,30 +53,6 @@ impl Link {
     pub fn path_bits(&self, lid: u16) -> Option<u8> {
         let mask = self.path_mask.load(Relaxed);
         (lid != 0 && lid & !mask == self.lid.load(Relaxed) & !mask).then_some((lid & mask) as u8)
-    }
-
-    /// 0, which matches nothing, beyond the table.
-    #[inline]
-    pub fn pkey(&self, index: u16) -> u16 {
-        self.pkeys.get(usize::from(index)).map_or(0, |pkey| pkey.load(Relaxed))
-    }
-
-    /// Whether the entry at `index` [matches](Self::pkeys_match) `pkey`.
-    #[inline]
-    pub fn admits(&self, index: u16, pkey: u16) -> bool {
-        Self::pkeys_match(self.pkey(index), pkey)
-    }
-
-    /// Whether two keys are of one partition, and one of them is a full member.
-    #[inline]
-    pub fn pkeys_match(own: u16, pkey: u16) -> bool {
-        (own ^ pkey) & !Self::FULL_MEMBER == 0
-            && own & !Self::FULL_MEMBER != 0
-            && (own | pkey) & Self::FULL_MEMBER != 0
-    }
-
-    pub fn find_pkey(&self, pkey: u16) -> Option<u16> {
-        (0..MAX_PKEYS as u16).find(|&index| self.admits(index, pkey))
     }
 
     /// Whether the end port has reached `state`, or INIT for a management packet.
@@ -115,9 +88,7 @@ impl Switch {
             path_mask: AtomicU16::new(0),
             state: AtomicU8::new(0),
             switch_state: AtomicU8::new(0),
-            pkeys: core::array::from_fn(|index| {
-                AtomicU16::new(if index == 0 { u16::MAX } else { 0 })
-            }),
+            pkeys: PkeyTable::default(),
         };
         Ok(Self {
             links: PerLink::new(config, link)?,

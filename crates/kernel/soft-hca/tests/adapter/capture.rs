@@ -1,6 +1,6 @@
 //! The packets themselves, as a capture shows them.
 
-use iba::packet::{Aeth, Bth, Nak, Syndrome, seal};
+use iba::packet::{Aeth, Bth, Nak, Syndrome, write_crcs};
 use zerocopy::FromBytes;
 
 use crate::rig::*;
@@ -56,7 +56,7 @@ fn a_message_is_cut_at_the_mtu_and_its_psns_wrap() {
     );
     for (_, packet) in &packets {
         let mut resealed = packet.clone();
-        seal(&mut resealed);
+        write_crcs(&mut resealed).unwrap();
         assert!(resealed == *packet && usize::from(packet[5]) * 4 + 2 == packet.len());
     }
     drop(capture);

@@ -1,6 +1,6 @@
 //! The packets themselves, as a capture and the port counters show them.
 
-use iba::packet::{Aeth, Bth, Lrh, Nak, Syndrome, Transport, seal};
+use iba::packet::{Aeth, Bth, Lrh, Nak, Syndrome, Transport, write_crcs};
 use ibal::CompletionStatus::{RnrRetryErr, Success, TimeoutRetryErr};
 use ibal::{Connection, Faults, Mtu, Status, Work};
 use system_tests::{Capture, Node, Packet, eventually, on_each_adapter, pattern};
@@ -70,7 +70,7 @@ fn a_message_is_cut_at_the_mtu_padded_and_sealed_and_its_psns_wrap() {
         );
         for Packet { bytes, .. } in &packets {
             let mut resealed = bytes.clone();
-            seal(&mut resealed);
+            write_crcs(&mut resealed).unwrap();
             // The LRH counts words, and leaves out the VCRC.
             assert!(resealed == *bytes && usize::from(bytes[5]) * 4 + 2 == bytes.len());
         }

@@ -3,6 +3,8 @@
 use complib_kmode::OrBug;
 use complib_kmode::mem::Vec;
 use iba::mad::sa::{McMemberRecord, Record, Selected, Selector, status, trap};
+use iba::mad::smp::FIRST_MULTICAST_LID;
+use soft_transport::PkeyTable;
 use verbs::{Gid, Guid, Mtu};
 
 use super::bounds::Property;
@@ -12,7 +14,7 @@ use crate::limits::MAX_GROUPS;
 use crate::management::Agents;
 use crate::management::agent::Refusal;
 use crate::management::manager::PACKET_LIFE;
-use crate::network::{FIRST_MULTICAST_LID, Link, LinkId};
+use crate::network::LinkId;
 
 type M = McMemberRecord;
 type Request<'a> = Query<'a, McMemberRecord>;
@@ -108,7 +110,7 @@ impl Group {
 
     /// Whether the keys and the fields of the headers are as `request` has them.
     fn agrees_with(&self, request: &Request<'_>) -> bool {
-        let can_talk = |pkey| Link::pkeys_match(self.record.pkey.get(), pkey);
+        let can_talk = |pkey| PkeyTable::keys_match(self.record.pkey.get(), pkey);
         self.record.matches(request.record, request.mask & EXACT)
             && request.given(M::PKEY, request.record.pkey.get()).is_none_or(can_talk)
     }
@@ -292,7 +294,7 @@ impl Agents<'_> {
     /// Joins a group, after creating it if it does not exist.
     pub(super) fn join(&mut self, request: &Request<'_>) -> Result<McMemberRecord, Refusal> {
         let (link, wanted) = (self.member_of(request)?, request.record);
-        if request.given(M::PKEY, wanted.pkey.get() & !Link::FULL_MEMBER) == Some(0) {
+        if request.given(M::PKEY, wanted.pkey.get() & !PkeyTable::FULL_MEMBER) == Some(0) {
             return Err(status::INVALID_REQUEST);
         }
         let port = self.subnet.switch.link(link);

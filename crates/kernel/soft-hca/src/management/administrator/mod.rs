@@ -20,6 +20,7 @@ use iba::mad::sa::{
     PkeyTableRecord, PortInfoRecord, SaMad, ServiceRecord, SmInfoRecord, SwitchInfoRecord,
 };
 use iba::mad::{Attribute, BASE_VERSION, ClassPortInfo, Method, overlay, status};
+use soft_transport::PkeyTable;
 use verbs::{Gid, Guid};
 
 use super::agent::{Refusal, wants_answer};
@@ -100,7 +101,7 @@ impl<R> Query<'_, R> {
 
 /// Whether `port` is a full or limited member of the partition. The invalid P_Keys, 0 and 0x8000, match every port.
 fn has_pkey(port: &Link, pkey: u16) -> bool {
-    pkey & !Link::FULL_MEMBER == 0 || port.find_pkey(pkey | Link::FULL_MEMBER).is_some()
+    pkey & !PkeyTable::FULL_MEMBER == 0 || port.pkeys.find(pkey | PkeyTable::FULL_MEMBER).is_some()
 }
 
 /// The records of an answer, each padded to a multiple of eight bytes.

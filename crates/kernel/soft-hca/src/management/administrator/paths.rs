@@ -1,6 +1,7 @@
 //! Path records.
 
 use iba::mad::sa::{McMemberRecord, MultiPathRecord, PathRecord, Record, Selector, status};
+use soft_transport::PkeyTable;
 use verbs::Gid;
 
 use super::bounds::{Property, RATE};
@@ -41,10 +42,10 @@ impl End {
 
 /// A partition in which the two ports can talk: the one asked for, or else the first.
 fn shared_pkey(source: &Link, destination: &Link, wanted: Option<u16>) -> Option<u16> {
-    let mut pkeys = (0..MAX_PKEYS as u16).map(|index| source.pkey(index));
+    let mut pkeys = (0..MAX_PKEYS as u16).map(|index| source.pkeys.get(index));
     pkeys.find(|&pkey| {
-        wanted.is_none_or(|wanted| (wanted ^ pkey) & !Link::FULL_MEMBER == 0)
-            && destination.find_pkey(pkey).is_some()
+        wanted.is_none_or(|wanted| (wanted ^ pkey) & !PkeyTable::FULL_MEMBER == 0)
+            && destination.pkeys.find(pkey).is_some()
     })
 }
 

@@ -6,12 +6,13 @@ use iba::mad::sa::{
     GuidInfoRecord, LinearForwardingTableRecord, LinkRecord, MulticastForwardingTableRecord,
     PkeyTableRecord, Record, SmInfoRecord, SwitchInfoRecord, status,
 };
+use iba::mad::smp::FIRST_MULTICAST_LID;
 use iba::mad::{Attribute, overlay};
 
 use super::{Query, Records};
 use crate::management::Agents;
 use crate::management::agent::Refusal;
-use crate::network::{FIRST_MULTICAST_LID, LinkId};
+use crate::network::LinkId;
 
 const LIDS_PER_BLOCK: u16 = 64;
 const MLIDS_PER_BLOCK: u16 = 32;

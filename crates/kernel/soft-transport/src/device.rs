@@ -1,0 +1,143 @@
+//! One adapter as the transport sees it: its ports, and its count of each kind of object.
+
+use core::any::Any;
+use core::ops::Deref;
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::Relaxed;
+
+use complib_kmode::mem::{Arc, Box, unsize};
+use complib_kmode::{OrBug, Passive};
+use verbs::{
+    Ca, Cq, EventSink, OrNoMemory, Pd, PdType, PortNumber, Resource, Result, Status, Vendor,
+};
+
+use crate::limits::*;
+use crate::pd::ProtectionDomain;
+use crate::queue::CqHandle;
+use crate::{PortId, SoftTransport, TAG};
+
+/// The kinds of object that a device counts. Each indexes [`LIMITS`].
+pub mod kind {
+    pub const PD: usize = 0;
+    pub const AV: usize = 1;
+    pub const CQ: usize = 2;
+    pub const QP: usize = 3;
+    pub const SRQ: usize = 4;
+    pub const REGION: usize = 5;
+    pub const WINDOW: usize = 6;
+    pub const ATTACHMENT: usize = 7;
+}
+
+const LIMITS: [u32; 8] =
+    [MAX_PDS, MAX_AVS, MAX_CQS, MAX_QPS, MAX_SRQS, MAX_REGIONS, MAX_WINDOWS, MAX_ATTACHMENTS];
+
+/// The verbs of one adapter. Whoever owns its ports makes a [`verbs::Adapter`] of it.
+pub struct Device {
+    pub(crate) transport: Arc<SoftTransport>,
+    pub(crate) ports: PortRange,
+    /// How many more objects of each kind it can have.
+    room: [AtomicU32; LIMITS.len()],
+}
+
+/// The ports of a device, which are in a row.
+#[derive(Clone, Copy)]
+pub struct PortRange {
+    first: PortId,
+    count: u8,
+}
+
+impl PortRange {
+    #[inline]
+    pub fn id(self, port: PortNumber) -> Result<PortId> {
+        if port.get() > self.count {
+            return Err(Status::InvalidPort);
+        }
+        Ok(PortId(self.first.0 + (port.get() - 1)))
+    }
+}
+
+impl Device {
+    /// A device with `count` of the transport's ports, from `first` on.
+    pub fn new(transport: Arc<SoftTransport>, first: PortId, count: u8) -> Result<Arc<Self>> {
+        let (ports, room) = (PortRange { first, count }, LIMITS.map(AtomicU32::new));
+        Arc::try_new(TAG, Self { transport, ports, room }).or_no_memory()
+    }
+
+    /// Opens the device for one client.
+    pub fn open(this: &Arc<Self>) -> Result<Box<dyn Ca>> {
+        Ok(unsize!(Box::try_new(TAG, OpenDevice(this.clone())).or_no_memory()? => dyn Ca))
+    }
+
+    /// `object` as the `T` of this device that it must be.
+    pub(crate) fn own<'a, T: Owned>(&self, object: &'a dyn Any) -> Result<&'a T> {
+        object
+            .downcast_ref::<T>()
+            .filter(|object| core::ptr::eq(object.device(), self))
+            .ok_or(T::FOREIGN)
+    }
+}
+
+/// An object that belongs to one device.
+pub trait Owned: Any {
+    /// What a caller gets for passing an object of another device.
+    const FOREIGN: Status;
+
+    fn device(&self) -> &Device;
+}
+
+/// A reference to a device that counts as one of its objects of `KIND`.
+pub struct Counted<const KIND: usize>(Arc<Device>);
+
+impl<const KIND: usize> Counted<KIND> {
+    pub fn new(device: &Arc<Device>) -> Result<Self> {
+        let room = Self::room(device).ok_or(Status::Error)?;
+        match room.try_update(Relaxed, Relaxed, |left| left.checked_sub(1)) {
+            Ok(_) => Ok(Self(device.clone())),
+            Err(_) => Err(Status::InsufficientResources),
+        }
+    }
+
+    fn room(device: &Device) -> Option<&AtomicU32> {
+        device.room.get(KIND).or_bug("a kind of object has no limit")
+    }
+}
+
+impl<const KIND: usize> Deref for Counted<KIND> {
+    type Target = Arc<Device>;
+
+    fn deref(&self) -> &Arc<Device> {
+        &self.0
+    }
+}
+
+impl<const KIND: usize> Drop for Counted<KIND> {
+    fn drop(&mut self) {
+        if let Some(room) = Self::room(&self.0) {
+            room.fetch_add(1, Relaxed);
+        }
+    }
+}
+
+struct OpenDevice(Arc<Device>);
+
+impl Resource for OpenDevice {
+    fn destroy(&self, _: Passive) {}
+}
+
+impl Ca for OpenDevice {
+    fn alloc_pd(&self, _: Passive, _: PdType, _: Vendor<'_>) -> Result<Box<dyn Pd>> {
+        let pd = ProtectionDomain::new(&self.0)?;
+        Ok(unsize!(Box::try_new(TAG, pd).or_no_memory()? => dyn Pd))
+    }
+
+    fn create_cq(
+        &self,
+        _: Passive,
+        size: u32,
+        events: Arc<dyn EventSink>,
+        _: Vendor<'_>,
+    ) -> Result<Box<dyn Cq>> {
+        let cq = CqHandle::new(&self.0, size, events)?;
+        Ok(unsize!(Box::try_new(TAG, cq).or_no_memory()? => dyn Cq))
+    }
+}

@@ -1,0 +1,131 @@
+//! The way in: gives a packet to its QP, and sends the acknowledgement that it asks for.
+
+use complib_kmode::mem::SharedBytes;
+use iba::packet::Headers;
+
+use crate::transmit::RunQueue;
+use crate::{Origin, Packet, PortId, SoftTransport, Transmitted, qp};
+
+/// Whom a packet has arrived for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Recipient {
+    /// The port that it came in by.
+    pub port: PortId,
+    /// For a multicast packet, the key of one QP's attachment to its group.
+    pub(crate) attachment: Option<u64>,
+}
+
+impl Recipient {
+    /// The QP that the BTH names. [`SoftTransport::next_member`] gives the recipients of a multicast packet.
+    pub fn unicast(port: PortId) -> Self {
+        Self { port, attachment: None }
+    }
+}
+
+/// Why no QP took a packet. The port counts it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dropped {
+    /// No QP of that number and service listens to that sender on that port.
+    NoQp,
+    /// The packet is of another partition.
+    Pkey,
+    /// The datagram has another Q_Key.
+    Qkey,
+    /// No receive is posted for the datagram.
+    NoReceive,
+}
+
+/// Takes packets from a port. What they cause to be sent waits here until the port has returned, so a port is never
+/// called from within itself.
+pub struct Ingress<'a> {
+    transport: &'a SoftTransport,
+    run_queue: &'a mut RunQueue,
+    /// The first that is owed. A further one is left to its QP's own turn.
+    acknowledgement: Option<Acknowledgement>,
+}
+
+/// An ACK or a NAK that an RC QP has made.
+pub struct Acknowledgement {
+    pub qp: u32,
+    pub port: PortId,
+    pub headers: Headers,
+}
+
+impl SoftTransport {
+    /// Lends an [`Ingress`] to a port that is not within [`transmit`](crate::Port::transmit).
+    pub fn with_ingress<R>(&self, section: impl FnOnce(&mut Ingress<'_>) -> R) -> R {
+        let mut run_queue = RunQueue::default();
+        let mut ingress = Ingress::new(self, &mut run_queue);
+        let result = section(&mut ingress);
+        ingress.send_acknowledgements();
+        result
+    }
+}
+
+impl<'a> Ingress<'a> {
+    #[inline]
+    pub(crate) fn new(transport: &'a SoftTransport, run_queue: &'a mut RunQueue) -> Self {
+        Self { transport, run_queue, acknowledgement: None }
+    }
+
+    /// The transport that takes the packets.
+    pub fn transport(&self) -> &'a SoftTransport {
+        self.transport
+    }
+
+    /// Gives a QP a packet whose headers [`iba::packet::parse`] would accept, and whose destination is the port's.
+    ///
+    /// A connected QP takes it only if `may_come_from` accepts the number of the QP that it is connected to.
+    /// A port that has only the packet's bytes cannot tell, and accepts every number.
+    #[inline]
+    pub fn receive(
+        &mut self,
+        recipient: Recipient,
+        packet: &Packet<'_>,
+        may_come_from: impl FnOnce(u32) -> bool + Send,
+    ) -> Result<(), Dropped> {
+        let (transport, number) = (self.transport, packet.headers.bth.destination_qp());
+        if packet.is_management() != (number == 0) {
+            return Err(Dropped::NoQp);
+        }
+        transport.rx.current().with(|rx| {
+            let key = match recipient.attachment {
+                Some(attachment) => transport.attached_qp(attachment).ok_or(Dropped::NoQp)?,
+                None => qp::key_of(recipient.port, number),
+            };
+            let qp = rx.qps.get(&transport.qps, key).ok_or(Dropped::NoQp)?;
+            qp.prefetch();
+            let (taken, must_run) = qp.context.with(|context| {
+                let had_work = context.has_work();
+                let taken = context.receive(recipient.port, packet, &mut rx.keys, may_come_from);
+                if self.acknowledgement.is_none() {
+                    self.acknowledgement = context.take_acknowledgement();
+                }
+                // A responder whose DPC is late would look to its requester like a loss, so a request runs it too.
+                let is_awaited = packet.is_request() && context.owes_responses();
+                (taken, context.settle(qp) && (!had_work || is_awaited))
+            });
+            if must_run {
+                self.run_queue.add(qp);
+            }
+            taken
+        })
+    }
+
+    /// This ends, because only a request causes an acknowledgement, and a port holds back only so many requests.
+    #[inline]
+    pub(crate) fn send_acknowledgements(&mut self) {
+        while let Some(Acknowledgement { qp, port, headers }) = self.acknowledgement.take()
+            && let Some(entry) = self.transport.port(port)
+        {
+            let packet = Packet::single(&headers, SharedBytes::default());
+            let origin = Origin { qp: Some(qp), resume: 0 };
+            if entry.port.transmit(&packet, origin, self) != Transmitted::Taken
+                && let Some(qp) = self.transport.qps.get(qp.into())
+            {
+                qp.context.with(|context| context.owe_acknowledgement_again());
+                self.run_queue.add(&qp);
+            }
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Memory regions.
+
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::Relaxed;
+
+use complib_kmode::Passive;
+use complib_kmode::map::{MapItem, map_adapter};
+use complib_kmode::mem::{Arc, Box};
+use complib_kmode::sync::Mutex;
+use verbs::{Access, Mr, MrAttr, MrKeys, MrModify, OrNoMemory, Region, Resource, Result, Status};
+
+use super::{View, WINDOW_BIT};
+use crate::TAG;
+use crate::device::{Counted, Device, Owned, kind};
+use crate::pd::{PdId, ProtectionDomain};
+
+/// A region under one key. Changing the region makes a new one.
+pub struct Registration {
+    item: MapItem,
+    key: u32,
+    pd: PdId,
+    region: Region,
+    /// The windows bound to it. Changed only under the table's lock.
+    pub(super) windows: AtomicU32,
+}
+
+map_adapter!(pub ByKey = Registration { item });
+
+impl Registration {
+    /// `length` bytes at `address`, if they are within the region, and that is `pd`'s and grants `access`.
+    #[inline]
+    pub(super) fn view<'a, V: View<'a>>(
+        &'a self,
+        pd: PdId,
+        address: u64,
+        length: u32,
+        access: Access,
+    ) -> Option<V> {
+        if self.pd != pd || !self.region.access.contains(access) {
+            return None;
+        }
+        let offset = usize::try_from(address.checked_sub(self.region.address)?).ok()?;
+        V::of(&*self.region.memory, offset, length as usize)
+    }
+
+    fn keys(&self) -> MrKeys {
+        MrKeys { lkey: self.key, rkey: self.key }
+    }
+}
+
+pub struct RegionHandle {
+    device: Counted<{ kind::REGION }>,
+    /// `None` once it is deregistered.
+    current: Mutex<Option<Arc<Registration>>>,
+    /// The key of `current`, or 0, for binds at dispatch level.
+    key: AtomicU32,
+}
+
+impl RegionHandle {
+    pub fn new(passive: Passive, pd: &ProtectionDomain, region: Region) -> Result<Box<Self>> {
+        let handle = Self {
+            device: Counted::new(&pd.device)?,
+            current: Mutex::new(None),
+            key: AtomicU32::new(0),
+        };
+        let handle = Box::try_new(TAG, handle).or_no_memory()?;
+        let registration = handle.register(pd.id, region)?;
+        handle.replace(&mut handle.current.lock(passive), Some(registration));
+        Ok(handle)
+    }
+
+    pub fn key(&self) -> Result<u32> {
+        Some(self.key.load(Relaxed)).filter(|&key| key != 0).ok_or(Status::InvalidMrHandle)
+    }
+
+    fn register(&self, pd: PdId, region: Region) -> Result<Arc<Registration>> {
+        let may_write =
+            region.access.contains(Access::LOCAL_WRITE) && region.memory.writable().is_some();
+        if region.access.writes() && !may_write {
+            return Err(Status::InvalidPermission);
+        }
+        if region.length() != region.memory.bytes().len() as u64 {
+            return Err(Status::Unsupported);
+        }
+        let last_offset = (region.memory.bytes().len() as u64).saturating_sub(1);
+        region.address.checked_add(last_offset).ok_or(Status::InvalidParameter)?;
+        let table = &self.device.transport.keys.regions;
+        // The keys of regions made in a row are far apart, so a key that is slightly wrong is invalid.
+        let key = table.fresh_key(|serial| {
+            ((serial % !WINDOW_BIT + 1).wrapping_mul(0x1_0101) & !WINDOW_BIT).into()
+        });
+        let registration = Registration {
+            item: MapItem::new(),
+            key: key as u32,
+            pd,
+            region,
+            windows: AtomicU32::new(0),
+        };
+        let registration = Arc::try_new(TAG, registration).or_no_memory()?;
+        table.insert(key, &registration)?;
+        Ok(registration)
+    }
+
+    /// Takes `registration` out of the table, unless a window is bound to it.
+    fn withdraw(&self, registration: &Registration) -> Result<()> {
+        self.device.transport.keys.regions.with(|regions| {
+            if registration.windows.load(Relaxed) != 0 {
+                return Err(Status::ResourceBusy);
+            }
+            regions.remove_item(registration);
+            Ok(())
+        })
+    }
+
+    /// Ends all use of `registration`'s memory.
+    fn revoke(&self, registration: Arc<Registration>) {
+        let (transport, key) = (&self.device.transport, registration.key);
+        drop(transport.keys.regions.with(|regions| regions.remove_item(&registration)));
+        transport.evict_key(key);
+    }
+
+    fn replace(&self, current: &mut Option<Arc<Registration>>, new: Option<Arc<Registration>>) {
+        self.key.store(new.as_ref().map_or(0, |new| new.key), Relaxed);
+        if let Some(old) = core::mem::replace(current, new) {
+            self.revoke(old);
+        }
+    }
+}
+
+impl Owned for RegionHandle {
+    const FOREIGN: Status = Status::InvalidMrHandle;
+
+    fn device(&self) -> &Device {
+        &self.device
+    }
+}
+
+impl Resource for RegionHandle {
+    fn destroy(&self, passive: Passive) {
+        self.replace(&mut self.current.lock(passive), None);
+    }
+}
+
+impl Mr for RegionHandle {
+    fn query(&self, passive: Passive) -> Result<MrAttr> {
+        let current = self.current.lock(passive);
+        let registration = current.as_ref().ok_or(Status::InvalidMrHandle)?;
+        let Region { ref memory, address, access } = registration.region;
+        Ok(MrAttr {
+            address,
+            length: memory.bytes().len() as u64,
+            access,
+            keys: registration.keys(),
+        })
+    }
+
+    fn modify(&self, passive: Passive, change: MrModify<'_>) -> Result<MrKeys> {
+        let mut current = self.current.lock(passive);
+        let old = current.as_ref().ok_or(Status::InvalidMrHandle)?;
+        let pd = change
+            .pd
+            .map_or(Ok(old.pd), |pd| self.device.own::<ProtectionDomain>(pd).map(|pd| pd.id))?;
+        let mut region = change.region.unwrap_or_else(|| old.region.clone());
+        region.access = change.access.unwrap_or(region.access);
+        let new = self.register(pd, region)?;
+        if let Err(status) = self.withdraw(old) {
+            self.revoke(new);
+            return Err(status);
+        }
+        let keys = new.keys();
+        self.replace(&mut current, Some(new));
+        Ok(keys)
+    }
+
+    fn deregister(&self, passive: Passive) -> Result<()> {
+        let mut current = self.current.lock(passive);
+        self.withdraw(current.as_ref().ok_or(Status::InvalidMrHandle)?)?;
+        self.replace(&mut current, None);
+        Ok(())
+    }
+}

@@ -1,0 +1,144 @@
+//! Protection domains and address vectors.
+
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
+use complib_kmode::Passive;
+use complib_kmode::mem::{Arc, Box, unsize};
+use complib_kmode::sync::SpinLock;
+use verbs::{
+    Av, AvAttr, EventSink, Mr, Mw, OrNoMemory, Pd, PortNumber, Qp, QpCreate, QpQueues, Region,
+    Resource, Result, Srq, SrqAttr, Status, Vendor,
+};
+
+use crate::TAG;
+use crate::device::{Counted, Device, Owned, kind};
+use crate::memory::{RegionHandle, WindowHandle};
+use crate::qp::QpHandle;
+use crate::queue::SrqHandle;
+
+/// Names a protection domain. None is ever used twice.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct PdId(u64);
+
+pub struct ProtectionDomain {
+    pub device: Counted<{ kind::PD }>,
+    pub id: PdId,
+}
+
+impl ProtectionDomain {
+    pub fn new(device: &Arc<Device>) -> Result<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Ok(Self { device: Counted::new(device)?, id: PdId(NEXT.fetch_add(1, Relaxed)) })
+    }
+}
+
+impl Owned for ProtectionDomain {
+    const FOREIGN: Status = Status::InvalidPdHandle;
+
+    fn device(&self) -> &Device {
+        &self.device
+    }
+}
+
+impl Resource for ProtectionDomain {
+    fn destroy(&self, _: Passive) {}
+}
+
+impl Pd for ProtectionDomain {
+    fn create_av(&self, attr: &AvAttr, _: Vendor<'_>) -> Result<Box<dyn Av>> {
+        check_route(&self.device, attr)?;
+        let av = AddressVector { device: Counted::new(&self.device)?, route: SpinLock::new(*attr) };
+        Ok(unsize!(Box::try_new(TAG, av).or_no_memory()? => dyn Av))
+    }
+
+    fn create_qp(
+        &self,
+        _: Passive,
+        create: &QpCreate,
+        queues: QpQueues<'_>,
+        events: Arc<dyn EventSink>,
+        _: Vendor<'_>,
+    ) -> Result<Box<dyn Qp>> {
+        Ok(unsize!(QpHandle::new(self, None, create, &queues, events)? => dyn Qp))
+    }
+
+    fn create_special_qp(
+        &self,
+        _: Passive,
+        port: PortNumber,
+        create: &QpCreate,
+        queues: QpQueues<'_>,
+        events: Arc<dyn EventSink>,
+    ) -> Result<Box<dyn Qp>> {
+        Ok(unsize!(QpHandle::new(self, Some(port), create, &queues, events)? => dyn Qp))
+    }
+
+    fn create_srq(
+        &self,
+        _: Passive,
+        attr: &SrqAttr,
+        events: Arc<dyn EventSink>,
+        _: Vendor<'_>,
+    ) -> Result<Box<dyn Srq>> {
+        Ok(
+            unsize!(Box::try_new(TAG, SrqHandle::new(self, attr, events)?).or_no_memory()? => dyn Srq),
+        )
+    }
+
+    fn register(&self, passive: Passive, region: Region) -> Result<Box<dyn Mr>> {
+        Ok(unsize!(RegionHandle::new(passive, self, region)? => dyn Mr))
+    }
+
+    fn register_shared(
+        &self,
+        passive: Passive,
+        source: &dyn Mr,
+        region: Region,
+    ) -> Result<Box<dyn Mr>> {
+        self.device.own::<RegionHandle>(source)?.query(passive)?;
+        self.register(passive, region)
+    }
+
+    fn create_mw(&self, _: Passive, _: Vendor<'_>) -> Result<Box<dyn Mw>> {
+        Ok(unsize!(WindowHandle::new(self)? => dyn Mw))
+    }
+}
+
+/// Checks the fields of a route that go into packets.
+pub fn check_route(device: &Device, route: &AvAttr) -> Result<()> {
+    device.ports.id(route.port)?;
+    let fits = route.sl < 1 << 4 && route.grh.is_none_or(|grh| grh.flow_label < 1 << 20);
+    fits.then_some(()).ok_or(Status::InvalidSetting)
+}
+
+pub struct AddressVector {
+    device: Counted<{ kind::AV }>,
+    route: SpinLock<AvAttr>,
+}
+
+impl AddressVector {
+    pub fn route(&self) -> AvAttr {
+        self.route.with(|route| *route)
+    }
+}
+
+impl Owned for AddressVector {
+    const FOREIGN: Status = Status::InvalidAvHandle;
+
+    fn device(&self) -> &Device {
+        &self.device
+    }
+}
+
+impl Av for AddressVector {
+    fn query(&self, _: Vendor<'_>) -> Result<AvAttr> {
+        Ok(self.route())
+    }
+
+    fn modify(&self, attr: &AvAttr, _: Vendor<'_>) -> Result<()> {
+        check_route(&self.device, attr)?;
+        self.route.with(|route| *route = *attr);
+        Ok(())
+    }
+}

@@ -1,0 +1,60 @@
+//! What the transport needs of a wire.
+
+use iba::Gid;
+
+use crate::{Ingress, Packet, PkeyTable};
+
+/// A port's place in the list that its [`SoftTransport`](crate::SoftTransport) was made with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PortId(pub u8);
+
+/// One end of a wire. Every method may be called at dispatch level, on several processors at once.
+pub trait Port: Send + Sync {
+    /// The source LID of a packet that is sent with these path bits.
+    fn lid(&self, path_bits: u8) -> u16;
+
+    /// The path bits of `lid`, if it is one of this port's.
+    fn path_bits(&self, lid: u16) -> Option<u8>;
+
+    /// The source GID.
+    fn gid(&self) -> Gid;
+
+    /// The partitions that the port is in.
+    fn pkeys(&self) -> &PkeyTable;
+
+    /// The most payload that the port takes as one [burst](Packet::count). With 0 it gets single packets.
+    fn max_burst_bytes(&self) -> u32 {
+        0
+    }
+
+    /// Sends a packet. Its payload is only lent: a port that sends later copies it.
+    ///
+    /// A port that delivers within this call does so through `ingress`.
+    fn transmit(
+        &self,
+        packet: &Packet<'_>,
+        origin: Origin,
+        ingress: &mut Ingress<'_>,
+    ) -> Transmitted;
+}
+
+/// What a port knows of a packet beyond its bytes.
+#[derive(Clone, Copy, Default)]
+pub struct Origin {
+    /// The QP that sends it. The headers of a connected QP's packet do not say that.
+    pub qp: Option<u32>,
+    /// 0, or the value in the [`Transmitted::Partly`] that this packet last got.
+    pub resume: u64,
+}
+
+/// What a port has done with a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transmitted {
+    /// The packet is on its way, or is lost.
+    Taken,
+    /// Nothing. The port must later call [`SoftTransport::wake`](crate::SoftTransport::wake), until when the QP
+    /// waits.
+    Busy,
+    /// As much as one step may, of a multicast with many receivers. The QP offers the packet again at once.
+    Partly(u64),
+}

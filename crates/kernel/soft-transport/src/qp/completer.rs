@@ -1,0 +1,242 @@
+//! What a reliable requester does with responses, and without them (section 9.7.6).
+
+use complib_kmode::mem::{Arc, SharedBytes};
+use complib_kmode::time::{Duration, Instant};
+use complib_kmode::trace::{AL_DBG_QP, trace_verbose};
+use complib_kmode::{OrBug, Timer, bug_on};
+use iba::packet::{Nak, Operation, Psn, Syndrome};
+use verbs::{AvAttr, CompletionStatus, CompletionType};
+
+use super::Qp;
+use super::context::Context;
+use super::requester::Wait;
+use super::send_queue::SendWqe;
+use crate::Packet;
+use crate::limits::ACK_DELAY;
+use crate::memory::KeyCache;
+
+/// The RNR retry count that means "for ever".
+const INFINITE_RNR_RETRIES: u8 = 7;
+
+/// The wait that an RNR NAK asks for (section 9.7.5.2.8). From code 2 on it grows by halves and thirds in turn, and
+/// code 0 is the longest.
+fn rnr_delay(code: u8) -> Duration {
+    Duration::from_micros(match code {
+        0 => 655_360,
+        1 => 10,
+        _ => (20 + 10 * u64::from(code % 2)) << (code / 2 - 1),
+    })
+}
+
+impl Context {
+    pub(super) fn receive_response(&mut self, packet: &Packet<'_>, keys: &mut KeyCache) {
+        let (psn, operation) = (packet.headers.bth.psn(), packet.headers.bth.opcode.operation());
+        let syndrome =
+            if operation.has_aeth() { packet.headers.aeth.syndrome() } else { Some(Syndrome::Ack) };
+        let Some(syndrome) = syndrome.filter(|_| self.is_reliable()) else { return };
+        // A read that was asked for again may be refused at any of its PSNs, even one that has arrived.
+        if syndrome == Syndrome::Nak(Nak::RemoteAccess)
+            && self.oldest_started().is_some_and(|wqe| wqe.is_rd_atomic() && wqe.covers(psn))
+        {
+            return self.fail_send(CompletionStatus::RemAccessErr);
+        }
+        let oldest = self.requester.unacked;
+        if psn.since(oldest) >= self.requester.unsent.since(oldest) {
+            return;
+        }
+        // Any response acknowledges all that precedes it.
+        let plain_ack = operation == Operation::ACKNOWLEDGE && syndrome == Syndrome::Ack;
+        if !self.acknowledge(psn.plus(plain_ack.into())) {
+            return self.recover_from_loss();
+        }
+        match syndrome {
+            Syndrome::Ack if plain_ack => {}
+            Syndrome::Ack => self.receive_data(packet, keys),
+            Syndrome::ReceiverNotReady(code) => self.wait_for_receiver(code),
+            Syndrome::Nak(Nak::Sequence) => self.recover_from_loss(),
+            Syndrome::Nak(Nak::InvalidRequest) => {
+                self.fail_send(CompletionStatus::RemInvalidReqErr)
+            }
+            Syndrome::Nak(Nak::RemoteAccess) => self.fail_send(CompletionStatus::RemAccessErr),
+            Syndrome::Nak(Nak::RemoteOperation) => self.fail_send(CompletionStatus::RemOpErr),
+        }
+    }
+
+    /// The oldest send, if it has its PSNs.
+    #[inline]
+    fn oldest_started(&self) -> Option<&SendWqe> {
+        self.sends.get(0).filter(|_| self.requester.started != 0)
+    }
+
+    fn primary_path(&self) -> Option<AvAttr> {
+        self.paths.primary.or_bug("a QP that has sent has no path")
+    }
+
+    /// Acknowledges the packets before `limit`. Says whether it got that far. It stops at a read or an atomic, whose
+    /// response must then have been lost, and when a full CQ ends the QP.
+    #[inline]
+    pub(super) fn acknowledge(&mut self, limit: Psn) -> bool {
+        while self.requester.unacked != limit {
+            let oldest = self.requester.unacked;
+            let Some(wqe) = self.oldest_started().filter(|wqe| !wqe.is_rd_atomic()) else {
+                return false;
+            };
+            self.advance(limit.since(oldest).min(wqe.end_psn().since(oldest)));
+        }
+        true
+    }
+
+    /// Counts `packets` of the oldest send as done, and completes it if they are its last.
+    #[inline]
+    fn advance(&mut self, packets: u32) {
+        let oldest = self.oldest_started().map(|wqe| (wqe.end_psn(), wqe.is_rd_atomic()));
+        let Some((end, is_rd_atomic)) = oldest.or_bug("progress without a send") else {
+            return self.enter_fatal_error();
+        };
+        let requester = &mut self.requester;
+        if bug_on!(!(1..=end.since(requester.unacked)).contains(&packets), "progress beyond a send")
+        {
+            return self.enter_fatal_error();
+        }
+        requester.unacked = requester.unacked.plus(packets);
+        (requester.retries, requester.rnr_retries, requester.recovering) = (0, 0, false);
+        requester.wait = Wait::Nothing;
+        let is_finished = requester.unacked == end;
+        if is_finished {
+            requester.started -= 1;
+            requester.rd_atomic -= u8::from(is_rd_atomic);
+            // The cursor is still at this send if the requester went back, and the first try is acknowledged after all.
+            requester.cursor = requester.cursor.saturating_sub(1);
+        }
+        if requester.next.is_before(requester.unacked) {
+            requester.go_back();
+        }
+        if is_finished {
+            self.complete_send(CompletionStatus::Success);
+        }
+    }
+
+    /// Stores the data of the response that the oldest send waits for.
+    fn receive_data(&mut self, packet: &Packet<'_>, keys: &mut KeyCache) {
+        // The acknowledgement of earlier sends may have found their CQ full, and ended the QP.
+        let Some(wqe) = self.oldest_started() else { return };
+        let (operation, mtu) = (packet.headers.bth.opcode.operation(), self.settings.mtu.bytes());
+        let index = self.requester.unacked.since(wqe.first_psn);
+        let (offset, left) = (index * mtu, wqe.packets - index);
+        let original = packet.headers.original.get().to_ne_bytes();
+        let (expected, payload) = match wqe.kind() {
+            CompletionType::RdmaRead => (operation.is_read_response(), packet.payload),
+            _ => (
+                wqe.is_rd_atomic() && operation == Operation::ATOMIC_ACKNOWLEDGE,
+                SharedBytes::from(&original[..]),
+            ),
+        };
+        let length = (wqe.length - offset).min(packet.count * mtu);
+        if !expected
+            || packet.count > left
+            || operation.position().last != (packet.count == left)
+            || payload.len() != length as usize
+        {
+            return self.fail_send(CompletionStatus::BadRespErr);
+        }
+        let Some(segments) = self.sends.segments(wqe) else {
+            return self.fail_send(CompletionStatus::LocalOpErr);
+        };
+        match keys.scatter(&self.transport.keys, self.pd, segments, offset, payload) {
+            Some(()) => self.advance(packet.count),
+            None => self.fail_send(CompletionStatus::LocalProtectionErr),
+        }
+    }
+
+    fn wait_for_receiver(&mut self, code: u8) {
+        if self.requester.started == 0 || matches!(self.requester.wait, Wait::Rnr(_)) {
+            return;
+        }
+        let Some(path) = self.primary_path() else { return self.enter_fatal_error() };
+        let requester = &mut self.requester;
+        if path.rnr_retry_cnt != INFINITE_RNR_RETRIES {
+            if requester.rnr_retries >= path.rnr_retry_cnt {
+                return self.fail_send(CompletionStatus::RnrRetryErr);
+            }
+            requester.rnr_retries += 1;
+        }
+        // The peer has answered, so the path works.
+        requester.retries = 0;
+        requester.wait = Wait::Rnr(Instant::now() + rnr_delay(code));
+        requester.go_back();
+    }
+
+    /// Retries at the first sign that a packet was lost.
+    fn recover_from_loss(&mut self) {
+        let requester = &self.requester;
+        if !requester.recovering
+            && requester.started != 0
+            && !matches!(requester.wait, Wait::Rnr(_))
+        {
+            self.retry();
+        }
+    }
+
+    fn retry(&mut self) {
+        let Some(path) = self.primary_path() else { return self.enter_fatal_error() };
+        let psn = self.requester.unacked.get();
+        trace_verbose!(AL_DBG_QP, "QP {}: retrying from PSN {}", self.number, psn);
+        if self.requester.retries < path.seq_err_retry_cnt {
+            self.requester.retries += 1;
+        } else if !self.migrate() {
+            return self.fail_send(CompletionStatus::TimeoutRetryErr);
+        }
+        self.requester.recovering = true;
+        self.requester.wait = Wait::Nothing;
+        self.requester.go_back();
+    }
+
+    /// The transport timer (section 9.7.6.1.3) runs only while the requester waits and can send nothing. So on a port
+    /// that brings the acknowledgement back within the transmit, steady traffic never reads the clock.
+    #[inline]
+    pub(super) fn start_timer(&mut self, qp: &Arc<Qp>) {
+        // The time that the port takes is not the peer's. The end of the transmit comes here again.
+        if self.in_flight.is_some() {
+            return;
+        }
+        if self.requester.unacked != self.requester.unsent
+            && self.requester.wait == Wait::Nothing
+            && self.is_reliable()
+            && !self.can_request()
+            && let Some(path) = self.primary_path()
+            && path.local_ack_timeout != 0
+        {
+            let timeout = Duration::from_nanos(4096 << path.local_ack_timeout.max(ACK_DELAY));
+            self.requester.wait = Wait::Acknowledgement(Instant::now() + timeout);
+        }
+        if let Wait::Acknowledgement(deadline) | Wait::Rnr(deadline) = self.requester.wait
+            && self.requester.timer_due.is_none_or(|due| deadline < due)
+        {
+            self.requester.timer_due = Some(deadline);
+            Timer::start(qp, deadline - Instant::now());
+        }
+    }
+
+    /// The timer has expired, perhaps for a wait that has ended since.
+    pub(super) fn expire(&mut self) {
+        let now = Instant::now();
+        self.requester.timer_due = None;
+        match self.requester.wait {
+            // The packet may yet bring the answer. Otherwise the end of its transmit starts the timer again.
+            _ if self.in_flight.is_some() => {}
+            Wait::Acknowledgement(deadline) if deadline <= now => self.retry(),
+            Wait::Rnr(deadline) if deadline <= now => self.requester.wait = Wait::Nothing,
+            _ => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn rnr_delays_follow_the_specified_table() {
+        let micros =
+            [0, 1, 2, 3, 4, 5, 12, 13, 30, 31].map(|code| super::rnr_delay(code).as_micros());
+        assert_eq!(micros, [655_360, 10, 20, 30, 40, 60, 640, 960, 327_680, 491_520]);
+    }
+}

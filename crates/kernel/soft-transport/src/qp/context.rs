@@ -1,0 +1,107 @@
+//! Everything that a QP's lock guards.
+
+use complib_kmode::mem::Arc;
+use iba::packet::Transport;
+use verbs::{Access, EventCode, QpCreate, QpState, QpType};
+
+use super::Qp;
+use super::packets::InFlight;
+use super::path::{PathMtu, Paths};
+use super::requester::Requester;
+use super::responder::Responder;
+use super::responses::Responses;
+use super::send_queue::SendQueue;
+use crate::device::PortRange;
+use crate::notifier::Notifier;
+use crate::pd::PdId;
+use crate::queue::{CompletionQueue, ReceiveQueue, RecvWqe, SharedQueue};
+use crate::{PortId, SoftTransport};
+
+pub enum Receives {
+    Own(ReceiveQueue),
+    Shared(Arc<SharedQueue>),
+}
+
+/// The attributes that a reset clears, other than those of the paths.
+#[derive(Clone, Copy, Default)]
+pub struct Settings {
+    pub access: Access,
+    pub pkey_index: u16,
+    pub qkey: u32,
+    pub dest_qp: u32,
+    pub mtu: PathMtu,
+    pub init_depth: u8,
+    pub resp_res: u8,
+    pub rnr_nak_timeout: u8,
+    /// Raise `SqDrained` once no started send is left.
+    pub report_drained: bool,
+    /// Raise `SrqQpLastWqeReached` once the current receive is flushed.
+    pub report_last_receive: bool,
+    /// `QpComm` has been raised.
+    pub established: bool,
+}
+
+#[repr(align(64))]
+pub struct Context {
+    pub(super) transport: Arc<SoftTransport>,
+    pub(super) ports: PortRange,
+    pub(super) pd: PdId,
+    pub(super) number: u32,
+    pub(super) create: QpCreate,
+    pub(super) send_cq: Arc<CompletionQueue>,
+    pub(super) recv_cq: Arc<CompletionQueue>,
+    pub(super) events: Notifier,
+
+    /// Never one of the two refinements of SQD.
+    pub(super) state: QpState,
+    pub(super) settings: Settings,
+    pub(super) paths: Paths,
+    /// The packet that a processor is giving to the port. No other processor transmits meanwhile.
+    pub(super) in_flight: Option<InFlight>,
+    /// The busy port whose wait queue the QP is on.
+    pub waits_for: Option<PortId>,
+    pub(super) sends: SendQueue,
+    pub(super) requester: Requester,
+    pub(super) receives: Receives,
+    /// The receive that has been taken from its queue, and not yet completed.
+    pub(super) recv_wqe: RecvWqe,
+    pub(super) responder: Responder,
+    pub(super) responses: Responses,
+}
+
+impl Context {
+    pub(super) fn service(&self) -> Transport {
+        match self.create.qp_type {
+            QpType::ReliableConnected => Transport::RC,
+            QpType::UnreliableConnected => Transport::UC,
+            _ => Transport::UD,
+        }
+    }
+
+    pub(super) fn is_reliable(&self) -> bool {
+        self.create.qp_type == QpType::ReliableConnected
+    }
+
+    /// Whether running the QP now would do something. While a packet is in flight it would not: the processor that
+    /// transmits it asks again.
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        let has_packet = || self.responses.are_pending() || self.can_request();
+        self.in_flight.is_none() && (self.must_flush() || self.waits_for.is_none() && has_packet())
+    }
+
+    /// Follows every change: starts the timer and raises the event that it calls for, and gives [`Self::has_work`].
+    #[inline]
+    pub fn settle(&mut self, qp: &Arc<Qp>) -> bool {
+        if self.settings.report_drained && self.requester.started == 0 {
+            self.settings.report_drained = false;
+            self.events.raise(EventCode::SqDrained);
+        }
+        self.start_timer(qp);
+        if cfg!(debug_assertions) {
+            self.check_requester();
+            self.responses.check();
+        }
+        self.has_work()
+    }
+}

@@ -1,0 +1,99 @@
+//! Queue pairs, and the protocol that runs between them.
+//!
+//! | File | Its part |
+//! |---|---|
+//! | `handle`, `modify` | The verbs, and the state machine |
+//! | `context`, `path`, `send_queue` | What the QP's lock guards |
+//! | `packets` | Chooses the next packet to send, and who takes one that arrives |
+//! | `requester`, `completer` | Turn sends into requests; take the responses, and retry |
+//! | `responder`, `responses` | Carry out the peer's requests; answer them |
+//! | `datagram` | UD, QP0 and QP1 |
+//! | `completions` | Completes and flushes work requests |
+
+mod completer;
+mod completions;
+mod context;
+mod datagram;
+mod handle;
+mod modify;
+mod packets;
+mod path;
+mod requester;
+mod responder;
+mod responses;
+mod send_queue;
+
+use complib_kmode::list::{ListItem, list_adapter};
+use complib_kmode::map::{MapItem, map_adapter};
+use complib_kmode::mem::{Arc, Box, CacheLines};
+use complib_kmode::sync::SpinLock;
+use complib_kmode::{Deferred, Dpc, Progress, Timeout, Timer};
+
+pub use context::Context;
+pub use handle::QpHandle;
+pub use packets::Outgoing;
+
+use crate::{PortId, SoftTransport, transmit};
+
+/// The numbers below this are those of QP0 and QP1, which each port has.
+const FIRST_ORDINARY_QP: u32 = 2;
+
+/// The key in the table of the QP that `number` names on `port`. An ordinary QP's key is its number.
+pub fn key_of(port: PortId, number: u32) -> u32 {
+    if number < FIRST_ORDINARY_QP { 1 << 24 | u32::from(port.0) << 1 | number } else { number }
+}
+
+/// Its first cache line is only read while packets move, so each processor keeps a copy.
+#[repr(C, align(64))]
+pub struct Qp {
+    pub key: u32,
+    pub transport: Arc<SoftTransport>,
+    context_lines: CacheLines<Context>,
+    item: MapItem,
+    pub context: SpinLock<Box<Context>>,
+    dpc: Dpc,
+    timer: Timer,
+    waiting: ListItem,
+}
+
+const _: () = assert!(core::mem::offset_of!(Qp, context) >= 64);
+
+impl Qp {
+    /// Fetches the lock and the context together, from the processor that had the QP last.
+    #[inline]
+    pub fn prefetch(&self) {
+        CacheLines::of(&self.context).prefetch();
+        self.context_lines.prefetch();
+    }
+}
+
+map_adapter!(pub ByKey = Qp { item });
+list_adapter!(pub Waiting = Qp { waiting });
+
+impl Deferred for Qp {
+    const NAME: &'static str = "soft-hca transmit";
+
+    fn dpc(&self) -> &Dpc {
+        &self.dpc
+    }
+
+    fn step(this: &Arc<Self>) -> Progress {
+        transmit::run_once(this)
+    }
+}
+
+impl Timeout for Qp {
+    const NAME: &'static str = "soft-hca retry";
+
+    fn timer(&self) -> &Timer {
+        &self.timer
+    }
+
+    fn step(this: &Arc<Self>) -> Progress {
+        this.context.with(|context| context.expire());
+        if transmit::run_once(this) == Progress::More {
+            Dpc::schedule(this);
+        }
+        Progress::Done
+    }
+}

@@ -1,0 +1,327 @@
+//! The half of a QP that turns sends into request packets.
+
+use complib_kmode::mem::SharedBytes;
+use complib_kmode::time::Instant;
+use complib_kmode::{OrBug, bug_on};
+use iba::packet::{self, AtomicEth, Headers, MAX_PAYLOAD, Position, Psn, Reth, Transport};
+use verbs::{Access, CompletionStatus, Operation, QpState, RemoteAddress};
+
+use super::Outgoing;
+use super::context::Context;
+use super::send_queue::{Action, SendWqe};
+use crate::Transmitted;
+use crate::limits::{MAX_MESSAGE, MAX_READS};
+use crate::memory::{KeyCache, contiguous};
+use crate::transport::TxState;
+
+/// The most packets that may be unacknowledged when a request is sent. It also bounds the sends that one
+/// acknowledgement completes, and the packets in a burst.
+pub const WINDOW: u32 = 128;
+
+/// What the requester's timer runs for.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Wait {
+    #[default]
+    Nothing,
+    /// An acknowledgement, until the local ACK timeout.
+    Acknowledgement(Instant),
+    /// The end of the time that an RNR NAK asked for. Nothing is sent meanwhile.
+    Rnr(Instant),
+}
+
+/// The PSNs are in the order `unacked`, `next`, `unsent`.
+#[derive(Clone, Copy, Default)]
+pub struct Requester {
+    /// The oldest PSN not yet acknowledged. It belongs to the oldest send.
+    pub unacked: Psn,
+    /// The PSN to send next. It belongs to the send at `cursor`.
+    pub next: Psn,
+    /// The first PSN that has never been sent.
+    pub unsent: Psn,
+    pub cursor: usize,
+    /// How many of the oldest sends have their PSNs.
+    pub started: usize,
+    /// The reads and atomics among those.
+    pub rd_atomic: u8,
+    /// Retries since the last progress.
+    pub retries: u8,
+    pub rnr_retries: u8,
+    /// The cursor went back and nothing has been acknowledged since, so further signs of the same loss are ignored.
+    pub recovering: bool,
+    pub wait: Wait,
+    /// When the QP's timer will expire, if it is set.
+    pub timer_due: Option<Instant>,
+    /// See [`Origin::resume`](crate::Origin::resume).
+    pub resume: u64,
+}
+
+impl Requester {
+    pub fn starting_at(psn: Psn) -> Self {
+        Self { unacked: psn, next: psn, unsent: psn, ..Self::default() }
+    }
+
+    /// Sends everything again that is not acknowledged.
+    pub fn go_back(&mut self) {
+        (self.cursor, self.next) = (0, self.unacked);
+    }
+}
+
+impl Context {
+    /// Forgets the progress of sends that are about to be flushed.
+    pub(super) fn stop_requester(&mut self) {
+        self.requester = Requester::starting_at(self.requester.unsent);
+        self.settings.report_drained = false;
+    }
+
+    /// The invariants of [`Requester`].
+    pub(super) fn check_requester(&self) {
+        let Requester { unacked, next, unsent, cursor, started, rd_atomic, .. } = self.requester;
+        bug_on!(next.since(unacked) > unsent.since(unacked), "a requester has skipped a PSN");
+        bug_on!(cursor > started || started > self.sends.len(), "a requester is beyond its queue");
+        bug_on!(usize::from(rd_atomic) > started || rd_atomic > MAX_READS, "too many reads");
+        let covers = |index, psn| self.sends.get(index).is_some_and(|wqe| wqe.covers(psn));
+        let is_aligned = if started == 0 { unacked == unsent } else { covers(0, unacked) };
+        bug_on!(!is_aligned, "the oldest PSN is not the oldest send's");
+        bug_on!(cursor < started && !covers(cursor, next), "the next PSN is not the cursor's");
+    }
+
+    #[inline]
+    pub(super) fn can_request(&self) -> bool {
+        let requester = &self.requester;
+        let Some(wqe) = self.sends.get(requester.cursor) else { return false };
+        let may_start = || {
+            self.state == QpState::Rts
+                && !(wqe.fenced && requester.rd_atomic != 0)
+                && !(wqe.is_rd_atomic() && requester.rd_atomic >= self.settings.init_depth.max(1))
+        };
+        (requester.cursor < requester.started || may_start())
+            && !(wqe.waits_for_all && requester.cursor != 0)
+            && !matches!(requester.wait, Wait::Rnr(_))
+            && requester.next.since(requester.unacked) < WINDOW
+    }
+
+    /// Goes on with the send at the cursor, which [`Self::can_request`] allows. `None` if that needs no packet.
+    #[inline]
+    pub(super) fn next_request<'a>(
+        &mut self,
+        tx: &'a mut TxState,
+        headers: &mut Headers,
+    ) -> Option<Outgoing<'a>> {
+        let cursor = self.requester.cursor;
+        let wqe = *self.sends.get(cursor)?;
+        let status = match wqe.action {
+            Action::Transfer(operation) => match self.make_request(wqe, operation, tx, headers) {
+                Ok(outgoing) => return Some(outgoing),
+                Err(status) => status,
+            },
+            Action::Bind(bind) => match bind.execute(&self.transport.keys, self.pd) {
+                Some(()) => CompletionStatus::Success,
+                None => CompletionStatus::MemWindowBindErr,
+            },
+        };
+        if status == CompletionStatus::Success {
+            self.complete_send(status);
+        } else if cursor == 0 {
+            self.fail_send(status);
+        } else {
+            // Sends complete in order, so it is tried again, and fails, once it is the oldest.
+            self.sends.get_mut(cursor)?.waits_for_all = true;
+        }
+        None
+    }
+
+    /// Checks a send that has not started, and gives it its PSNs.
+    #[inline]
+    fn start(&mut self, wqe: &mut SendWqe, keys: &mut KeyCache) -> Result<(), CompletionStatus> {
+        let longest =
+            if self.service() == Transport::UD { MAX_PAYLOAD as u32 } else { MAX_MESSAGE };
+        let atomic = matches!(
+            wqe.action,
+            Action::Transfer(Operation::CompareSwap { .. } | Operation::FetchAdd { .. })
+        );
+        if wqe.length > longest || (atomic && wqe.length != size_of::<u64>() as u32) {
+            return Err(CompletionStatus::LocalLenErr);
+        }
+        if wqe.is_rd_atomic() && self.settings.init_depth == 0 {
+            return Err(CompletionStatus::LocalOpErr);
+        }
+        wqe.first_psn = self.requester.next;
+        wqe.packets = self.settings.mtu.packets(wqe.length);
+        // A bad key must stop a message before any of it is sent. That of a lone packet is found when it is made.
+        if wqe.is_rd_atomic() || wqe.packets > 1 {
+            let access = if wqe.is_rd_atomic() { Access::LOCAL_WRITE } else { Access::empty() };
+            let segments = self.sends.segments(wqe).ok_or(CompletionStatus::LocalOpErr)?;
+            if !keys.allows(&self.transport.keys, self.pd, segments, access) {
+                return Err(CompletionStatus::LocalProtectionErr);
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the packet or the burst at the next PSN, and moves on past it.
+    #[inline]
+    fn make_request<'a>(
+        &mut self,
+        mut wqe: SendWqe,
+        operation: Operation,
+        tx: &'a mut TxState,
+        headers: &mut Headers,
+    ) -> Result<Outgoing<'a>, CompletionStatus> {
+        let starts = self.requester.cursor == self.requester.started;
+        if starts {
+            self.start(&mut wqe, &mut tx.keys)?;
+        }
+        let (psn, mtu) = (self.requester.next, self.settings.mtu.bytes());
+        if bug_on!(!wqe.covers(psn), "a PSN is not its send's") {
+            return Err(CompletionStatus::LocalOpErr);
+        }
+        let index = psn.since(wqe.first_psn);
+        let (offset, left) = (index * mtu, wqe.packets - index);
+        let position = Position { first: index == 0, last: left == 1 || wqe.is_rd_atomic() };
+        let is_middle = !position.first && !position.last;
+        let count = if is_middle { self.request_burst(&wqe, offset).min(left - 1) } else { 1 };
+        let length = if wqe.is_rd_atomic() { 0 } else { (wqe.length - offset).min(count * mtu) };
+        let payload =
+            self.payload(&wqe, offset, length, tx).ok_or(CompletionStatus::LocalProtectionErr)?;
+
+        let code = fill_extended_headers(operation, position, offset, wqe.length - offset, headers);
+        let port = match self.sends.route(&wqe) {
+            Some(route) => self.address_datagram(route, code, psn, headers),
+            None => self.address_peer(code, psn, headers),
+        };
+        let port = port.ok_or(CompletionStatus::LocalOpErr)?;
+        // A read takes a PSN for each packet of its response.
+        let next = psn.plus(if wqe.is_rd_atomic() { left } else { count });
+        let half_full = next.since(self.requester.unacked) >= WINDOW / 2;
+        let consumes_receive = code.is_send() || code.has_immediate();
+        headers.bth.set_ack_request((self.is_reliable() && (position.last || half_full)).into());
+        headers.bth.set_solicited((wqe.solicited && position.last && consumes_receive).into());
+        headers.set_payload_size(length.min(mtu) as usize);
+
+        let requester = &mut self.requester;
+        if starts {
+            let stored =
+                self.sends.get_mut(requester.cursor).ok_or(CompletionStatus::LocalOpErr)?;
+            (stored.first_psn, stored.packets) = (wqe.first_psn, wqe.packets);
+            requester.started += 1;
+            requester.rd_atomic += u8::from(wqe.is_rd_atomic());
+        }
+        requester.cursor += usize::from(position.last);
+        requester.next = next;
+        if requester.unsent.is_before(next) {
+            requester.unsent = next;
+        }
+        Ok(Outgoing { port, payload, count })
+    }
+
+    /// How many packets from `offset` on may go as one burst: what the port, the window and one segment allow.
+    #[inline]
+    fn request_burst(&self, wqe: &SendWqe, offset: u32) -> u32 {
+        let in_segment = self.sends.segments(wqe).map_or(0, |all| contiguous(all, offset));
+        let in_window = WINDOW - self.requester.next.since(self.requester.unacked);
+        self.max_burst().min(self.settings.mtu.full_packets(in_segment)).min(in_window).max(1)
+    }
+
+    #[inline]
+    fn payload<'a>(
+        &self,
+        wqe: &SendWqe,
+        offset: u32,
+        length: u32,
+        tx: &'a mut TxState,
+    ) -> Option<SharedBytes<'a>> {
+        let length = length as usize;
+        if length == 0 {
+            Some(SharedBytes::default())
+        } else if wqe.inline {
+            // The queue's copy cannot be borrowed beyond the QP's lock.
+            let inline = self.sends.inline(wqe)?.get(offset as usize..offset as usize + length);
+            let copy = tx.scratch.get_mut(..length).or_bug("a packet is larger than any MTU")?;
+            copy.copy_from_slice(inline.or_bug("a packet is beyond its inline data")?);
+            Some(SharedBytes::from(&*copy))
+        } else {
+            let (keys, segments) = (&self.transport.keys, self.sends.segments(wqe)?);
+            tx.keys.gather(keys, self.pd, segments, (offset, length), &mut tx.scratch)
+        }
+    }
+
+    /// Learns what the port did with the request at `psn`.
+    #[inline]
+    pub(super) fn end_request(&mut self, psn: Psn, transmitted: Transmitted) {
+        // Meanwhile it has been acknowledged, or the requester has gone back or stopped.
+        if self.requester.next == self.requester.unacked {
+            return;
+        }
+        match transmitted {
+            Transmitted::Taken if self.is_reliable() => {}
+            // Nothing else will acknowledge an unreliable packet.
+            Transmitted::Taken => {
+                self.requester.resume = 0;
+                self.acknowledge(self.requester.next);
+            }
+            Transmitted::Busy => self.take_back_request(psn),
+            Transmitted::Partly(resume) => {
+                self.requester.resume = resume;
+                self.take_back_request(psn);
+            }
+        }
+    }
+
+    /// Undoes the move past the last request, which began at `psn`.
+    fn take_back_request(&mut self, psn: Psn) {
+        let requester = &mut self.requester;
+        if psn.is_before(requester.unacked) {
+            return requester.go_back();
+        }
+        let previous = requester.cursor.checked_sub(1).and_then(|index| self.sends.get(index));
+        if previous.is_some_and(|wqe| wqe.end_psn() == requester.next) {
+            requester.cursor -= 1;
+        }
+        requester.next = psn;
+    }
+}
+
+/// Fills in the extended headers of the packet at `offset`, from which `left` bytes remain, and gives its operation.
+#[inline]
+fn fill_extended_headers(
+    operation: Operation,
+    position: Position,
+    offset: u32,
+    left: u32,
+    headers: &mut Headers,
+) -> packet::Operation {
+    let reth = |remote: RemoteAddress| Reth {
+        address: remote.address.wrapping_add(offset.into()).into(),
+        rkey: remote.rkey.into(),
+        length: left.into(),
+    };
+    let atomic = |remote: RemoteAddress, swap_or_add: u64, compare: u64| AtomicEth {
+        address: remote.address.into(),
+        rkey: remote.rkey.into(),
+        swap_or_add: swap_or_add.into(),
+        compare: compare.into(),
+    };
+    match operation {
+        Operation::Send { immediate } => {
+            headers.immediate.set(immediate.unwrap_or(0));
+            packet::Operation::send(position, immediate.is_some())
+        }
+        Operation::RdmaWrite { remote, immediate } => {
+            headers.reth = reth(remote);
+            headers.immediate.set(immediate.unwrap_or(0));
+            packet::Operation::write(position, immediate.is_some())
+        }
+        Operation::RdmaRead { remote } => {
+            headers.reth = reth(remote);
+            packet::Operation::READ_REQUEST
+        }
+        Operation::CompareSwap { remote, compare, swap } => {
+            headers.atomic = atomic(remote, swap, compare);
+            packet::Operation::COMPARE_SWAP
+        }
+        Operation::FetchAdd { remote, add } => {
+            headers.atomic = atomic(remote, add, 0);
+            packet::Operation::FETCH_ADD
+        }
+    }
+}
