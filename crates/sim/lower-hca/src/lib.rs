@@ -22,6 +22,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use complib_kmode::host::passive;
 use ibal_abi::raw;
 use parking_lot::Mutex;
+use slow_wire::SlowWire;
 use soft_hca::Fabric;
 use testbed::Rule;
 use testbed::native::{Cpu, InterfaceQuery, LowerDevice, LowerEvent, Stop};
@@ -124,6 +125,7 @@ impl Capture {
 pub struct LowerHca {
     this: Weak<Self>,
     fabric: Option<Fabric>,
+    wire: Option<SlowWire>,
     adapter: complib_kmode::mem::Arc<dyn Adapter>,
     state: Mutex<State>,
     objects: Objects,
@@ -135,18 +137,37 @@ impl LowerHca {
     /// Makes an adapter whose GUIDs differ from those of any other `number`, and from those of the
     /// driver's own software adapters.
     pub fn new(number: u8) -> Arc<Self> {
-        let config = soft_hca::Config { instance: 0x80 | number, ..Default::default() };
-        let fabric = Fabric::start(passive(), config).expect("the host has memory for a fabric");
+        let fabric = Fabric::start(passive(), Self::config(number));
+        Self::on(fabric.expect("the host has memory for a fabric"), None)
+    }
+
+    /// As [`Self::new`], with a [`SlowWire`] between each port and the switch.
+    pub fn on_slow_wire(number: u8) -> Arc<Self> {
+        let (fabric, wire) = SlowWire::start(Self::config(number));
+        Self::on(fabric, Some(wire))
+    }
+
+    fn config(number: u8) -> soft_hca::Config {
+        soft_hca::Config { instance: 0x80 | number, ..Default::default() }
+    }
+
+    fn on(fabric: Fabric, wire: Option<SlowWire>) -> Arc<Self> {
         let adapter = fabric.adapters().next().expect("a fabric has an adapter");
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
             adapter,
             fabric: Some(fabric),
+            wire,
             state: Mutex::default(),
             objects: Objects::default(),
             entry_points: OnceLock::new(),
             interrupts: OnceLock::new(),
         })
+    }
+
+    /// The wire, if the adapter is on one.
+    pub fn wire(&self) -> Option<&SlowWire> {
+        self.wire.as_ref()
     }
 
     /// The node GUID.
@@ -262,6 +283,7 @@ impl LowerDevice for LowerHca {
 
 impl Drop for LowerHca {
     fn drop(&mut self) {
+        self.wire = None;
         // After a bug check, objects may be left whose memory only the dead machine could unlock.
         if let Some(fabric) = self.fabric.take().filter(|_| self.objects.count() == 0) {
             fabric.stop(passive());

@@ -16,6 +16,7 @@ mod seen;
 mod steps;
 #[cfg(test)]
 mod tests;
+mod wire;
 
 use std::collections::BTreeSet;
 
@@ -23,8 +24,9 @@ use crate::input::Input;
 use crate::machine::Machine;
 use crate::peer::Peer;
 pub use crate::registry::registry;
+pub use crate::wire::wire;
 
-/// The names of the ioctls that have succeeded, which show how deep an input went.
+/// The names of the ioctls or the kinds of work that have succeeded, which show how deep an input went.
 pub type Reached = BTreeSet<&'static str>;
 
 /// A process sends ioctls, while allocations fail and adapters come and go.

@@ -9,7 +9,8 @@ use complib_kmode::{Passive, unsize};
 use ibal_abi::request::PkeyArray;
 
 use crate::machine::Machine;
-use crate::{Reached, ioctls, ioctls_on, packets, registry};
+use crate::wire::Victim;
+use crate::{Reached, ioctls, ioctls_on, packets, registry, wire};
 
 const TAG: Tag = Tag::new(b"Test");
 
@@ -42,6 +43,30 @@ fn seeded_ioctls_go_deep_and_break_nothing() {
 fn seeded_packets_go_deep_and_break_nothing() {
     let reached = inputs(40, 3000).flat_map(|input| packets(&input)).collect();
     assert_reached(reached, &["POLL_CQ", "MAD_SEND", "CEP_SEND_REQ"]);
+}
+
+#[test]
+fn seeded_bytes_on_the_wire_go_deep_and_break_nothing() {
+    let reached = inputs(60, 6000).flat_map(|input| wire(&input)).collect();
+    let sends = ["IB_WC_SEND", "IB_WC_RDMA_WRITE", "IB_WC_RDMA_READ", "IB_WC_FETCH_ADD"];
+    let others = ["IB_WC_RECV", "IB_WC_RECV_RDMA_WRITE", "a refusal by the parser"];
+    assert_reached(reached, &[&sends[..], &others].concat());
+}
+
+#[test]
+#[should_panic(expected = "guarded memory has changed")]
+fn a_planted_write_past_a_key_is_found() {
+    let victim = Victim::start();
+    victim.guarded[2].view().slice(8191, 1).unwrap().write(&[1]).unwrap();
+    victim.finish();
+}
+
+#[test]
+#[should_panic(expected = "requests never completed")]
+fn a_planted_lost_request_is_found() {
+    let mut victim = Victim::start();
+    victim.outstanding.insert(u64::MAX);
+    victim.finish();
 }
 
 #[test]

@@ -29,6 +29,7 @@ struct BackEnd {
 const BACK_ENDS: &[BackEnd] = &[
     BackEnd { name: "the software adapter", boot: Bed::boot, in_memory: true },
     BackEnd { name: "a lower driver", boot: Bed::filter, in_memory: true },
+    BackEnd { name: "a lower driver on a slow wire", boot: Bed::on_slow_wire, in_memory: false },
 ];
 
 /// Runs a test of the verbs once on each back end.
@@ -75,7 +76,23 @@ impl Bed {
 
     /// Boots as the upper filter of one adapter's driver, with no software adapter.
     pub fn filter() -> Self {
-        let (mut bed, hca) = (Self::with(Config::without_device), LowerHca::new(0));
+        Self::over(LowerHca::new(0))
+    }
+
+    /// As [`Self::filter`], and the adapter's packets travel as bytes, late, on another thread.
+    pub fn on_slow_wire() -> Self {
+        let mut bed = Self::over(LowerHca::on_slow_wire(0));
+        bed.short_ack_timeout = 12;
+        bed
+    }
+
+    /// The adapter's driver, if this one is a filter.
+    pub fn lower(&self) -> Option<&LowerHca> {
+        self.lower.as_deref()
+    }
+
+    fn over(hca: Arc<LowerHca>) -> Self {
+        let mut bed = Self::with(Config::without_device);
         assert_eq!(bed.pnp_on(bed.device(hca.clone()), Pnp::Add), testbed::Status::SUCCESS);
         bed.lower = Some(hca);
         bed

@@ -1,0 +1,84 @@
+//! Packets that are nearly right for a QP of the victim.
+
+use iba::packet::{
+    Aeth, AtomicEth, Bth, Grh, Headers, Lrh, MULTICAST_QP, Nak, Opcode, Operation, Psn, Reth,
+    Syndrome, Transport, write_crcs,
+};
+use soft_transport::Packet;
+use verbs::QpType;
+
+use super::victim::{ADDRESS, GROUP, GROUP_LID, MTU, PEER_QP, QKEY, Victim};
+use crate::input::Input;
+
+const SYNDROMES: [Syndrome; 8] = [
+    Syndrome::Ack,
+    Syndrome::Ack,
+    Syndrome::Ack,
+    Syndrome::ReceiverNotReady(1),
+    Syndrome::Nak(Nak::Sequence),
+    Syndrome::Nak(Nak::InvalidRequest),
+    Syndrome::Nak(Nak::RemoteAccess),
+    Syndrome::Nak(Nak::RemoteOperation),
+];
+
+/// A length around the MTU, which is where the rules change.
+pub fn length(input: &mut Input) -> u32 {
+    input.pick(&[MTU, MTU, 8, 8, 0, 1, MTU - 1, MTU + 1, 2 * MTU, 3 * MTU + 8, 4096])
+}
+
+/// The bytes of a packet for the QP at `index`, in which a few words may then be overwritten.
+pub fn build(victim: &Victim, index: usize, input: &mut Input) -> Vec<u8> {
+    let qp = victim.query(index);
+    let (service, operation) = match qp.create.qp_type {
+        QpType::ReliableConnected => (Transport::RC, input.below(0x15)),
+        QpType::UnreliableConnected => (Transport::UC, input.below(0x0c)),
+        _ => (Transport::UD, Operation::SEND_ONLY.0 + input.below(2)),
+    };
+    let operation = Operation(operation);
+    let is_multicast = service == Transport::UD && input.one_in(2);
+    let (dlid, dgid, number) = if is_multicast {
+        (GROUP_LID, GROUP, MULTICAST_QP)
+    } else {
+        (victim.lid, victim.gid, qp.number)
+    };
+    let awaited = if operation.is_response() { qp.sq_psn.wrapping_sub(1) } else { qp.rq_psn };
+    let psn = Psn::new(awaited.wrapping_add_signed(input.pick(&[0, 0, 0, 0, 0, 1, -1, -2, -3])));
+    let (size, rkey) = (length(input), input.pick(&victim.rkeys));
+    let address = ADDRESS + u64::from(input.mostly(0));
+    let mut headers = Headers {
+        lrh: Lrh::new(dlid, victim.peer_lid, 0, is_multicast || input.one_in(4)),
+        grh: Grh::new(victim.gid, dgid),
+        bth: Bth::new(Opcode::new(service, operation), u16::MAX, number, psn),
+        reth: Reth {
+            address: address.into(),
+            rkey: rkey.into(),
+            length: if input.one_in(2) { length(input) } else { size }.into(),
+        },
+        atomic: AtomicEth {
+            address: address.into(),
+            rkey: rkey.into(),
+            swap_or_add: 1.into(),
+            compare: 0.into(),
+        },
+        aeth: Aeth::new(input.pick(&SYNDROMES), 0),
+        ..Headers::default()
+    };
+    headers.bth.set_ack_request(input.below(2));
+    headers.deth.qkey.set(QKEY);
+    headers.deth.set_source_qp(PEER_QP);
+    let payload = vec![0xee; if operation.has_payload() { size as usize } else { 0 }];
+    headers.set_payload_size(payload.len());
+
+    let packet = Packet::single(&headers, payload[..].into());
+    let mut bytes = vec![0; packet.wire_size()];
+    packet.copy_to(&mut bytes).expect("there is room");
+    let keys = victim.rkeys.map(|key| u64::from(key.swap_bytes()));
+    for edit in input.edits(&keys) {
+        edit.apply(&mut bytes[..headers.wire_size()]);
+    }
+    // Edits may announce a GRH that does not fit. Then, and now and again, the checksums stay wrong.
+    if !input.one_in(32) {
+        let _ = write_crcs(&mut bytes);
+    }
+    bytes
+}
