@@ -4,12 +4,13 @@ use core::ffi::c_void;
 use core::ptr::{self, null_mut};
 
 use al_abi::{IfcData, Interface, InterfaceHeader, IpoibData};
+use al_interface::{ClientEvent, Routine};
 use bus_config::Child;
 use complib_kmode::Passive;
 use complib_kmode::mem::Arc;
 use complib_kmode::thread::is_passive;
 use complib_kmode::trace::{AL_DBG_PNP, trace_error};
-use verbs::{Guid, Memory, PhysicalLayout, Status};
+use verbs::{Guid, Memory, PhysicalPages, Status};
 use wdk_sys::ntddk::{KeSetEvent, ObfReferenceObject};
 use wdk_sys::{
     INTERFACE, IRP_MJ_PNP, IRP_MN_QUERY_INTERFACE, LPGUID, NTSTATUS, PINTERFACE, PIRP,
@@ -202,7 +203,7 @@ unsafe fn answer(
 
 /// Keeps the table out of the frame that starts the threads.
 #[inline(never)]
-unsafe fn fill(interface: *mut Interface, adapter: Guid) {
+unsafe fn fill(interface: *mut Interface<Routine>, adapter: Guid) {
     let size = size_of::<Interface>() as u16;
     let header = InterfaceHeader {
         size,
@@ -242,17 +243,18 @@ impl al_interface::Host for Services {
         dereference(null_mut());
     }
 
-    fn lock(
+    unsafe fn lock(
         &self,
         passive: Passive,
         address: u64,
         length: u32,
         writable: bool,
     ) -> Result<Arc<dyn Memory>, Status> {
-        pages::lock(passive, Owner::Kernel, address, length, writable)
+        // SAFETY: as the caller promises.
+        unsafe { pages::lock(passive, Owner::Kernel, address, length, writable) }
     }
 
-    fn map(&self, passive: Passive, layout: &PhysicalLayout) -> Result<Arc<dyn Memory>, Status> {
+    fn map(&self, passive: Passive, layout: &PhysicalPages) -> Result<Arc<dyn Memory>, Status> {
         pages::map_physical(passive, layout)
     }
 
@@ -265,8 +267,9 @@ impl al_interface::Host for Services {
         })
     }
 
-    fn set_event(&self, event: u64) {
+    fn set_event(&self, event: &ClientEvent) {
+        let event = ptr::with_exposed_provenance_mut(event.address() as usize);
         // SAFETY: the client keeps its event until the CQ is destroyed, and this works at dispatch level.
-        unsafe { KeSetEvent(ptr::with_exposed_provenance_mut(event as usize), 0, false.into()) };
+        unsafe { KeSetEvent(event, 0, false.into()) };
     }
 }

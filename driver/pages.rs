@@ -7,7 +7,7 @@ use core::ptr::{self, NonNull, null_mut};
 
 use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, SharedBytes, SharedBytesMut, unsize};
-use verbs::{Memory, OrNoMemory, PhysicalLayout, Result, Status};
+use verbs::{Memory, OrNoMemory, PhysicalPages, Result, Status};
 use wdk_sys::_LOCK_OPERATION::{IoReadAccess, IoWriteAccess};
 use wdk_sys::_MEMORY_CACHING_TYPE::MmCached;
 use wdk_sys::_MM_PAGE_PRIORITY::NormalPagePriority;
@@ -54,8 +54,23 @@ unsafe impl Send for Pages {}
 // SAFETY: the bytes are reached only through shared views.
 unsafe impl Sync for Pages {}
 
+/// Locks and maps a range of the current process.
+pub fn lock_user(
+    passive: Passive,
+    address: u64,
+    length: u32,
+    writable: bool,
+) -> Result<Arc<dyn Memory>> {
+    // SAFETY: the owner is not the kernel.
+    unsafe { lock(passive, Owner::Process, address, length, writable) }
+}
+
 /// Locks and maps a range of virtual addresses.
-pub fn lock(
+///
+/// # Safety
+///
+/// A range of the kernel is one that its owner has offered for a region. No probe can check that.
+pub unsafe fn lock(
     _: Passive,
     owner: Owner,
     address: u64,
@@ -86,9 +101,8 @@ pub fn lock(
     unsafe { pages.map(writable) }
 }
 
-/// Maps a sound layout in one piece, for the software adapter. The kernel client that owns the
-/// pages keeps them locked until the region is gone.
-pub fn map_physical(_: Passive, layout: &PhysicalLayout) -> Result<Arc<dyn Memory>> {
+/// Maps physical pages in one piece, for the software adapter.
+pub fn map_physical(_: Passive, layout: &PhysicalPages) -> Result<Arc<dyn Memory>> {
     if layout.length > MAX_PHYSICAL_LENGTH {
         return Err(Status::Unsupported);
     }
@@ -99,7 +113,7 @@ pub fn map_physical(_: Passive, layout: &PhysicalLayout) -> Result<Arc<dyn Memor
         .take((offset + layout.length).div_ceil(PAGE) as usize);
     let pages = Pages::describe(offset, layout.length as u32)?;
     // SAFETY: an MDL is followed by room for the frame of each page that its range touches, and the
-    // ranges of a sound layout have that many. The flag is true of the pages.
+    // ranges of `PhysicalPages` have that many. Their owner keeps them locked, as the flag says.
     unsafe {
         for (index, frame) in frames.enumerate() {
             pages.mdl.add(1).cast::<u64>().add(index).write(frame);

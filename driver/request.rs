@@ -17,7 +17,7 @@ use wdk_sys::{
 
 use crate::entry::Driver;
 use crate::irp::{self, Irp};
-use crate::pages::{self, Owner};
+use crate::pages;
 use crate::status::{Failure, Result};
 use crate::{TAG, file, guarded, pended, process};
 
@@ -128,7 +128,7 @@ impl Caller for Sender<'_> {
         length: u32,
         writable: bool,
     ) -> Result<Arc<dyn Memory>, Status> {
-        pages::lock(passive, Owner::Process, address, length, writable)
+        pages::lock_user(passive, address, length, writable)
     }
 
     fn file(&self, passive: Passive, handle: u64) -> Option<Arc<File>> {

@@ -38,10 +38,12 @@ macro_rules! adapter {
         $(#[$meta])*
         $vis enum $name {}
 
-        // SAFETY: The reference proves the field's alignment, and the pointer its exact type.
+        // SAFETY: The reference proves the field's alignment, the pointer its exact type, and the
+        // bound that this type starts with a `ListItem`.
         unsafe impl $crate::list::Adapter for $name {
             type Value = $value;
             const OFFSET: usize = {
+                $crate::list::assert_links::<$item>();
                 let _: fn(&$value) -> (&$item, *const $item) =
                     |value| (&value.$($field).+, &raw const value.$($field).+);
                 ::core::mem::offset_of!($value, $($field).+)
@@ -49,6 +51,17 @@ macro_rules! adapter {
         }
     };
 }
+
+mod sealed {
+    /// A type that starts with a [`ListItem`](super::ListItem). No other crate can name this.
+    pub trait Links {}
+
+    impl Links for super::ListItem {}
+    impl Links for crate::map::MapItem {}
+}
+
+#[doc(hidden)]
+pub const fn assert_links<T: sealed::Links>() {}
 
 #[inline]
 pub(crate) fn item_of<A: Adapter>(value: &A::Value) -> &ListItem {

@@ -8,6 +8,8 @@ mod raw;
 use core::marker::PhantomData;
 use core::ptr::NonNull;
 
+#[doc(hidden)]
+pub use claim::assert_links;
 pub use claim::{Adapter, ListArc};
 pub(crate) use claim::{item_of, lend};
 pub use raw::ListItem;

@@ -55,6 +55,10 @@ fn decrement(count: &AtomicU32) -> bool {
 /// A counted reference to a value in non-paged pool. The last one drops the value, at whatever
 /// IRQL it is dropped.
 ///
+/// The value never moves, and is never borrowed mutably, while any strong reference is left. Lists,
+/// DPCs, timers and work items rely on that: each keeps a pointer into the value beside a
+/// reference to it. So there must be no `get_mut`.
+///
 /// Checked builds remember the source line that made each reference.
 pub struct Arc<T: ?Sized> {
     inner: NonNull<ArcInner<T>>,

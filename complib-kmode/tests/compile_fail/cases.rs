@@ -116,3 +116,21 @@ pub fn plain_access_beside_a_shared_one(bytes: &mut [u8]) -> Option<()> {
     bytes.fill(1); //~ cannot borrow
     view.write(&[0])
 }
+
+pub struct Small {
+    byte: u8,
+}
+
+adapter!(u8, pub NotLinks = Small { byte }); //~ Links` is not satisfied
+
+pub fn changed_while_a_dpc_points_into_it(mut owner: Arc<Dpc>) {
+    *owner = Dpc::new(); //~ cannot assign
+}
+
+pub fn physical_pages_from_numbers(layout: mem::PhysicalLayout) {
+    mem::PhysicalPages::new(layout); //~ call to unsafe function
+}
+
+pub fn physical_pages_changed(mut pages: mem::PhysicalPages) {
+    pages.length = u64::MAX; //~ cannot assign
+}

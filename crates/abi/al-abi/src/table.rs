@@ -50,9 +50,10 @@ macro_rules! slot {
 macro_rules! interface {
     ($($name:ident: $type:ty,)*) => {
         /// `ib_al_ifc_t`. `include/ib_al_ifc.h` names the arguments.
-        #[derive(Clone, Copy)]
+        ///
+        /// Only the driver names the parameter, to tell a function's address from the other numbers.
         #[repr(C)]
-        pub struct Interface {
+        pub struct Interface<Routine = crate::Routine> {
             /// The header that every interface has.
             pub wdm: InterfaceHeader,
             $(pub $name: $type,)*
@@ -182,5 +183,13 @@ interface! {
     mcast_mgr_request_release: Unsupported,
     open_al_trk: slot!(*const u16, *mut Handle),
 }
+
+impl Clone for Interface {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl Copy for Interface {}
 
 const _: () = assert!(size_of::<Interface>() == 960 && SLOTS.len() == 116);

@@ -9,19 +9,19 @@ use crate::TAG;
 use crate::node::Node;
 use crate::slots::connection::Connections;
 
-/// One of a client's threads. They are the original's three, so a callback may wait for one of another lane.
+/// One of a client's threads. They are the original's three, so a callback may wait for one on another thread.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Lane {
+pub(crate) enum CallbackThread {
     Pnp,
     /// Asynchronous events, joins and the connection manager.
     Events,
     Destroy,
 }
 
-impl Lane {
+impl CallbackThread {
     pub(crate) const ALL: [Self; 3] = [Self::Pnp, Self::Events, Self::Destroy];
 
-    /// This lane's one of three things.
+    /// This thread's element of an array that has one for each.
     pub(crate) fn pick<T>(self, [pnp, events, destroy]: [T; 3]) -> T {
         match self {
             Self::Pnp => pnp,
@@ -63,7 +63,9 @@ impl Client {
 
     /// Ends the threads, once the instance has been destroyed.
     pub(crate) fn close(&self, passive: Passive) {
-        self.threads.iter().for_each(|thread| thread.stop(passive));
+        for thread in &self.threads {
+            thread.stop(passive);
+        }
         self.connections.clear();
     }
 
@@ -71,13 +73,13 @@ impl Client {
         self.root.lookup(self.h_al)
     }
 
-    /// Has `work` run on the thread of `lane`, and says whether that is still there.
-    pub(crate) fn queue<W: Work>(&self, lane: Lane, work: &Arc<W>) -> bool {
-        lane.pick(self.threads.each_ref()).queue(work)
+    /// Has `work` run on `thread`. Says `false` if that has ended.
+    pub(crate) fn queue<W: Work>(&self, thread: CallbackThread, work: &Arc<W>) -> bool {
+        thread.pick(self.threads.each_ref()).queue(work)
     }
 
-    /// Whether the caller is the thread of `lane`, and so cannot wait for it.
-    pub(crate) fn is_on(&self, lane: Lane) -> bool {
-        lane.pick(self.threads.each_ref()).is_current()
+    /// Whether the caller runs on `thread`, and so cannot wait for it.
+    pub(crate) fn is_on(&self, thread: CallbackThread) -> bool {
+        thread.pick(self.threads.each_ref()).is_current()
     }
 }

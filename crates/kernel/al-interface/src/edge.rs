@@ -4,38 +4,12 @@ use access_layer::AccessLayer;
 use access_layer::object::{Instance, Kind, Quotas, Ref};
 use complib_kmode::Passive;
 use complib_kmode::mem::Arc;
-use verbs::{Guid, Memory, PhysicalLayout, Result};
+use verbs::Result;
 
 use crate::client::Client;
+use crate::foreign::Host;
 use crate::node::Node;
 use crate::slots::element::Elements;
-
-/// What only the driver can do.
-pub trait Host: Sync {
-    /// Keeps the driver loaded until [`release`](Self::release).
-    fn hold(&self);
-
-    /// Undoes one [`hold`](Self::hold).
-    fn release(&self, passive: Passive);
-
-    /// Locks kernel memory, given its address, its length and whether it will be written.
-    fn lock(
-        &self,
-        passive: Passive,
-        address: u64,
-        length: u32,
-        writable: bool,
-    ) -> Result<Arc<dyn Memory>>;
-
-    /// Maps physical memory, for an adapter that works through the processor.
-    fn map(&self, passive: Passive, layout: &PhysicalLayout) -> Result<Arc<dyn Memory>>;
-
-    /// The address of the adapter's `DEVICE_OBJECT`, with a reference that is the client's to give back.
-    fn device_object(&self, passive: Passive, adapter: Guid) -> Option<u64>;
-
-    /// Sets the `KEVENT` that a client has given a CQ, at up to dispatch level.
-    fn set_event(&self, event: u64);
-}
 
 pub(crate) struct Edge {
     pub(crate) layer: Arc<AccessLayer>,
@@ -43,7 +17,7 @@ pub(crate) struct Edge {
     /// Contains every client's instance.
     pub(crate) root: Ref<Instance>,
     /// The instance of the one call that names none: a join without a QP.
-    pub(crate) house: Arc<Node>,
+    pub(crate) internal: Arc<Node>,
     pub(crate) elements: Arc<Elements>,
 }
 
@@ -57,13 +31,13 @@ impl Edge {
         let elements = Elements::try_new()?;
         let limits = access_layer::Config { max_locked_bytes: u64::MAX, ..Default::default() };
         let root = Instance::open(layer, Quotas::try_new(&limits)?)?;
-        let house = Client::open(passive, &root).inspect_err(|_| root.discard(passive))?;
-        Ok(Self { layer: layer.clone(), host, root, house, elements })
+        let internal = Client::open(passive, &root).inspect_err(|_| root.discard(passive))?;
+        Ok(Self { layer: layer.clone(), host, root, internal, elements })
     }
 
     pub(crate) fn close(&self, passive: Passive) {
         self.root.discard(passive);
-        self.house.client.close(passive);
+        self.internal.client.close(passive);
     }
 
     /// The object behind a handle.

@@ -2,10 +2,10 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `foreign`, `table` | All that is unsafe: the client's pointers and functions, and the entry points |
-//! | `edge` | What all clients share, and what the driver provides |
+//! | `foreign`, `table` | The only `unsafe`: the entry points, and the types of a client's pointers and functions |
+//! | `edge` | What all clients share |
 //! | `client` | One `open_al`, with the threads of its callbacks |
-//! | `node` | What the edge adds to an object, and how a destroy waits for callbacks |
+//! | `node` | What is kept for each object, and how a destroy waits for callbacks |
 //! | `slots` | The calls, by group |
 //!
 //! A slot has no argument for its interface, so all clients' instances lie within one, and share its checked
@@ -28,13 +28,14 @@
 mod client;
 mod edge;
 #[allow(unsafe_code)]
-mod foreign;
+#[doc(hidden)]
+pub mod foreign;
 mod node;
 mod slots;
 #[allow(unsafe_code)]
 mod table;
 
-pub use edge::Host;
+pub use foreign::{ClientEvent, Host, Routine};
 pub use slots::child::ipoib_data;
 pub use table::{interface, start, stop};
 

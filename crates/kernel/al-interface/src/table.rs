@@ -14,11 +14,12 @@ use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box};
 use complib_kmode::sync::Mutex;
 use iba::mad::sa::{McMemberRecord, ServiceRecord};
-use ibal_abi::ntstatus;
+use ibal_abi::raw::{AsyncEventRec, CaAttr};
+use ibal_abi::{Be64, ntstatus};
 use verbs::{OrNoMemory, Result, Status};
 
 use crate::edge::Edge;
-use crate::foreign::Ptr;
+use crate::foreign::{Callback, DestroyMode, In, InOut, Out, Routine, WcLists};
 use crate::node::{destroy, destroy_promptly};
 use crate::slots::*;
 use crate::{Host, TAG};
@@ -52,12 +53,12 @@ pub unsafe fn stop(passive: Passive) {
 
 /// The table for a client of the adapter with this GUID. Its slots may be called between [`start`] and [`stop`].
 #[inline(never)]
-pub fn interface(wdm: InterfaceHeader, adapter: u64) -> Interface {
+pub fn interface(wdm: InterfaceHeader, adapter: u64) -> Interface<Routine> {
     Interface {
         wdm,
-        sync_destroy: SYNC_DESTROY,
+        sync_destroy: Routine(SYNC_DESTROY),
         open_ca: slot(ca::open),
-        query_ca: slot(ca::query),
+        query_ca: slot(query_ca),
         modify_ca: slot(ca::modify),
         get_dev: slot(ca::device_object),
         close_ca: slot(destroy::<Ca>),
@@ -91,7 +92,7 @@ pub fn interface(wdm: InterfaceHeader, adapter: u64) -> Interface {
         post_recv: slot(post::recv),
         send_mad: slot(mad::send),
         cancel_mad: slot(mad::cancel),
-        poll_cq: slot(cq::poll),
+        poll_cq: slot(poll_cq),
         rearm_cq: slot(cq::arm),
         join_mcast: slot(multicast::join),
         join_mcast_no_qp: slot(multicast::join_without_qp),
@@ -115,7 +116,7 @@ pub fn interface(wdm: InterfaceHeader, adapter: u64) -> Interface {
         reg_ioc: unsupported,
         add_svc_entry: unsupported,
         remove_svc_entry: unsupported,
-        get_ca_guids: slot(instance::ca_guids),
+        get_ca_guids: slot(get_ca_guids),
         get_ca_by_gid: slot(instance::ca_by_gid),
         get_port_by_gid: slot(instance::port_by_gid),
         create_mad_pool: slot(pool::create),
@@ -163,8 +164,8 @@ pub fn interface(wdm: InterfaceHeader, adapter: u64) -> Interface {
         ibat_clear_all_routes: not_supported,
         ibat_query_path: not_supported,
         ibat_cancel_query: not_supported,
-        ib_ref_al_obj: slot(instance::count),
-        ib_deref_al_obj: slot(instance::count),
+        ib_ref_al_obj: slot(instance::reference),
+        ib_deref_al_obj: slot(instance::reference),
         mcast_mgr_join_mcast: unsupported,
         mcast_mgr_leave_mcast: unsupported,
         mcast_mgr_cancel_join: unsupported,
@@ -172,6 +173,25 @@ pub fn interface(wdm: InterfaceHeader, adapter: u64) -> Interface {
         mcast_mgr_request_release: unsupported,
         open_al_trk: slot(instance::open_tagged),
     }
+}
+
+// In these three slots, one argument says how much another points to.
+
+fn query_ca(edge: &Edge, h_ca: u64, attr: Out<CaAttr>, size: Out<u32>) -> Result<()> {
+    // SAFETY: `size` is the room at `attr`, in bytes.
+    let attr = unsafe { attr.into_array(size.get().unwrap_or(0) as usize) };
+    ca::query(edge, h_ca, attr, size)
+}
+
+fn get_ca_guids(edge: &Edge, h_al: u64, guids: Out<Be64>, count: Out<u64>) -> Result<()> {
+    // SAFETY: `count` is the room at `guids`.
+    let guids = unsafe { guids.into_array(count.get().unwrap_or(0) as usize) };
+    instance::ca_guids(edge, h_al, guids, count)
+}
+
+fn poll_cq(edge: &Edge, h_cq: u64, free: Out<u64>, done: Out<u64>) -> Result<()> {
+    // SAFETY: `free` holds the client's list of entries.
+    cq::poll(edge, h_cq, unsafe { WcLists::new(free, done) })
 }
 
 extern "system" fn unsupported() -> u32 {
@@ -183,21 +203,32 @@ pub(crate) extern "system" fn not_supported() -> i32 {
     ntstatus::NOT_SUPPORTED
 }
 
-/// What a slot's function takes in place of a C argument.
+/// A C argument, and what a slot's function takes in its place.
 trait Argument<C> {
-    fn from_c(argument: C) -> Self;
+    /// # Safety
+    ///
+    /// A client has passed `argument` to the slot that is running.
+    unsafe fn from_c(argument: C) -> Self;
 }
 
-impl<T> Argument<*const T> for Ptr<T> {
-    fn from_c(pointer: *const T) -> Self {
-        Self::at(pointer.expose_provenance() as u64)
-    }
+macro_rules! arguments {
+    ($(<$($generic:ident)?> $c:ty => $rust:ty: $make:expr;)*) => {$(
+        impl<$($generic)?> Argument<$c> for $rust {
+            unsafe fn from_c(argument: $c) -> Self {
+                // SAFETY: a client's argument is what the header says.
+                unsafe { $make(argument) }
+            }
+        }
+    )*};
 }
 
-impl<T> Argument<*mut T> for Ptr<T> {
-    fn from_c(pointer: *mut T) -> Self {
-        Self::from_c(pointer.cast_const())
-    }
+arguments! {
+    <T> *const T => In<T>: In::new;
+    <T> *mut T => In<T>: In::new;
+    <T> *mut T => Out<T>: Out::new;
+    <T> *mut T => InOut<T>: InOut::new;
+    <> Routine => Option<Callback<AsyncEventRec>>: (|Routine(address)| Callback::new(address));
+    <> Routine => DestroyMode: (|Routine(address)| DestroyMode::new(address));
 }
 
 /// What a slot's function gives in place of a C result.
@@ -214,7 +245,7 @@ impl Outcome<u32> for Result<()> {
 macro_rules! unchanged {
     ($($type:ty),*) => {$(
         impl Argument<Self> for $type {
-            fn from_c(argument: Self) -> Self {
+            unsafe fn from_c(argument: Self) -> Self {
                 argument
             }
         }
@@ -240,26 +271,29 @@ fn slot<C, Signature, F: Slot<C, Signature>>(_: F) -> C {
 
 macro_rules! arity {
     ($($argument:ident $rust:ident $c:ident),*) => {
-        impl<F, R, Out, $($rust, $c),*> Slot<unsafe extern "system" fn($($c),*) -> Out, (R, $($rust),*)> for F
+        impl<F, R, CR, $($rust, $c),*> Slot<unsafe extern "system" fn($($c),*) -> CR, (R, $($rust),*)> for F
         where
             F: Fn(&Edge, $($rust),*) -> R + Copy,
-            R: Outcome<Out>,
+            R: Outcome<CR>,
             $($rust: Argument<$c>,)*
         {
-            const ENTRY: unsafe extern "system" fn($($c),*) -> Out = {
-                unsafe extern "system" fn entry<F, R, Out, $($rust, $c),*>($($argument: $c),*) -> Out
+            const ENTRY: unsafe extern "system" fn($($c),*) -> CR = {
+                unsafe extern "system" fn entry<F, R, CR, $($rust, $c),*>($($argument: $c),*) -> CR
                 where
                     F: Fn(&Edge, $($rust),*) -> R + Copy,
-                    R: Outcome<Out>,
+                    R: Outcome<CR>,
                     $($rust: Argument<$c>,)*
                 {
                     const { assert!(size_of::<F>() == 0) };
                     // SAFETY: `slot` was given an `F`, and a value without bytes that is `Copy` can be had
                     // again. A client calls only while it holds the interface, so between `start` and `stop`.
-                    let (function, edge) = unsafe { (core::mem::zeroed::<F>(), &*EDGE.load(Acquire)) };
-                    function(edge, $($rust::from_c($argument)),*).into_c()
+                    // The arguments are that client's.
+                    let (function, edge, $($argument),*) = unsafe {
+                        (core::mem::zeroed::<F>(), &*EDGE.load(Acquire), $($rust::from_c($argument)),*)
+                    };
+                    function(edge, $($argument),*).into_c()
                 }
-                entry::<F, R, Out, $($rust, $c),*>
+                entry::<F, R, CR, $($rust, $c),*>
             };
         }
     };

@@ -2,7 +2,8 @@
 
 use core::any::Any;
 
-use complib_kmode::mem::{Arc, SharedBuffer, SharedBytes, SharedBytesMut, Vec};
+use complib_kmode::mem::{Arc, SharedBuffer, SharedBytes, SharedBytesMut};
+pub use complib_kmode::mem::{PhysicalLayout, PhysicalPages, PhysicalRange};
 
 use crate::Access;
 
@@ -17,7 +18,7 @@ pub trait Memory: Any + Send + Sync {
     /// Where the memory lies, if its owner has named it by physical address.
     ///
     /// Such memory may have no mapping, and then no bytes. An adapter that needs them gives `Unsupported`.
-    fn physical(&self) -> Option<&PhysicalLayout> {
+    fn physical(&self) -> Option<&PhysicalPages> {
         None
     }
 }
@@ -30,28 +31,6 @@ impl Memory for SharedBuffer {
     fn writable(&self) -> Option<SharedBytesMut<'_>> {
         Some(self.view())
     }
-}
-
-/// Whole pages that lie in a row: `ib_phys_range_t`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct PhysicalRange {
-    /// The first physical address.
-    pub base: u64,
-    /// The size in bytes.
-    pub size: u64,
-}
-
-/// `length` bytes of `ranges`, from `offset` in the first.
-pub struct PhysicalLayout {
-    /// The pages, in order.
-    pub ranges: Vec<PhysicalRange>,
-    /// The size of a page, as the adapter is to see it.
-    pub page_size: u32,
-    /// Less than a page.
-    pub offset: u32,
-    /// The size in bytes.
-    pub length: u64,
 }
 
 /// Memory to register.

@@ -64,20 +64,22 @@ pub struct SendWork {
 impl Ref<Qp> {
     /// Posts to the send queue.
     ///
-    /// `decode` converts a request for a QP of the given type. `read` copies the bytes of an inline send from
-    /// an address. It may wait for the client's pages, so it is called under no hold.
+    /// `decode` converts a request for a QP of the given type. `read` copies one segment of an inline send, given
+    /// its index and its address. It may wait for the client's pages, so it is called under no hold.
     #[inline]
     pub fn post_sends<L: WorkList>(
         &self,
         list: &mut L,
         decode: impl Fn(&L::Request, QpType) -> Result<SendWork>,
-        read: impl Fn(u64, &mut [u8]) -> Result<()>,
+        read: impl Fn(&L::Request, usize, u64, &mut [u8]) -> Result<()>,
     ) -> Result<()> {
         let (mut qp, mut segments) = (self.hold_ordinary()?, SegmentList::default());
         while let Some(request) = list.front(&mut segments)? {
             let send = decode(&request, qp.info.qp_type)?;
             if send.is_inline {
                 drop(qp);
+                let read =
+                    |index, address, buffer: &mut [u8]| read(&request, index, address, buffer);
                 qp = self.post_inline(&send, segments.as_slice()?, &read)?;
             } else {
                 qp.post_send(&send, Payload::Segments(segments.as_slice()?))?;
@@ -93,12 +95,16 @@ impl Ref<Qp> {
         &self,
         send: &SendWork,
         segments: &[Segment],
-        read: &dyn Fn(u64, &mut [u8]) -> Result<()>,
+        read: &dyn Fn(usize, u64, &mut [u8]) -> Result<()>,
     ) -> Result<Held<'_, Qp>> {
         let (mut buffer, mut length) = ([0; MAX_INLINE], 0);
-        for segment in segments {
+        for (index, segment) in segments.iter().enumerate() {
             let end = length + segment.length as usize;
-            read(segment.address, buffer.get_mut(length..end).ok_or(Status::InvalidSetting)?)?;
+            read(
+                index,
+                segment.address,
+                buffer.get_mut(length..end).ok_or(Status::InvalidSetting)?,
+            )?;
             length = end;
         }
         let qp = self.hold()?;

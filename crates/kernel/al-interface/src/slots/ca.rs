@@ -2,16 +2,16 @@
 
 use access_layer::object::Instance;
 use access_layer::resource::Ca;
-use complib_kmode::mem::{SharedBytesMut, Vec};
+use complib_kmode::mem::Vec;
 use ibal_abi::attr_block::Block;
-use ibal_abi::raw::{CaAttr, CiOp, PortAttrMod};
+use ibal_abi::raw::{AsyncEventRec, CiOp, PortAttrMod};
 use verbs::{Attributes, Gid, OrNoMemory, Result, Status, VendorCall};
 
 use super::events::{ADAPTER_BACKLOG, Events};
 use super::{guid, port};
 use crate::TAG;
 use crate::edge::Edge;
-use crate::foreign::{Ptr, bytes, passive};
+use crate::foreign::{Callback, In, InOut, Out, OutArray, passive};
 use crate::node::Node;
 
 pub(super) fn block(adapter: &Attributes) -> Block<'_, Vec<Gid>, Vec<u16>> {
@@ -23,28 +23,26 @@ pub(crate) fn open(
     edge: &Edge,
     h_al: u64,
     ca_guid: u64,
-    event_cb: u64,
+    event_cb: Option<Callback<AsyncEventRec>>,
     context: u64,
-    h_ca: Ptr<u64>,
+    h_ca: Out<u64>,
 ) -> Result<()> {
     let (instance, parent) = edge.find::<Instance>(h_al)?;
     h_ca.required()?;
     let node = Node::under(&parent, context)?;
-    let events = Events::sink(&node, (event_cb, ADAPTER_BACKLOG), None);
+    let events = Events::sink(&node, event_cb, ADAPTER_BACKLOG, None);
     let ca = instance.open_ca(passive()?, guid(u64::from_be(ca_guid))?, events, None)?;
     h_ca.write(Node::bind(&node, &ca));
     Ok(())
 }
 
-pub(crate) fn query(edge: &Edge, h_ca: u64, attr: Ptr<CaAttr>, size: Ptr<u32>) -> Result<()> {
+pub(crate) fn query(edge: &Edge, h_ca: u64, mut attr: OutArray<u8>, size: Out<u32>) -> Result<()> {
     let ca = edge.lookup::<Ca>(h_ca)?;
-    let (room, adapter) = (size.read()?, ca.query(passive()?, None)?);
+    size.required()?;
+    let adapter = ca.query(passive()?, None)?;
     let block = block(&adapter);
     size.write(block.size().try_into().or(Err(Status::Overflow))?);
-    if attr.is_null() || (room as usize) < block.size() {
-        return Err(Status::InsufficientMemory);
-    }
-    attr.fill(block.size(), |out| block.write(attr.address(), out))?
+    block.write(attr.address(), attr.zeroed(block.size()).ok_or(Status::InsufficientMemory)?)
 }
 
 pub(crate) fn modify(
@@ -52,7 +50,7 @@ pub(crate) fn modify(
     h_ca: u64,
     port_num: u8,
     mask: u32,
-    values: Ptr<PortAttrMod>,
+    values: In<PortAttrMod>,
 ) -> Result<()> {
     edge.lookup::<Ca>(h_ca)?.modify(passive()?, port(port_num)?, &values.read()?.with_mask(mask)?)
 }
@@ -65,11 +63,11 @@ pub(crate) fn device_object(edge: &Edge, h_ca: u64) -> u64 {
 pub(crate) fn vendor_call(
     edge: &Edge,
     h_ca: u64,
-    _handles: Ptr<u64>,
+    _handles: In<u64>,
     handle_count: u32,
-    operation: Ptr<CiOp>,
+    operation: InOut<CiOp>,
 ) -> Result<()> {
-    let (ca, op) = (edge.lookup::<Ca>(h_ca)?, operation.read()?);
+    let (ca, op) = (edge.lookup::<Ca>(h_ca)?, operation.snapshot()?);
     if handle_count != 0 {
         return Err(Status::Unsupported);
     }
@@ -78,14 +76,12 @@ pub(crate) fn vendor_call(
         buf_info: op.buf_info,
         status: op.status,
         bytes_returned: 0,
-        buffer: Vec::try_from_slice(TAG, bytes(&op.p_buf, op.buf_size)).or_no_memory()?,
+        buffer: Vec::try_filled(TAG, op.p_buf().len(), 0).or_no_memory()?,
     };
+    op.p_buf().read(&mut call.buffer).ok_or(Status::Error)?;
     let result = ca.vendor_call(passive()?, &mut call, None);
-    if !call.buffer.is_empty() {
-        Ptr::<u8>::at(op.p_buf)
-            .fill(op.buf_size as usize, |out| SharedBytesMut::from(out).write(&call.buffer))?
-            .ok_or(Status::Error)?;
-    }
-    operation.write(CiOp { status: call.status, num_bytes_ret: call.bytes_returned, ..op });
+    op.p_buf().write(&call.buffer).ok_or(Status::Error)?;
+    operation.status().write(call.status);
+    operation.num_bytes_ret().write(call.bytes_returned);
     result
 }

@@ -7,14 +7,13 @@ use al_abi::{CmDrep, CmDreq, CmHandle, CmRej, CmRtu, FLAGS_SYNC};
 use complib_kmode::Passive;
 use complib_kmode::mem::Arc;
 use iba::mad::cm::{PathStatus, RejectReason};
-use iba::mad::sa::PathRecord;
 use ibal_abi::raw::{CmApr, CmLap, CmMra, CmRep, CmReq};
 use verbs::{Access, QpModify, QpState, QpType, Result, Status, ToInit};
 
 use super::connection::Connection;
 use super::{access, post};
 use crate::edge::Edge;
-use crate::foreign::{Callback, Ptr, bytes, passive};
+use crate::foreign::{In, passive};
 use crate::node::Node;
 
 /// Datagram services are resolved by SIDR, which the original lacks too.
@@ -33,10 +32,6 @@ fn local_qp(passive: Passive, qp: &Ref<Qp>, qp_type: u32) -> Result<LocalQp> {
         .ok_or(Status::InvalidQpHandle)
 }
 
-fn path(address: u64) -> Option<PathRecord> {
-    Ptr::at(address).get()
-}
-
 /// Takes a QP from any state to INIT. One that is there already keeps its rights and its receives.
 #[inline(never)]
 fn initialise(passive: Passive, qp: &Ref<Qp>, mut init: ToInit) -> Result<()> {
@@ -49,26 +44,27 @@ fn initialise(passive: Passive, qp: &Ref<Qp>, mut init: ToInit) -> Result<()> {
     qp.modify(passive, &QpModify::Init(init), None)
 }
 
-pub(crate) fn req(edge: &Edge, req: Ptr<CmReq>) -> Result<()> {
-    let (passive, req) = (passive()?, req.read()?);
+pub(crate) fn req(edge: &Edge, req: In<CmReq>) -> Result<()> {
+    let (passive, req) = (passive()?, req.snapshot()?);
     if req.flags & FLAGS_SYNC != 0 {
         return Err(Status::Unsupported);
     }
     check_connected(req.qp_type)?;
     let (qp, node) = edge.find::<Qp>(req.h_qp)?;
     let (local, rep) =
-        (local_qp(passive, &qp, req.qp_type)?, Callback::required(req.pfn_cm_rep_cb)?);
+        (local_qp(passive, &qp, req.qp_type)?, req.pfn_cm_rep_cb().ok_or(Status::InvalidSetting)?);
     let (primary, alternate) =
-        (path(req.p_primary_path).ok_or(Status::InvalidSetting)?, path(req.p_alt_path));
-    let request =
-        req.to_param(&primary, alternate.as_ref(), bytes(&req.p_req_pdata, req.req_length));
+        (req.p_primary_path().get().ok_or(Status::InvalidSetting)?, req.p_alt_path().get());
+    let request = req.to_param(&primary, alternate.as_ref(), req.p_req_pdata());
     let connection = Connection::open(&node.client, &primary, |instance, owner| {
         instance.create_endpoint(owner)
     })?;
+    let on_rej = req.pfn_cm_rej_cb();
+    let on_mra = req.pfn_cm_mra_cb();
     connection.name(|callbacks| {
         callbacks.rep = Some(rep);
-        callbacks.rej = Callback::at(req.pfn_cm_rej_cb);
-        callbacks.mra = Callback::at(req.pfn_cm_mra_cb);
+        callbacks.rej = on_rej;
+        callbacks.mra = on_mra;
     });
     let sent = connection.with(|endpoint| {
         let mut init = endpoint.prepare_req(&local, &request)?;
@@ -124,29 +120,34 @@ fn answering_qp(
     Ok((qp, node, local))
 }
 
-pub(crate) fn rep(edge: &Edge, handle: CmHandle, rep: Ptr<CmRep>) -> Result<()> {
+pub(crate) fn rep(edge: &Edge, handle: CmHandle, rep: In<CmRep>) -> Result<()> {
     let (passive, rep, connection) =
-        (passive()?, rep.read()?, Connection::of_handle(edge, handle)?);
+        (passive()?, rep.snapshot()?, Connection::of_handle(edge, handle)?);
     check_turn(&connection, [State::ReqRcvd, State::ReqMraSent])?;
     let (qp, node, local) = answering_qp(edge, passive, &connection, &rep)
         .inspect_err(|_| give_up(&connection, RejectReason::NO_QP))?;
-    let reply = rep.to_param(bytes(&rep.p_rep_pdata, rep.rep_length));
+    let reply = rep.to_param(rep.p_rep_pdata());
     let init = connection
         .with(|endpoint| endpoint.prepare_rep(&local, &reply))
         .inspect_err(|_| give_up(&connection, RejectReason::NO_RESOURCES))?;
+    let on_rej = rep.pfn_cm_rej_cb();
+    let on_mra = rep.pfn_cm_mra_cb();
+    let on_rtu = rep.pfn_cm_rtu_cb();
+    let on_lap = rep.pfn_cm_lap_cb();
+    let on_dreq = rep.pfn_cm_dreq_cb();
     connection.name(|callbacks| {
-        callbacks.rej = Callback::at(rep.pfn_cm_rej_cb);
-        callbacks.mra = Callback::at(rep.pfn_cm_mra_cb);
-        callbacks.rtu = Callback::at(rep.pfn_cm_rtu_cb);
-        callbacks.lap = Callback::at(rep.pfn_cm_lap_cb);
-        callbacks.dreq = Callback::at(rep.pfn_cm_dreq_cb);
+        callbacks.rej = on_rej;
+        callbacks.mra = on_mra;
+        callbacks.rtu = on_rtu;
+        callbacks.lap = on_lap;
+        callbacks.dreq = on_dreq;
     });
     let extras = Extras { access: rep.access_ctrl, sq_depth: rep.sq_depth, rq_depth: rep.rq_depth };
     let sent = connection.with(|endpoint| {
         initialise(passive, &qp, ToInit { access: access(rep.access_ctrl)?, ..init })?;
         connection.set_qp((qp.clone(), node));
         if rep.p_recv_wr != 0 {
-            post::recv(edge, rep.h_qp, Ptr::at(rep.p_recv_wr), Ptr::at(rep.pp_recv_failure))?;
+            post::recv(edge, rep.h_qp, rep.p_recv_wr(), rep.pp_recv_failure())?;
         }
         make_ready(passive, endpoint, &qp, &extras)?;
         endpoint.send_rep()
@@ -154,51 +155,51 @@ pub(crate) fn rep(edge: &Edge, handle: CmHandle, rep: Ptr<CmRep>) -> Result<()> 
     sent.inspect_err(|_| give_up(&connection, RejectReason::NO_QP))
 }
 
-pub(crate) fn rtu(edge: &Edge, handle: CmHandle, rtu: Ptr<CmRtu>) -> Result<()> {
+pub(crate) fn rtu(edge: &Edge, handle: CmHandle, rtu: In<CmRtu>) -> Result<()> {
     let (passive, rtu, connection) =
-        (passive()?, rtu.read()?, Connection::of_handle(edge, handle)?);
+        (passive()?, rtu.snapshot()?, Connection::of_handle(edge, handle)?);
     check_turn(&connection, [State::RepRcvd, State::RepMraSent])?;
+    let on_apr = rtu.pfn_cm_apr_cb();
+    let on_dreq = rtu.pfn_cm_dreq_cb();
     connection.name(|callbacks| {
-        callbacks.apr = Callback::at(rtu.pfn_cm_apr_cb);
-        callbacks.dreq = Callback::at(rtu.pfn_cm_dreq_cb);
+        callbacks.apr = on_apr;
+        callbacks.dreq = on_dreq;
     });
     let extras = Extras { access: rtu.access_ctrl, sq_depth: rtu.sq_depth, rq_depth: rtu.rq_depth };
     let sent = connection.with(|endpoint| {
         make_ready(passive, endpoint, &connection.qp()?.0, &extras)?;
-        endpoint.send_rtu(bytes(&rtu.p_rtu_pdata, rtu.rtu_length))
+        endpoint.send_rtu(rtu.p_rtu_pdata())
     });
     sent.inspect_err(|_| give_up(&connection, RejectReason::NO_QP))
 }
 
-pub(crate) fn rej(edge: &Edge, handle: CmHandle, rej: Ptr<CmRej>) -> Result<()> {
-    let (rej, connection) = (rej.read()?, Connection::of_handle(edge, handle)?);
-    let (info, data) = (bytes(&rej.p_ari, rej.ari_length), bytes(&rej.p_rej_pdata, rej.rej_length));
+pub(crate) fn rej(edge: &Edge, handle: CmHandle, rej: In<CmRej>) -> Result<()> {
+    let (rej, connection) = (rej.snapshot()?, Connection::of_handle(edge, handle)?);
+    let (info, data) = (rej.p_ari(), rej.p_rej_pdata());
     connection.with(|endpoint| endpoint.send_rej(rej.rej_status, info, data))?;
     connection.end();
     Ok(())
 }
 
-pub(crate) fn mra(edge: &Edge, handle: CmHandle, mra: Ptr<CmMra>) -> Result<()> {
-    let (mra, connection) = (mra.read()?, Connection::of_handle(edge, handle)?);
-    connection.with(|endpoint| {
-        endpoint.send_mra(mra.svc_timeout, bytes(&mra.p_mra_pdata, mra.mra_length))
-    })
+pub(crate) fn mra(edge: &Edge, handle: CmHandle, mra: In<CmMra>) -> Result<()> {
+    let (mra, connection) = (mra.snapshot()?, Connection::of_handle(edge, handle)?);
+    connection.with(|endpoint| endpoint.send_mra(mra.svc_timeout, mra.p_mra_pdata()))
 }
 
-pub(crate) fn lap(edge: &Edge, lap: Ptr<CmLap>) -> Result<()> {
-    let lap = lap.read()?;
+pub(crate) fn lap(edge: &Edge, lap: In<CmLap>) -> Result<()> {
+    let lap = lap.snapshot()?;
     let connection = Connection::of_qp(&edge.find::<Qp>(lap.h_qp)?.1)?;
-    let path = path(lap.p_alt_path).ok_or(Status::InvalidSetting)?;
-    connection.name(|callbacks| callbacks.apr = Callback::at(lap.pfn_cm_apr_cb).or(callbacks.apr));
-    let data = bytes(&lap.p_lap_pdata, lap.lap_length);
+    let path = lap.p_alt_path().get().ok_or(Status::InvalidSetting)?;
+    let on_apr = lap.pfn_cm_apr_cb();
+    connection.name(|callbacks| callbacks.apr = on_apr.or(callbacks.apr));
+    let data = lap.p_lap_pdata();
     connection.with(|endpoint| endpoint.send_lap(&path, lap.remote_resp_timeout, data))
 }
 
-pub(crate) fn apr(edge: &Edge, handle: CmHandle, apr: Ptr<CmApr>) -> Result<()> {
+pub(crate) fn apr(edge: &Edge, handle: CmHandle, apr: In<CmApr>) -> Result<()> {
     let (passive, apr, connection) =
-        (passive()?, apr.read()?, Connection::of_handle(edge, handle)?);
-    let (info, data) =
-        (bytes(&apr.p_info, apr.info_length), bytes(&apr.p_apr_pdata, apr.apr_length));
+        (passive()?, apr.snapshot()?, Connection::of_handle(edge, handle)?);
+    let (info, data) = (apr.p_info(), apr.p_apr_pdata());
     connection.with(|endpoint| {
         let load = QpModify::Rts(endpoint.prepare_apr(apr.apr_status, info, data)?);
         if apr.apr_status == PathStatus::LOADED {
@@ -208,17 +209,17 @@ pub(crate) fn apr(edge: &Edge, handle: CmHandle, apr: Ptr<CmApr>) -> Result<()> 
     })
 }
 
-pub(crate) fn dreq(edge: &Edge, dreq: Ptr<CmDreq>) -> Result<()> {
-    let dreq = dreq.read()?;
+pub(crate) fn dreq(edge: &Edge, dreq: In<CmDreq>) -> Result<()> {
+    let dreq = dreq.snapshot()?;
     let connection = Connection::of_qp(&edge.find::<Qp>(dreq.h_qp)?.1)?;
-    connection
-        .name(|callbacks| callbacks.drep = Callback::at(dreq.pfn_cm_drep_cb).or(callbacks.drep));
-    connection.with(|endpoint| endpoint.send_dreq(bytes(&dreq.p_dreq_pdata, dreq.dreq_length)))
+    let on_drep = dreq.pfn_cm_drep_cb();
+    connection.name(|callbacks| callbacks.drep = on_drep.or(callbacks.drep));
+    connection.with(|endpoint| endpoint.send_dreq(dreq.p_dreq_pdata()))
 }
 
-pub(crate) fn drep(edge: &Edge, handle: CmHandle, drep: Ptr<CmDrep>) -> Result<()> {
-    let (drep, connection) = (drep.read()?, Connection::of_handle(edge, handle)?);
-    connection.with(|endpoint| endpoint.send_drep(bytes(&drep.p_drep_pdata, drep.drep_length)))?;
+pub(crate) fn drep(edge: &Edge, handle: CmHandle, drep: In<CmDrep>) -> Result<()> {
+    let (drep, connection) = (drep.snapshot()?, Connection::of_handle(edge, handle)?);
+    connection.with(|endpoint| endpoint.send_drep(drep.p_drep_pdata()))?;
     connection.end();
     Ok(())
 }

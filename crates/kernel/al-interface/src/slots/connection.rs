@@ -17,7 +17,7 @@ use verbs::{OrNoMemory, QpModify, Result, Status};
 
 use super::listen::path_back;
 use crate::TAG;
-use crate::client::{Client, Lane};
+use crate::client::{CallbackThread, Client};
 use crate::edge::Edge;
 use crate::foreign::{Callback, lend, try_passive};
 use crate::node::Node;
@@ -55,14 +55,14 @@ impl Connections {
 /// The callbacks that the client has named so far.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Callbacks {
-    pub(super) rep: Option<Callback>,
-    pub(super) rtu: Option<Callback>,
-    pub(super) rej: Option<Callback>,
-    pub(super) mra: Option<Callback>,
-    pub(super) lap: Option<Callback>,
-    pub(super) apr: Option<Callback>,
-    pub(super) dreq: Option<Callback>,
-    pub(super) drep: Option<Callback>,
+    pub(super) rep: Option<Callback<CmRepRec>>,
+    pub(super) rtu: Option<Callback<CmRtuRec>>,
+    pub(super) rej: Option<Callback<CmRejRec>>,
+    pub(super) mra: Option<Callback<CmMraRec>>,
+    pub(super) lap: Option<Callback<CmLapRec>>,
+    pub(super) apr: Option<Callback<CmAprRec>>,
+    pub(super) dreq: Option<Callback<CmDreqRec>>,
+    pub(super) drep: Option<Callback<CmDrepRec>>,
 }
 
 #[derive(Default)]
@@ -185,10 +185,11 @@ impl Connection {
 
     fn serve(&self, passive: Passive, event: &Event) {
         let Some(message) = Message::of(&event.mad) else { return };
-        let admitted =
-            self.qp().ok().and_then(|(_, node)| Some((Node::enter(&node, Lane::Events)?, node)));
+        let admitted = self.qp().ok().and_then(|(_, node)| {
+            Some((Node::begin_callback(&node, CallbackThread::Events)?, node))
+        });
         // Before the client has answered a REQ, only its end can come. Nor can one go on without its QP.
-        let Some((_busy, qp)) = admitted else { return self.dispose(passive) };
+        let Some((_pending, qp)) = admitted else { return self.dispose(passive) };
         let report = Report {
             passive,
             connection: self,
@@ -202,7 +203,7 @@ impl Connection {
 
 impl Wake for Connection {
     fn wake(&self) {
-        self.this.upgrade().map(|this| self.client.queue(Lane::Events, &this));
+        self.this.upgrade().map(|this| self.client.queue(CallbackThread::Events, &this));
     }
 }
 
@@ -230,7 +231,7 @@ struct Report<'a> {
 }
 
 impl Report<'_> {
-    fn call<T: zerocopy::FromBytes>(&self, callback: Option<Callback>, mut record: T) {
+    fn call<T: zerocopy::FromBytes>(&self, callback: Option<Callback<T>>, mut record: T) {
         callback.map(|callback| callback.report(self.passive, &mut record));
     }
 

@@ -6,7 +6,7 @@ use ibal_abi::raw::AvAttr;
 use verbs::{PdType, Result, Status};
 
 use crate::edge::Edge;
-use crate::foreign::{Ptr, passive};
+use crate::foreign::{In, Out, passive};
 use crate::node::Node;
 
 pub(crate) fn alloc(
@@ -14,7 +14,7 @@ pub(crate) fn alloc(
     h_ca: u64,
     pd_type: u32,
     context: u64,
-    h_pd: Ptr<u64>,
+    h_pd: Out<u64>,
 ) -> Result<()> {
     let (ca, parent) = edge.find::<Ca>(h_ca)?;
     h_pd.required()?;
@@ -24,7 +24,7 @@ pub(crate) fn alloc(
     Ok(())
 }
 
-pub(crate) fn create_av(edge: &Edge, h_pd: u64, attr: Ptr<AvAttr>, h_av: Ptr<u64>) -> Result<()> {
+pub(crate) fn create_av(edge: &Edge, h_pd: u64, attr: In<AvAttr>, h_av: Out<u64>) -> Result<()> {
     let (pd, parent) = edge.find::<Pd>(h_pd)?;
     h_av.required()?;
     let node = Node::under(&parent, 0)?;
@@ -32,7 +32,7 @@ pub(crate) fn create_av(edge: &Edge, h_pd: u64, attr: Ptr<AvAttr>, h_av: Ptr<u64
     Ok(())
 }
 
-pub(crate) fn query_av(edge: &Edge, h_av: u64, attr: Ptr<AvAttr>, h_pd: Ptr<u64>) -> Result<()> {
+pub(crate) fn query_av(edge: &Edge, h_av: u64, attr: Out<AvAttr>, h_pd: Out<u64>) -> Result<()> {
     let av = edge.lookup::<Av>(h_av)?;
     attr.required().and(h_pd.required())?;
     attr.write((&av.query(None)?).into());
@@ -40,6 +40,6 @@ pub(crate) fn query_av(edge: &Edge, h_av: u64, attr: Ptr<AvAttr>, h_pd: Ptr<u64>
     Ok(())
 }
 
-pub(crate) fn modify_av(edge: &Edge, h_av: u64, attr: Ptr<AvAttr>) -> Result<()> {
+pub(crate) fn modify_av(edge: &Edge, h_av: u64, attr: In<AvAttr>) -> Result<()> {
     edge.lookup::<Av>(h_av)?.modify(&(&attr.read()?).try_into()?, None)
 }

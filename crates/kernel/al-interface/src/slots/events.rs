@@ -9,8 +9,8 @@ use ibal_abi::raw::AsyncEventRec;
 use verbs::{AsyncEvent, EventSink, OrNoMemory, Result};
 
 use super::connection::Connection;
-use crate::client::Lane;
-use crate::foreign::Callback;
+use crate::client::CallbackThread;
+use crate::foreign::{Callback, ClientEvent, Words};
 use crate::node::Node;
 use crate::{Host, TAG};
 
@@ -21,14 +21,14 @@ pub(super) const ADAPTER_BACKLOG: usize = 256;
 
 /// How an armed CQ tells its client.
 pub(super) enum Completions {
-    Callback(Callback),
-    Event(&'static dyn Host, u64),
+    Callback(Callback<Words<2>>),
+    Event(&'static dyn Host, ClientEvent),
 }
 
 pub(super) struct Events {
     this: Weak<Self>,
     node: Arc<Node>,
-    callback: Option<Callback>,
+    callback: Option<Callback<AsyncEventRec>>,
     completions: Option<Completions>,
     waiting: SpinLock<Ring<AsyncEvent>>,
     item: WorkItem,
@@ -38,11 +38,11 @@ impl Events {
     /// The sink of `node`'s object. Up to `backlog` events wait for `callback`.
     pub(super) fn sink(
         node: &Arc<Node>,
-        (callback, backlog): (u64, usize),
+        callback: Option<Callback<AsyncEventRec>>,
+        backlog: usize,
         completions: Option<Completions>,
     ) -> impl MakeSink {
         move |_| -> Result<Arc<dyn EventSink>> {
-            let callback = Callback::at(callback);
             let waiting = match callback {
                 Some(_) => Ring::try_with_capacity(TAG, backlog).or_no_memory()?,
                 None => Ring::empty(),
@@ -83,15 +83,15 @@ impl EventSink for Events {
                 self.node.handle()
             );
         }
-        self.node.client.queue(Lane::Events, &this);
+        self.node.client.queue(CallbackThread::Events, &this);
     }
 
     fn completion(&self) {
         match self.completions.as_ref().filter(|_| self.node.is_live()) {
             Some(Completions::Callback(callback)) => {
-                callback.call_at_dispatch([self.node.handle(), self.node.context, 0]);
+                callback.call_at_dispatch([self.node.handle(), self.node.context]);
             }
-            Some(Completions::Event(host, event)) => host.set_event(*event),
+            Some(Completions::Event(host, event)) => host.set_event(event),
             None => {}
         }
     }
@@ -105,7 +105,8 @@ impl Work for Events {
     fn run(this: &Arc<Self>, passive: Passive) {
         let node = &this.node;
         while let Some(event) = this.waiting.with(Ring::pop) {
-            if let (Some(callback), Some(_busy)) = (this.callback, Node::enter(node, Lane::Events))
+            if let (Some(callback), Some(_pending)) =
+                (this.callback, Node::begin_callback(node, CallbackThread::Events))
             {
                 let (context, handle) = (node.context, node.handle());
                 callback.report(passive, &mut AsyncEventRec { context, handle, ..(&event).into() });

@@ -1,65 +1,68 @@
 //! Instances, and finding adapters.
 
 use access_layer::object::Instance;
-use al_abi::SYNC_DESTROY;
 use ibal_abi::Be64;
 use verbs::{Attributes, Gid, Guid, PortInfo, Result, Status};
 
 use crate::client::Client;
 use crate::edge::Edge;
-use crate::foreign::{Ptr, passive};
+use crate::foreign::{DestroyMode, In, Out, OutArray, passive};
 use crate::node::destroy;
 
-pub(crate) fn open(edge: &Edge, h_al: Ptr<u64>) -> Result<()> {
+pub(crate) fn open(edge: &Edge, h_al: Out<u64>) -> Result<()> {
     h_al.required()?;
     h_al.write(Client::open(passive()?, &edge.root)?.handle());
     edge.host.hold();
     Ok(())
 }
 
-pub(crate) fn open_tagged(edge: &Edge, _tag: Ptr<u16>, h_al: Ptr<u64>) -> Result<()> {
+pub(crate) fn open_tagged(edge: &Edge, _tag: In<u16>, h_al: Out<u64>) -> Result<()> {
     open(edge, h_al)
 }
 
 pub(crate) fn close(edge: &Edge, h_al: u64) -> Result<()> {
     let (passive, (_, node)) = (passive()?, edge.find::<Instance>(h_al)?);
-    destroy::<Instance>(edge, h_al, SYNC_DESTROY)?;
+    destroy::<Instance>(edge, h_al, DestroyMode::Sync)?;
     node.client.close(passive);
-    edge.elements.reclaim(&node.client);
+    edge.elements.free_all_of(&node.client);
     edge.host.release(passive);
     Ok(())
 }
 
 /// The original's clients count references to keep a handle from dangling. A checked handle cannot.
-pub(crate) fn count(_: &Edge, _handle: u64) {}
+pub(crate) fn reference(_: &Edge, _handle: u64) {}
 
-pub(crate) fn ca_guids(edge: &Edge, h_al: u64, guids: Ptr<Be64>, count: Ptr<u64>) -> Result<()> {
+pub(crate) fn ca_guids(
+    edge: &Edge,
+    h_al: u64,
+    mut guids: OutArray<Be64>,
+    count: Out<u64>,
+) -> Result<()> {
     edge.lookup::<Instance>(h_al)?;
-    let (room, mut found) = (count.read()?, 0);
+    count.required()?;
+    let mut found = 0;
     edge.layer.find_device(passive()?, |device| {
-        if found < room {
-            guids.element(found as usize).write(device.guid().get().into());
-        }
+        guids.set(found, device.guid().get().into());
         found += 1;
         None::<()>
     });
-    count.write(found);
-    if guids.is_null() || found > room { Err(Status::InsufficientMemory) } else { Ok(()) }
+    count.write(found as u64);
+    if guids.holds(found) { Ok(()) } else { Err(Status::InsufficientMemory) }
 }
 
-pub(crate) fn ca_by_gid(edge: &Edge, h_al: u64, gid: Ptr<Gid>, guid: Ptr<Be64>) -> Result<()> {
+pub(crate) fn ca_by_gid(edge: &Edge, h_al: u64, gid: In<Gid>, guid: Out<Be64>) -> Result<()> {
     by_gid(edge, h_al, gid, guid, |adapter, _| adapter.ca.guid)
 }
 
-pub(crate) fn port_by_gid(edge: &Edge, h_al: u64, gid: Ptr<Gid>, guid: Ptr<Be64>) -> Result<()> {
+pub(crate) fn port_by_gid(edge: &Edge, h_al: u64, gid: In<Gid>, guid: Out<Be64>) -> Result<()> {
     by_gid(edge, h_al, gid, guid, |_, port| port.attr.guid)
 }
 
 fn by_gid(
     edge: &Edge,
     h_al: u64,
-    gid: Ptr<Gid>,
-    guid: Ptr<Be64>,
+    gid: In<Gid>,
+    guid: Out<Be64>,
     pick: fn(&Attributes, &PortInfo) -> Guid,
 ) -> Result<()> {
     edge.lookup::<Instance>(h_al)?;

@@ -8,35 +8,35 @@ use complib_kmode::{Passive, Work, WorkItem};
 use iba::mad::cm::{Message, Req, ReqPath, transport};
 use iba::mad::sa::{PathRecord, Selected, Selector};
 use ibal_abi::Be16;
-use verbs::{Guid, OrNoMemory, QpType, Result};
+use verbs::{Guid, OrNoMemory, QpType, Result, Status};
 
 use super::cm::check_connected;
 use super::connection::Connection;
 use crate::TAG;
-use crate::client::Lane;
+use crate::client::CallbackThread;
 use crate::edge::Edge;
-use crate::foreign::{Callback, Ptr, bytes, lend};
+use crate::foreign::{Callback, In, Out, lend};
 use crate::node::{Node, destroy_promptly};
 
 struct Listen {
     this: Weak<Self>,
     node: Arc<Node>,
-    callback: Callback,
+    callback: Callback<CmReqRec>,
     item: WorkItem,
 }
 
 pub(crate) fn listen(
     edge: &Edge,
     h_al: u64,
-    request: Ptr<CmListen>,
+    request: In<CmListen>,
     context: u64,
-    h_listen: Ptr<u64>,
+    h_listen: Out<u64>,
 ) -> Result<()> {
-    let ((instance, parent), request) = (edge.find::<Instance>(h_al)?, request.read()?);
+    let ((instance, parent), request) = (edge.find::<Instance>(h_al)?, request.snapshot()?);
     h_listen.required()?;
     check_connected(request.qp_type)?;
     let (node, callback) =
-        (Node::under(&parent, context)?, Callback::required(request.pfn_cm_req_cb)?);
+        (Node::under(&parent, context)?, request.pfn_cm_req_cb().ok_or(Status::InvalidSetting)?);
     let listen = Arc::try_new_cyclic(TAG, |this| Listen {
         this: this.clone(),
         node: node.clone(),
@@ -45,7 +45,7 @@ pub(crate) fn listen(
     });
     let endpoint = instance.create_endpoint(unsize!(listen.or_no_memory()? => dyn Wake))?;
     let handle = Node::bind(&node, &endpoint);
-    let data = bytes(&request.p_compare_buffer, request.compare_length);
+    let data = request.p_compare_buffer();
     let service = Service {
         id: request.svc_id.get(),
         port: Guid::new(request.port_guid.get()),
@@ -60,7 +60,7 @@ pub(crate) fn listen(
 
 impl Wake for Listen {
     fn wake(&self) {
-        self.this.upgrade().map(|this| self.node.client.queue(Lane::Events, &this));
+        self.this.upgrade().map(|this| self.node.client.queue(CallbackThread::Events, &this));
     }
 }
 
@@ -71,7 +71,9 @@ impl Work for Listen {
 
     /// Serves one request, so that the client's connections get their turns during a flood.
     fn run(this: &Arc<Self>, passive: Passive) {
-        let Some(_busy) = Node::enter(&this.node, Lane::Events) else { return };
+        let Some(_pending) = Node::begin_callback(&this.node, CallbackThread::Events) else {
+            return;
+        };
         let endpoint = this.node.client.root.lookup::<Endpoint>(this.node.handle());
         let Ok(Some(event)) = endpoint.and_then(|endpoint| Ok(endpoint.hold()?.poll())) else {
             return;

@@ -6,23 +6,23 @@ use access_layer::mad::{
 use access_layer::resource::{Ca, Pd};
 use complib_kmode::mem::Arc;
 use complib_kmode::trace::AL_DBG_ERROR;
-use complib_kmode::trace_error;
+use complib_kmode::{OrBug, trace_error};
 use iba::mad::{Mad, rmpp};
-use ibal_abi::raw::{Grh, MadElement, MadSvc, QpCreate, SEND_OPT_LOCAL};
+use ibal_abi::raw::{AsyncEventRec, MadElement, MadSvc, QpCreate, SEND_OPT_LOCAL};
 use verbs::{CompletionStatus, QpType, Result, Status};
 
 use super::element::{Element, Elements, Holder};
 use super::{guid, or_discard, pool, port};
 use crate::edge::Edge;
-use crate::foreign::{Callback, Ptr, passive};
+use crate::foreign::{Callback, In, Out, Snapshot, Words, passive};
 use crate::node::Node;
 
 pub(crate) fn local(
     edge: &Edge,
     h_ca: u64,
     port_num: u8,
-    request: Ptr<Mad>,
-    out: Ptr<Mad>,
+    request: In<Mad>,
+    out: Out<Mad>,
 ) -> Result<()> {
     let (ca, mut response) = (edge.lookup::<Ca>(h_ca)?, Mad::default());
     out.required()?;
@@ -36,11 +36,11 @@ pub(crate) fn alias(
     edge: &Edge,
     h_pd: u64,
     port_guid: u64,
-    create: Ptr<QpCreate>,
+    create: In<QpCreate>,
     context: u64,
-    _event_cb: u64,
-    pool_key: Ptr<u64>,
-    h_qp: Ptr<u64>,
+    _event_cb: Option<Callback<AsyncEventRec>>,
+    pool_key: Out<u64>,
+    h_qp: Out<u64>,
 ) -> Result<()> {
     let (passive, (pd, parent)) = (passive()?, edge.find::<Pd>(h_pd)?);
     h_qp.required()?;
@@ -66,18 +66,18 @@ pub(crate) fn alias(
 pub(crate) fn register(
     edge: &Edge,
     h_qp: u64,
-    wanted: Ptr<MadSvc>,
-    h_service: Ptr<u64>,
+    wanted: In<MadSvc>,
+    h_service: Out<u64>,
 ) -> Result<()> {
-    let ((alias, parent), wanted) = (edge.find::<Alias>(h_qp)?, wanted.read()?);
+    let ((alias, parent), wanted) = (edge.find::<Alias>(h_qp)?, wanted.snapshot()?);
     h_service.required()?;
     let mode = Mode::from_raw(wanted.svc_type).ok_or(Status::InvalidSetting)?;
     let callbacks = MadCallbacks {
-        sent: Callback::required(wanted.pfn_mad_send_cb)?,
-        received: Callback::required(wanted.pfn_mad_recv_cb)?,
+        sent: wanted.pfn_mad_send_cb().ok_or(Status::InvalidSetting)?,
+        received: wanted.pfn_mad_recv_cb().ok_or(Status::InvalidSetting)?,
     };
     let (node, context) = (Node::under(&parent, wanted.mad_svc_context)?, wanted.mad_svc_context);
-    node.mad_callbacks.set(callbacks).ok();
+    node.mad_callbacks.set(callbacks).or_bug("a new node has callbacks").or(Err(Status::Error))?;
     let (elements, own) = (edge.elements.clone(), node.clone());
     let service =
         alias.register_service(mode, wanted.claim(), context, move |service, incoming| {
@@ -103,19 +103,23 @@ pub(crate) fn register(
 /// The two callbacks of a service.
 #[derive(Clone, Copy)]
 pub(crate) struct MadCallbacks {
-    sent: Callback,
-    received: Callback,
+    sent: Callback<Words<3>>,
+    received: Callback<Words<3>>,
 }
 
 pub(crate) fn send(
     edge: &Edge,
     h_service: u64,
-    list: Ptr<MadElement>,
-    failure: Ptr<u64>,
+    list: In<MadElement>,
+    failure: Out<u64>,
 ) -> Result<()> {
     let mut address = list.address();
     // The client could not otherwise tell which elements are still its own.
-    if edge.elements.find(address).and_then(|first| first.head()).is_ok_and(|head| head.p_next != 0)
+    if edge
+        .elements
+        .find(address)
+        .and_then(|first| first.memory.head())
+        .is_ok_and(|head| head.p_next != 0)
     {
         failure.required()?;
     }
@@ -131,7 +135,7 @@ pub(crate) fn send(
 fn send_one(edge: &Edge, h_service: u64, address: u64) -> Result<u64> {
     let (service, node) = edge.find::<Service>(h_service)?;
     let (service, element) = (service.hold()?, edge.elements.find(address)?);
-    let head = element.head()?;
+    let head = element.memory.snapshot()?;
     let outgoing = outgoing(edge, &service, &element, &head)?;
     let (elements, own) = (edge.elements.clone(), element.clone());
     let prepared = Agent::prepare(&service.agent, outgoing, move |finished| {
@@ -153,7 +157,7 @@ fn outgoing(
     edge: &Edge,
     service: &Service,
     element: &Element,
-    head: &MadElement,
+    head: &Snapshot<MadElement>,
 ) -> Result<Outgoing> {
     if head.rmpp_version > rmpp::VERSION {
         return Err(Status::InvalidSetting);
@@ -161,12 +165,12 @@ fn outgoing(
     let destination = match head.h_av {
         _ if head.send_opt & SEND_OPT_LOCAL != 0 => Destination::Local,
         0 if head.grh_valid == 0 => Destination::Port(head.address(None)),
-        0 => Destination::Port(head.address(Some(&Ptr::<Grh>::at(head.p_grh).read()?))),
+        0 => Destination::Port(head.address(Some(&head.p_grh().read()?))),
         h_av => {
             Destination::Port(service.address(&edge.lookup(h_av)?, head.address(None).target())?)
         }
     };
-    let message = element.message(head.size as usize)?;
+    let message = element.memory.message(head.size as usize).ok_or(Status::InvalidSetting)?;
     let mut outgoing = Outgoing::zeroed(message.len(), destination)?;
     message.read(outgoing.bytes_mut()).ok_or(Status::Error)?;
     outgoing.expects_response = head.resp_expected != 0;
@@ -177,27 +181,29 @@ fn outgoing(
 
 /// Gives the client the response, if there is one, and then its own element back.
 fn report(elements: &Elements, service: &Node, element: Arc<Element>, finished: Finished) {
-    let Some(callbacks) = service.mad_callbacks.get() else { return };
-    let (address, mut status) = (element.address(), finished.status);
-    let call = |callback: Callback, element| {
+    let Some(callbacks) = service.mad_callbacks.get().or_bug("a service has no callbacks") else {
+        return;
+    };
+    let (address, mut status) = (element.memory.address(), finished.status);
+    let call = |callback: Callback<Words<3>>, element| {
         callback.call_at_dispatch([service.handle(), service.context, element]);
     };
     if let Some(response) = finished.response {
-        let contexts = element.head().map(|head| (head.context1, head.context2));
+        let contexts = element.memory.head().map(|head| (head.context1, head.context2));
         match contexts.and_then(|contexts| elements.receive(&service.client, &response, contexts)) {
             Ok(response) => call(callbacks.received, response),
             Err(_) => status = CompletionStatus::GeneralErr,
         }
     }
     // Only a bug, which has been reported, fails this. The client still needs its element back.
-    _ = element.edit_head(|head| (head.p_next, head.status) = (0, status.to_raw()));
+    _ = element.memory.edit_head(|head| (head.p_next, head.status) = (0, status.to_raw()));
     element.holder.with(|holder| *holder = Holder::Client);
     // Without this reference, putting the element back frees its place in the pool at once.
     drop(element);
     call(callbacks.sent, address);
 }
 
-pub(crate) fn cancel(edge: &Edge, h_service: u64, element: Ptr<MadElement>) -> Result<()> {
+pub(crate) fn cancel(edge: &Edge, h_service: u64, element: In<MadElement>) -> Result<()> {
     let service = edge.lookup::<Service>(h_service)?;
     element.required()?;
     match edge.elements.find(element.address()).map(|found| found.holder.with(|holder| *holder)) {

@@ -14,17 +14,17 @@ use verbs::{Gid, OrNoMemory, Result, Status};
 use super::qp::datagram_qp;
 use super::sa::{Release, Waiter, active_port, handle_after, remote_status};
 use crate::TAG;
-use crate::client::Lane;
+use crate::client::CallbackThread;
 use crate::edge::Edge;
-use crate::foreign::{Callback, Ptr, lend};
-use crate::node::{Busy, Node};
+use crate::foreign::{Callback, In, Out, Snapshot, lend};
+use crate::node::{Node, Pending};
 
 /// Takes the answer to the client's thread, where the callback may block.
 struct Join {
     node: Arc<Node>,
-    callback: Callback,
+    callback: Callback<McastRec>,
     asked: McMemberRecord,
-    outcome: SpinLock<Option<(Answer, Release, Busy)>>,
+    outcome: SpinLock<Option<(Answer, Release, Pending)>>,
     item: WorkItem,
 }
 
@@ -34,7 +34,7 @@ impl Work for Join {
     }
 
     fn run(this: &Arc<Self>, passive: Passive) {
-        let Some((answer, _release, _busy)) = this.outcome.with(Option::take) else { return };
+        let Some((answer, _release, _pending)) = this.outcome.with(Option::take) else { return };
         // C's record ends in four bytes of padding.
         #[repr(C)]
         struct Padded(McMemberRecord, [u8; 4]);
@@ -51,33 +51,24 @@ impl Work for Join {
     }
 }
 
-pub(crate) fn join(
-    edge: &Edge,
-    h_qp: u64,
-    request: Ptr<McastReq>,
-    h_mcast: Ptr<u64>,
-) -> Result<()> {
+pub(crate) fn join(edge: &Edge, h_qp: u64, request: In<McastReq>, h_mcast: Out<u64>) -> Result<()> {
     let (qp, parent) = datagram_qp(edge, h_qp)?;
-    start(edge, &parent, Some(&qp), &request.read()?, h_mcast)
+    start(edge, &parent, Some(&qp), &request.snapshot()?, h_mcast)
 }
 
-pub(crate) fn join_without_qp(
-    edge: &Edge,
-    request: Ptr<McastReq>,
-    h_mcast: Ptr<u64>,
-) -> Result<()> {
-    start(edge, &edge.house, None, &request.read()?, h_mcast)
+pub(crate) fn join_without_qp(edge: &Edge, request: In<McastReq>, h_mcast: Out<u64>) -> Result<()> {
+    start(edge, &edge.internal, None, &request.snapshot()?, h_mcast)
 }
 
 fn start(
     edge: &Edge,
     parent: &Arc<Node>,
     qp: Option<&Ref<Qp>>,
-    request: &McastReq,
-    h_mcast: Ptr<u64>,
+    request: &Snapshot<McastReq>,
+    h_mcast: Out<u64>,
 ) -> Result<()> {
     h_mcast.write(0);
-    if request.flags & FLAGS_SYNC != 0 && parent.client.is_on(Lane::Events) {
+    if request.flags & FLAGS_SYNC != 0 && parent.client.is_on(CallbackThread::Events) {
         return Err(Status::InvalidState);
     }
     let (waiter, release) = Waiter::new(request.flags, Status::InvalidSetting)?;
@@ -86,16 +77,16 @@ fn start(
     let node = Node::under(parent, request.mcast_context)?;
     let join = Join {
         node: node.clone(),
-        callback: Callback::required(request.pfn_mcast_cb)?,
+        callback: request.pfn_mcast_cb().ok_or(Status::InvalidSetting)?,
         asked,
         outcome: SpinLock::new(None),
         item: WorkItem::new(),
     };
     let join = Arc::try_new(TAG, join).or_no_memory()?;
     let done = move |answer| {
-        let busy = Node::occupy(&join.node, Lane::Events);
-        join.outcome.with(|outcome| *outcome = Some((answer, release, busy)));
-        join.node.client.queue(Lane::Events, &join);
+        let pending = Pending::new(&join.node, CallbackThread::Events);
+        join.outcome.with(|outcome| *outcome = Some((answer, release, pending)));
+        join.node.client.queue(CallbackThread::Events, &join);
     };
     let unsent = parent.client.instance()?.join(
         port,

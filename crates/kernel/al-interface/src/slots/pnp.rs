@@ -17,9 +17,9 @@ use zerocopy::IntoBytes;
 
 use super::ca::block;
 use crate::TAG;
-use crate::client::Lane;
+use crate::client::CallbackThread;
 use crate::edge::Edge;
-use crate::foreign::{Callback, Ptr, passive};
+use crate::foreign::{Callback, In, Out, passive};
 use crate::node::Node;
 
 /// How many events wait for a slow client. Removals have as much room again.
@@ -29,7 +29,7 @@ const CLASS_IOC: u32 = 8;
 
 struct Mailbox {
     node: Arc<Node>,
-    callback: Callback,
+    callback: Callback<PnpPortRec>,
     state: SpinLock<State>,
     /// Set once what existed at the registration has been reported, or never will be.
     caught_up: Event,
@@ -52,7 +52,7 @@ fn is_removal(notice: &Notice) -> bool {
 
 impl Relay {
     fn wake(&self) {
-        self.0.node.client.queue(Lane::Pnp, &self.0);
+        self.0.node.client.queue(CallbackThread::Pnp, &self.0);
     }
 }
 
@@ -141,7 +141,7 @@ impl Work for Mailbox {
     fn run(this: &Arc<Self>, passive: Passive) {
         let Some(mut contexts) = this.state.with(|state| state.contexts.take()) else { return };
         while let Some((notice, _guard)) = this.next() {
-            if let Some(_busy) = Node::enter(&this.node, Lane::Pnp)
+            if let Some(_pending) = Node::begin_callback(&this.node, CallbackThread::Pnp)
                 && this.deliver(passive, &mut contexts, &notice).is_err()
             {
                 this.lose(&notice);
@@ -151,26 +151,21 @@ impl Work for Mailbox {
     }
 }
 
-pub(crate) fn register(
-    edge: &Edge,
-    h_al: u64,
-    request: Ptr<PnpReq>,
-    h_pnp: Ptr<u64>,
-) -> Result<()> {
+pub(crate) fn register(edge: &Edge, h_al: u64, request: In<PnpReq>, h_pnp: Out<u64>) -> Result<()> {
     let (instance, parent) = edge.find::<Instance>(h_al)?;
-    let (passive, request) = (passive()?, request.read()?);
+    let (passive, request) = (passive()?, request.snapshot()?);
     h_pnp.required()?;
     let class = match request.pnp_class & PNP_CLASS_MASK {
         CLASS_IOU | CLASS_IOC => return Err(Status::Unsupported),
         class => PnpClass::from_raw(class).ok_or(Status::InvalidSetting)?,
     };
     let waits = request.pnp_class & PNP_FLAG_REG_SYNC != 0;
-    if waits && parent.client.is_on(Lane::Pnp) {
+    if waits && parent.client.is_on(CallbackThread::Pnp) {
         return Err(Status::InvalidState);
     }
     let mailbox = Mailbox {
         node: Node::under(&parent, request.pnp_context)?,
-        callback: Callback::required(request.pfn_pnp_cb)?,
+        callback: request.pfn_pnp_cb().ok_or(Status::InvalidSetting)?,
         state: SpinLock::new(State { notices: Fifo::new(TAG), contexts: None, replay: None }),
         caught_up: Event::new(),
         item: WorkItem::new(),
@@ -181,7 +176,7 @@ pub(crate) fn register(
     let registration = instance.register_pnp(passive, interest, unsize!(relay => dyn Listener))?;
     h_pnp.write(Node::bind(&mailbox.node, &registration));
     mailbox.state.with(|state| state.contexts = Some(Contexts::default()));
-    parent.client.queue(Lane::Pnp, &mailbox);
+    parent.client.queue(CallbackThread::Pnp, &mailbox);
     if waits {
         mailbox.caught_up.wait(passive);
     }

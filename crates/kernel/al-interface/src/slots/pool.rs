@@ -13,7 +13,7 @@ use verbs::{OrNoMemory, Result, Status};
 
 use crate::TAG;
 use crate::edge::Edge;
-use crate::foreign::Ptr;
+use crate::foreign::{In, Out};
 use crate::node::{self, Node};
 
 /// How many more elements a pool may hand out. Its keys and its elements refer to this.
@@ -88,7 +88,7 @@ pub(crate) fn create(
     min: u64,
     max: u64,
     grow_size: u64,
-    h_pool: Ptr<u64>,
+    h_pool: Out<u64>,
 ) -> Result<()> {
     let (instance, parent) = edge.find::<Instance>(h_al)?;
     h_pool.required()?;
@@ -110,7 +110,7 @@ pub(crate) fn destroy(edge: &Edge, h_pool: u64) -> Result<()> {
     node::destroy_promptly::<Pool>(edge, h_pool)
 }
 
-pub(crate) fn register(edge: &Edge, h_pool: u64, h_pd: u64, pool_key: Ptr<u64>) -> Result<()> {
+pub(crate) fn register(edge: &Edge, h_pool: u64, h_pd: u64, pool_key: Out<u64>) -> Result<()> {
     let stock = edge.lookup::<Pool>(h_pool)?.hold()?.0.clone();
     let (pd, parent) = edge.find::<Pd>(h_pd)?;
     pool_key.required()?;
@@ -132,11 +132,11 @@ pub(crate) fn deregister(edge: &Edge, pool_key: u64) -> Result<()> {
 
 pub(crate) fn get(
     edge: &Edge,
-    _file: Ptr<u8>,
+    _file: In<u8>,
     _line: u32,
     pool_key: u64,
     size: u64,
-    element: Ptr<u64>,
+    element: Out<u64>,
 ) -> Result<()> {
     let (key, node) = edge.find::<Key>(pool_key)?;
     element.required()?;
@@ -146,11 +146,11 @@ pub(crate) fn get(
     // Held to the end, so that closing the instance finds the element.
     let key = key.hold()?;
     let loan = Loan::take(key.stock.with(|stock| stock.clone()).ok_or(Key::INVALID)?)?;
-    element.write(edge.elements.issue(&node.client, size as usize, Some(loan))?.address());
+    element.write(edge.elements.issue(&node.client, size as usize, Some(loan))?.memory.address());
     Ok(())
 }
 
-pub(crate) fn put(edge: &Edge, _file: Ptr<u8>, _line: u32, list: Ptr<MadElement>) -> Result<()> {
+pub(crate) fn put(edge: &Edge, _file: In<u8>, _line: u32, list: In<MadElement>) -> Result<()> {
     let mut next = edge.elements.take_back(list.address())?;
     while next != 0 {
         next = edge.elements.take_back(next)?;

@@ -1,37 +1,43 @@
 //! Posting linked lists of work requests.
 
 use access_layer::resource::{Qp, SegmentList, SendWork, Srq, WorkList};
-use ibal_abi::raw::{LocalDs, RecvWr, SendWr, WorkRequest};
+use ibal_abi::raw::{RecvWr, SendWr};
 use verbs::{QpType, Result, Status};
 
 use crate::edge::Edge;
-use crate::foreign::{Ptr, bytes};
+use crate::foreign::{In, Out, Snapshot};
 
 /// The requests that are not posted yet.
 ///
 /// A request may complete, and be used again, as soon as it is posted. So each is read once, before that.
-struct Linked<W>(Ptr<W>);
+struct Linked<W>(In<W>);
 
-impl<W: WorkRequest> WorkList for Linked<W> {
-    type Request = W;
+macro_rules! work_list {
+    ($($request:ty),*) => {$(
+        impl WorkList for Linked<$request> {
+            type Request = Snapshot<$request>;
 
-    fn front(&mut self, segments: &mut SegmentList) -> Result<Option<W>> {
-        let Some(request) = self.0.get() else { return Ok(None) };
-        let array = Ptr::<LocalDs>::at(request.ds_array());
-        segments.fill(request.num_ds(), |index| Ok((&array.element(index).read()?).into()))?;
-        Ok(Some(request))
-    }
+            fn front(&mut self, segments: &mut SegmentList) -> Result<Option<Self::Request>> {
+                let Ok(request) = self.0.snapshot() else { return Ok(None) };
+                let array = request.ds_array();
+                segments.fill(request.num_ds, |index| Ok((&array.at(index).read()?).into()))?;
+                Ok(Some(request))
+            }
 
-    fn pop_front(&mut self, request: &W) {
-        self.0 = Ptr::at(request.p_next());
-    }
+            fn pop_front(&mut self, request: &Self::Request) {
+                self.0 = request.p_next();
+            }
+        }
+    )*};
 }
+
+work_list!(SendWr, RecvWr);
 
 /// Has `post` post the list to `queue`. The address of a request that fails goes to `failure`.
 fn post_list<Q, W>(
     queue: Result<Q>,
-    list: Ptr<W>,
-    failure: Ptr<u64>,
+    list: In<W>,
+    failure: Out<u64>,
     post: impl FnOnce(Q, &mut Linked<W>) -> Result<()>,
 ) -> Result<()> {
     if queue.is_ok() {
@@ -45,29 +51,24 @@ fn post_list<Q, W>(
     result
 }
 
-pub(crate) fn recv(edge: &Edge, h_qp: u64, list: Ptr<RecvWr>, failure: Ptr<u64>) -> Result<()> {
+pub(crate) fn recv(edge: &Edge, h_qp: u64, list: In<RecvWr>, failure: Out<u64>) -> Result<()> {
     post_list(edge.lookup::<Qp>(h_qp), list, failure, |qp, list| {
         qp.post_receives(list, |request| request.wr_id)
     })
 }
 
-pub(crate) fn srq_recv(
-    edge: &Edge,
-    h_srq: u64,
-    list: Ptr<RecvWr>,
-    failure: Ptr<u64>,
-) -> Result<()> {
+pub(crate) fn srq_recv(edge: &Edge, h_srq: u64, list: In<RecvWr>, failure: Out<u64>) -> Result<()> {
     post_list(edge.lookup::<Srq>(h_srq), list, failure, |srq, list| {
         srq.post_receives(list, |request| request.wr_id)
     })
 }
 
-pub(crate) fn send(edge: &Edge, h_qp: u64, list: Ptr<SendWr>, failure: Ptr<u64>) -> Result<()> {
-    let decode = |request: &SendWr, qp_type| {
+pub(crate) fn send(edge: &Edge, h_qp: u64, list: In<SendWr>, failure: Out<u64>) -> Result<()> {
+    let decode = |request: &Snapshot<SendWr>, qp_type| {
         let ((h_av, target), is_datagram) =
             (request.datagram(), qp_type == QpType::UnreliableDatagram);
         Ok(SendWork {
-            request: request.try_into()?,
+            request: (&**request).try_into()?,
             is_inline: request.is_inline(),
             destination: if is_datagram { Some((edge.lookup(h_av)?, target)) } else { None },
         })
@@ -77,12 +78,9 @@ pub(crate) fn send(edge: &Edge, h_qp: u64, list: Ptr<SendWr>, failure: Ptr<u64>)
     })
 }
 
-fn read_inline(address: u64, buffer: &mut [u8]) -> Result<()> {
-    let source = bytes(&address, buffer.len() as u32);
+fn read_inline(request: &Snapshot<SendWr>, index: usize, _: u64, buffer: &mut [u8]) -> Result<()> {
     // A null address gives no bytes.
-    if source.len() != buffer.len() {
-        return Err(Status::InvalidParameter);
-    }
-    buffer.copy_from_slice(source);
+    let source = request.inline_data(index).filter(|source| source.len() == buffer.len());
+    buffer.copy_from_slice(source.ok_or(Status::InvalidParameter)?);
     Ok(())
 }

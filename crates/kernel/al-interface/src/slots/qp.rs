@@ -5,22 +5,22 @@ use access_layer::resource::{Pd, Qp, Queues};
 use al_abi::DgrmInfo;
 use complib_kmode::Passive;
 use complib_kmode::mem::Arc;
-use ibal_abi::raw::{QpAttr, QpCreate, QpMod};
+use ibal_abi::raw::{AsyncEventRec, QpAttr, QpCreate, QpMod};
 use verbs::{Access, ApmState, QpModify, QpOptions, QpType, Result, Status, ToInit, ToRtr, ToRts};
 
 use super::connection::Connection;
 use super::events::{Events, QUEUE_BACKLOG};
 use crate::edge::Edge;
-use crate::foreign::{Ptr, passive};
+use crate::foreign::{Callback, DestroyMode, In, Out, passive};
 use crate::node::{self, Node};
 
 pub(crate) fn create(
     edge: &Edge,
     h_pd: u64,
-    create: Ptr<QpCreate>,
+    create: In<QpCreate>,
     context: u64,
-    event_cb: u64,
-    h_qp: Ptr<u64>,
+    event_cb: Option<Callback<AsyncEventRec>>,
+    h_qp: Out<u64>,
 ) -> Result<()> {
     let (pd, parent) = edge.find::<Pd>(h_pd)?;
     let (passive, wanted) = (passive()?, create.read()?);
@@ -33,27 +33,27 @@ pub(crate) fn create(
     let ((send_cq, sends), (recv_cq, receives)) = (edge.find(h_sq_cq)?, edge.find(h_rq_cq)?);
     let queues = Queues { send_cq: &send_cq, recv_cq: &recv_cq, srq: srq.as_ref() };
     let node = Node::of_qp(&parent, [sends, receives], context)?;
-    let events = Events::sink(&node, (event_cb, QUEUE_BACKLOG), None);
+    let events = Events::sink(&node, event_cb, QUEUE_BACKLOG, None);
     let qp = pd.create_qp(passive, &(&wanted).try_into()?, queues, events, None)?;
     h_qp.write(Node::bind(&node, &qp));
     Ok(())
 }
 
-pub(crate) fn query(edge: &Edge, h_qp: u64, out: Ptr<QpAttr>) -> Result<()> {
+pub(crate) fn query(edge: &Edge, h_qp: u64, out: Out<QpAttr>) -> Result<()> {
     out.write(edge.root.query_qp(passive()?, h_qp, None)?.into());
     out.required()
 }
 
-pub(crate) fn modify(edge: &Edge, h_qp: u64, change: Ptr<QpMod>) -> Result<()> {
+pub(crate) fn modify(edge: &Edge, h_qp: u64, change: In<QpMod>) -> Result<()> {
     let (qp, passive) = (edge.lookup::<Qp>(h_qp)?, passive()?);
     let (change, qp_type) = (change.read()?, qp.hold_ordinary()?.info.qp_type);
     let own_port = || Ok(qp.query(passive, None)?.0.primary_port);
     qp.modify(passive, &change.to_transition(qp_type, own_port)?, None)
 }
 
-pub(crate) fn destroy(edge: &Edge, h_qp: u64, callback: u64) -> Result<()> {
+pub(crate) fn destroy(edge: &Edge, h_qp: u64, mode: DestroyMode) -> Result<()> {
     let (_, node) = edge.find::<Qp>(h_qp)?;
-    node::destroy::<Qp>(edge, h_qp, callback)?;
+    node::destroy::<Qp>(edge, h_qp, mode)?;
     if let Ok(connection) = Connection::of_qp(&node) {
         connection.end();
     }
@@ -75,7 +75,7 @@ pub(super) fn datagram_qp(edge: &Edge, h_qp: u64) -> Result<(Ref<Qp>, Arc<Node>)
 }
 
 /// Takes a datagram QP from any state to RTS.
-pub(crate) fn start_datagrams(edge: &Edge, h_qp: u64, info: Ptr<DgrmInfo>) -> Result<()> {
+pub(crate) fn start_datagrams(edge: &Edge, h_qp: u64, info: In<DgrmInfo>) -> Result<()> {
     let (qp, _) = datagram_qp(edge, h_qp)?;
     let adapter = qp.hold()?.device.attributes();
     let info = info.read()?;

@@ -10,15 +10,14 @@ use complib_kmode::sync::Event;
 use iba::mad::sa::requests::Query;
 use iba::mad::sa::{DATA_SIZE, SaMad};
 use iba::mad::{MAD_SIZE, Method};
-use ibal_abi::raw::UserQuery;
 use ibal_abi::{Be16, Be64};
-use verbs::{Gid, Guid, LinkState, OrNoMemory, Result, Status};
+use verbs::{Guid, LinkState, OrNoMemory, Result, Status};
 use zerocopy::FromBytes;
 
 use super::guid;
 use crate::TAG;
 use crate::edge::Edge;
-use crate::foreign::{Callback, Ptr, bytes, try_passive};
+use crate::foreign::{In, Out, QueryInput, Snapshot, try_passive};
 use crate::node::Node;
 
 /// Lets a caller that has asked for `IB_FLAGS_SYNC` wait for its callback.
@@ -29,7 +28,9 @@ pub(super) struct Release(Option<Arc<Event>>);
 
 impl Drop for Release {
     fn drop(&mut self) {
-        self.0.take().inspect(|event| event.set());
+        if let Some(event) = &self.0 {
+            event.set();
+        }
     }
 }
 
@@ -45,10 +46,12 @@ impl Waiter {
     }
 
     /// Sends a request, whose handle the client has before any answer. Its timeout ends the wait.
-    pub(super) fn send<K: Kind>(self, unsent: Unsent<K>, handle: Ptr<u64>) -> Result<()> {
+    pub(super) fn send<K: Kind>(self, unsent: Unsent<K>, handle: Out<u64>) -> Result<()> {
         handle.write(unsent.object.handle().to_raw());
         unsent.start().inspect_err(|_| handle.write(0))?;
-        self.0.inspect(|(passive, event)| event.wait(*passive));
+        if let Some((passive, event)) = self.0 {
+            event.wait(passive);
+        }
         Ok(())
     }
 }
@@ -73,34 +76,33 @@ pub(super) fn remote_status(answer: &Answer) -> Be16 {
     answer.response.as_ref().map(|response| response.mad().header.status).unwrap_or_default()
 }
 
-fn question(request: &QueryReq) -> Result<SaMad> {
-    fn input<T: FromBytes>(request: &QueryReq) -> Result<T> {
-        Ptr::at(request.p_query_input).get().ok_or(Status::InvalidSetting)
+fn request_mad(request: &Snapshot<QueryReq>) -> Result<SaMad> {
+    fn read<T: FromBytes>(input: In<T>) -> Result<T> {
+        input.get().ok_or(Status::InvalidSetting)
     }
-    let query =
-        match request.query_type {
-            0 => {
-                let user: UserQuery = input(request)?;
-                // Most requests without components need no attribute, and then the pointer means nothing.
-                if user.comp_mask == 0 && user.method != Method::SET.0 {
-                    return user.request(&[0; DATA_SIZE]);
-                }
-                return user.request(bytes(&user.p_attr, user.attr_size));
+    let query = match request.p_query_input().ok_or(Status::Error)? {
+        QueryInput::UserDefined(input) => {
+            let user = input.snapshot().or(Err(Status::InvalidSetting))?;
+            // Most requests without components need no attribute, and then the pointer means nothing.
+            if user.comp_mask == 0 && user.method != Method::SET.0 {
+                return user.request(&[0; DATA_SIZE]);
             }
-            1 => Query::AllServices,
-            2 => Query::ServicesByName(input(request)?),
-            3 => Query::ServicesById(input::<Be64>(request)?.get()),
-            4 => Query::ClassPortInfo,
-            5 => Query::NodeByGuid(input::<Be64>(request)?.get()),
-            6 => Query::PortByLid(input::<Be16>(request)?.get()),
-            9 => input(request)
-                .map(|[from, to]: [Be64; 2]| Query::PathByGuids(from.get(), to.get()))?,
-            10 => input(request).map(|[from, to]: [Gid; 2]| Query::PathByGids(from, to))?,
-            11 => input(request)
-                .map(|[from, to]: [Be16; 2]| Query::PathByLids(from.get(), to.get()))?,
-            // Types 7 and 8 have names in the original, which does not serve them either.
-            _ => return Err(Status::Error),
-        };
+            return user.request(user.p_attr());
+        }
+        QueryInput::AllServices => Query::AllServices,
+        QueryInput::ServicesByName(name) => Query::ServicesByName(read(name)?),
+        QueryInput::ServicesById(id) => Query::ServicesById(read(id)?.get()),
+        QueryInput::ClassPortInfo => Query::ClassPortInfo,
+        QueryInput::NodeByGuid(guid) => Query::NodeByGuid(read(guid)?.get()),
+        QueryInput::PortByLid(lid) => Query::PortByLid(read(lid)?.get()),
+        QueryInput::PathByGuids(pair) => {
+            read(pair).map(|[from, to]| Query::PathByGuids(from.get(), to.get()))?
+        }
+        QueryInput::PathByGids(pair) => read(pair).map(|[from, to]| Query::PathByGids(from, to))?,
+        QueryInput::PathByLids(pair) => {
+            read(pair).map(|[from, to]| Query::PathByLids(from.get(), to.get()))?
+        }
+    };
     Ok(query.request())
 }
 
@@ -117,13 +119,14 @@ fn record_count(response: &Incoming) -> u32 {
 pub(crate) fn query(
     edge: &Edge,
     h_al: u64,
-    request: Ptr<QueryReq>,
-    h_query: Ptr<u64>,
+    request: In<QueryReq>,
+    h_query: Out<u64>,
 ) -> Result<()> {
-    let ((instance, node), request) = (edge.find::<Instance>(h_al)?, request.read()?);
-    let (callback, elements) = (Callback::required(request.pfn_query_cb)?, edge.elements.clone());
+    let ((instance, node), request) = (edge.find::<Instance>(h_al)?, request.snapshot()?);
+    let (callback, elements) =
+        (request.pfn_query_cb().ok_or(Status::InvalidSetting)?, edge.elements.clone());
     let (waiter, release) = Waiter::new(request.flags, Status::Unsupported)?;
-    let QueryReq { query_context, query_type, .. } = request;
+    let QueryReq { query_context, query_type, .. } = *request;
     let done = move |Answer { mut result, response }| {
         let mut record = QueryRec { query_context, query_type, ..QueryRec::default() };
         if let Some(response) = response {
@@ -138,8 +141,8 @@ pub(crate) fn query(
         drop(release);
     };
     let retry = Retry::from_raw(request.timeout_ms, request.retry_cnt);
-    let (question, port) = (question(&request)?, active_port(edge, request.port_guid)?);
-    waiter.send(instance.sa_request(port, &question, retry, done)?, h_query)
+    let (mad, port) = (request_mad(&request)?, active_port(edge, request.port_guid)?);
+    waiter.send(instance.sa_request(port, &mad, retry, done)?, h_query)
 }
 
 pub(crate) fn cancel(edge: &Edge, _h_al: u64, h_query: u64) {
@@ -151,12 +154,12 @@ pub(crate) fn cancel(edge: &Edge, _h_al: u64, h_query: u64) {
 pub(crate) fn register(
     edge: &Edge,
     h_al: u64,
-    request: Ptr<RegSvcReq>,
-    h_service: Ptr<u64>,
+    request: In<RegSvcReq>,
+    h_service: Out<u64>,
 ) -> Result<()> {
-    let ((instance, parent), request) = (edge.find::<Instance>(h_al)?, request.read()?);
+    let ((instance, parent), request) = (edge.find::<Instance>(h_al)?, request.snapshot()?);
     h_service.required()?;
-    let callback = Callback::required(request.pfn_reg_svc_cb)?;
+    let callback = request.pfn_reg_svc_cb().ok_or(Status::InvalidSetting)?;
     let (waiter, release) = Waiter::new(request.flags, Status::InvalidSetting)?;
     let node = Node::under(&parent, request.svc_context)?;
     let (own, asked) = (node.clone(), request.svc_rec);

@@ -154,6 +154,6 @@ fn send_as<W: WorkRequest>(
         })
     };
     serve::<PostSend, W, _>(buffers, (input.num_wr, input.num_ds), find, |qp, batch| {
-        qp.post_sends(batch, decode, |address, buffer| call.read(address, buffer))
+        qp.post_sends(batch, decode, |_, _, address, buffer| call.read(address, buffer))
     })
 }

@@ -1,0 +1,44 @@
+//! A client's pointers and functions.
+//!
+//! A kernel client is trusted, as the kernel trusts it: an address that it passes is null, or is what the header
+//! says for as long as the header says. That is why calling a slot is unsafe.
+//!
+//! Safe code cannot turn a number into any type here. Each comes from an argument of a slot, in `table`, or from a
+//! field of a client's structure, in `fields`. The pointers are not `Send`, so none outlives the slot's call. Two
+//! things are left to the rest of the crate: it passes a callback true handles and records, and it calls none
+//! after the destroy that ends it has been reported.
+
+mod callback;
+mod element;
+mod fields;
+mod host;
+mod pointer;
+
+pub use callback::{Callback, DestroyMode, Routine, Words, lend};
+use complib_kmode::Passive;
+use complib_kmode::thread::is_passive;
+use complib_kmode::trace::AL_DBG_ERROR;
+use complib_kmode::trace_error;
+pub use element::ElementMemory;
+pub use fields::QueryInput;
+pub use host::{ClientEvent, Host, modify_region, register_region};
+pub use pointer::{In, InArray, InOut, Out, OutArray, Snapshot, WcLists};
+use verbs::{Result, Status};
+
+/// The proof of passive level, if a slot has been called at it. It is not to be kept beyond the call.
+pub(crate) fn try_passive() -> Option<Passive> {
+    // SAFETY: a slot returns at the IRQL that it was called at, and no proof can enter a spin lock's section.
+    is_passive().then(|| unsafe { Passive::assume() })
+}
+
+/// As [`try_passive`], for a slot that cannot do without.
+pub(crate) fn passive() -> Result<Passive> {
+    let Some(passive) = try_passive() else {
+        trace_error!(
+            AL_DBG_ERROR,
+            "a kernel client has made a call that waits above PASSIVE_LEVEL"
+        );
+        return Err(Status::InvalidState);
+    };
+    Ok(passive)
+}
