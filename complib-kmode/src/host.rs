@@ -5,9 +5,27 @@
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Acquire;
 use std::boxed::Box;
+use std::time::{Duration, Instant};
 
 use crate::Passive;
 use crate::os::{self, CONTEXT};
+
+/// How long a test waits for something that must happen. Only a failing test waits that long.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Waits until `condition` holds.
+///
+/// # Panics
+///
+/// If it does not within [`PATIENCE`].
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_micros(200));
+    }
+}
 
 /// The proof of passive level.
 ///

@@ -8,14 +8,13 @@ use std::sync::mpsc::{Sender, channel};
 use std::time::{Duration, Instant};
 
 use complib_kmode::defer::budget;
-use complib_kmode::host::{Ledger, fail_allocation, passive};
+use complib_kmode::host::{Ledger, PATIENCE, eventually, fail_allocation, passive};
 use complib_kmode::mem::{Arc, Tag};
 use complib_kmode::sync::{Event, Once, SpinLock};
 use complib_kmode::thread::is_passive;
 use complib_kmode::{Deferred, Dpc, Passive, Progress, Timeout, Timer, Work, WorkItem, Worker};
 
 const TAG: Tag = Tag::new(b"Test");
-const PATIENCE: Duration = Duration::from_secs(60);
 const NEVER: Duration = Duration::from_secs(3600);
 
 type Body = Box<dyn Fn(&Arc<Probe>) -> Progress + Send + Sync>;
@@ -96,15 +95,6 @@ impl Timeout for Probe {
     }
 }
 
-#[track_caller]
-fn eventually(condition: impl Fn() -> bool) {
-    let began = Instant::now();
-    while !condition() {
-        assert!(began.elapsed() < PATIENCE, "the condition never held");
-        std::thread::sleep(Duration::from_millis(1));
-    }
-}
-
 #[test]
 fn a_worker_keeps_order_coalesces_and_finishes_on_stop() {
     static GO: Event = Event::new();
@@ -142,14 +132,17 @@ fn work_queued_while_running_runs_again_even_during_stop() {
 
 #[test]
 fn a_worker_uses_all_its_threads() {
+    static STARTED: AtomicUsize = AtomicUsize::new(0);
     let worker = Worker::start(passive(), "test", 4).unwrap();
-    let all_running = std::sync::Arc::new(std::sync::Barrier::new(5));
-    for _ in 0..20 {
+    for round in 1..=20 {
         for _ in 0..4 {
-            let barrier = all_running.clone();
-            worker.queue(&Probe::new(move |_| _ = barrier.wait()));
+            // No item ends before all four of its round have started, so each needs a thread of its own.
+            worker.queue(&Probe::new(move |_| {
+                STARTED.fetch_add(1, SeqCst);
+                eventually("the others have started", || STARTED.load(SeqCst) >= 4 * round);
+            }));
         }
-        all_running.wait();
+        eventually("four items run at once", || STARTED.load(SeqCst) == 4 * round);
     }
     worker.stop(passive());
 }
@@ -181,7 +174,9 @@ fn no_request_for_a_dpc_is_lost() {
             });
         }
     });
-    eventually(|| SEEN.load(SeqCst) == 8000 && Arc::strong_count(&probe) == 1);
+    eventually("the last request is served", || {
+        SEEN.load(SeqCst) == 8000 && Arc::strong_count(&probe) == 1
+    });
 }
 
 #[test]
@@ -249,8 +244,8 @@ impl Deferred<Slow> for Overrunner {
 #[test]
 fn an_overrun_is_in_the_statistics() {
     let owner = Arc::try_new(TAG, Overrunner::default()).unwrap();
-    // A request that finds its lane already with the thread never runs at dispatch level.
-    eventually(|| {
+    // A request that finds its DPC queue already with the thread never runs at dispatch level.
+    eventually("a step has overrun", || {
         let idle = Arc::strong_count(&owner) == 1;
         let done = idle && owner.overran.load(SeqCst);
         if idle && !done {
@@ -272,7 +267,7 @@ fn a_timer_expires_once_and_not_early() {
     Timer::start(&probe, Duration::from_millis(20));
     expiries.recv_timeout(PATIENCE).unwrap();
     assert!(began.elapsed() >= Duration::from_millis(20));
-    eventually(|| Arc::strong_count(&probe) == 1);
+    eventually("the timer has let go", || Arc::strong_count(&probe) == 1);
     assert_eq!((probe.runs(), probe.timer.stop()), (1, false));
 }
 
@@ -283,7 +278,7 @@ fn trim_only_brings_expiry_forward() {
     assert!(probe.timer.is_armed());
     Timer::trim(&probe, Duration::from_millis(30));
     Timer::trim(&probe, NEVER);
-    eventually(|| probe.runs() == 1);
+    eventually("the timer has run", || probe.runs() == 1);
     probe.timer.stop();
 }
 
@@ -303,7 +298,7 @@ fn an_owner_destroyed_during_its_timer_routine_stays_valid_and_is_not_armed_agai
     let ledger = Ledger::open();
     let probe = Probe::new(|this| {
         ENTERED.set();
-        eventually(|| DESTROYED.is_set());
+        eventually("the owner is destroyed", || DESTROYED.is_set());
         Timer::start(this, NEVER);
     });
     Timer::start(&probe, Duration::ZERO);
@@ -312,7 +307,7 @@ fn an_owner_destroyed_during_its_timer_routine_stays_valid_and_is_not_armed_agai
     drop(probe);
     assert_eq!(ledger.live_blocks(), 1);
     DESTROYED.set();
-    eventually(|| ledger.live_blocks() == 0);
+    eventually("every block is freed", || ledger.live_blocks() == 0);
 }
 
 #[test]
@@ -323,7 +318,7 @@ fn timers_that_are_due_together_all_expire_once() {
         let probe = Probe::new(move |_| ORDER.with(|order| order.push(number)));
         Timer::start(&probe, Duration::from_millis(50));
     }
-    eventually(|| ORDER.with(|order| order.len()) == TIMERS);
+    eventually("every timer has run", || ORDER.with(|order| order.len()) == TIMERS);
     ORDER.with(|order| order.sort_unstable());
     assert!(ORDER.with(|order| order.iter().copied().eq(0..TIMERS)));
 }

@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use complib_kmode::host::{attach_debugger, fail_allocation, passive};
+use complib_kmode::host::{PATIENCE, attach_debugger, fail_allocation, passive};
 use complib_kmode::mem::Arc;
 use host_rig::Rig;
+use host_rig::direct::start_complib;
 use soft_hca::Fabric;
 use verbs::{Access, Adapter};
 
@@ -29,8 +30,7 @@ pub struct Machine {
 impl Machine {
     pub fn start() -> Self {
         attach_debugger(|_| ());
-        let quiet = complib_kmode::Config { debug_level: 0, ..Default::default() };
-        complib_kmode::start(passive(), quiet).expect("the library starts");
+        start_complib();
         let mut rig = Rig::start(access_layer::Config {
             max_locked_bytes: 1 << 20,
             max_queue_bytes: 8 << 20,
@@ -49,7 +49,7 @@ impl Machine {
         client.seen.note(Kind::Key, bystander.seen.newest(Kind::Key));
         client.furnish().expect("the process has its objects");
         client.reached.clear();
-        let patience = Duration::from_secs(30);
+        let patience = PATIENCE;
         Self { client, bystander, rig, fabric, adapters, added: 1, patience }
     }
 

@@ -1,11 +1,11 @@
 //! Another machine on the fabric. It drives its adapter directly, so no access layer corrects what it sends.
 
 use complib_kmode::host::passive;
-use complib_kmode::mem::{Arc, Box, SharedBuffer, Tag};
-use complib_kmode::unsize;
+use complib_kmode::mem::Arc;
+use host_rig::direct::{ALL_ACCESS, Buffer, Events, Host, Owned, Queue, region};
 use iba::mad::{GSI_QKEY, Mad};
 use verbs::*;
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::client::{Client, DATA_SIZE};
 use crate::input::Input;
@@ -14,7 +14,6 @@ use crate::mads;
 use crate::seen::{BROADCAST, BROADCAST_LID, Kind, Port, QKEY, Seen};
 use crate::steps::{Link, PSN};
 
-const TAG: Tag = Tag::new(b"Peer");
 const GRH_SIZE: usize = 40;
 /// Room for a datagram. Each datagram QP has a few such slots, and other data follows them.
 const SLOT: u32 = 512;
@@ -28,23 +27,14 @@ const TYPES: [QpType; 5] = [
 ];
 const DATA_OFFSET: u64 = 3 * SLOTS * SLOT as u64;
 
-struct Deaf;
-
-impl EventSink for Deaf {
-    fn event(&self, _: AsyncEvent) {}
-}
-
+/// The fields are in the order of their destruction.
 pub struct Peer {
-    adapter: Arc<dyn Adapter>,
+    /// One of each of `TYPES`, with the settings that the process's end expects.
+    qps: Vec<(Owned<dyn Qp>, Link)>,
+    buffer: Buffer,
+    cq: Queue,
+    host: Host,
     port: Port,
-    ca: Box<dyn Ca>,
-    pd: Box<dyn Pd>,
-    cq: Box<dyn Cq>,
-    region: Region,
-    mr: Box<dyn Mr>,
-    key: u32,
-    /// One of each of `TYPES`, with the terms that the process's end expects.
-    qps: Vec<(Box<dyn Qp>, Link)>,
 }
 
 impl Peer {
@@ -54,21 +44,16 @@ impl Peer {
     }
 
     fn try_new(adapter: Arc<dyn Adapter>, client: &mut Client) -> Result<Self> {
-        let (passive, port, target) = (passive(), client.seen.ports[2], client.seen.ports[0]);
-        let sink = unsize!(Arc::try_new(TAG, Deaf).or_no_memory()? => dyn EventSink);
-        adapter.attach(passive, sink.clone())?;
-        let ca = adapter.open(passive, None)?;
-        let pd = ca.alloc_pd(passive, PdType::Normal, None)?;
-        let cq = ca.create_cq(passive, 1024, sink.clone(), None)?;
-        let bytes = SharedBuffer::try_zeroed(TAG, 2 * DATA_SIZE as usize).or_no_memory()?;
-        let memory = unsize!(Arc::try_new(TAG, bytes).or_no_memory()? => dyn Memory);
+        let (port, target, events) =
+            (client.seen.ports[2], client.seen.ports[0], Events::default());
+        adapter.attach(passive(), events.sink())?;
+        let host = Host::open(adapter, port.number);
         // At this address, the process's reads and writes land beyond the slots.
         let address = client.data - DATA_OFFSET;
-        let region = Region { memory, address, access: Access::all() - Access::NOT_CACHABLE };
-        let mr = pd.register(passive, region.clone())?;
-        let key = mr.query(passive)?.keys.lkey;
-        client.seen.note(Kind::WindowKey, key.into());
-        let mut peer = Self { adapter, port, ca, pd, cq, region, mr, key, qps: Vec::new() };
+        let buffer =
+            host.register(Region { address, ..region(2 * DATA_SIZE as usize, ALL_ACCESS) });
+        client.seen.note(Kind::WindowKey, buffer.key.into());
+        let mut peer = Self { qps: Vec::new(), buffer, cq: host.cq(1024), host, port };
         for qp_type in TYPES {
             let create = QpCreate {
                 qp_type,
@@ -79,16 +64,11 @@ impl Peer {
                 rq_sge: 1,
                 sq_signaled: true,
             };
-            let queues = QpQueues { send_cq: &*peer.cq, recv_cq: &*peer.cq, srq: None };
-            let qp = match qp_type {
-                QpType::Qp0 | QpType::Qp1 => {
-                    peer.pd.create_special_qp(passive, port.number, &create, queues, sink.clone())
-                }
-                _ => peer.pd.create_qp(passive, &create, queues, sink.clone(), None),
-            }?;
+            let queues = QpQueues { send_cq: &*peer.cq.0, recv_cq: &*peer.cq.0, srq: None };
+            let qp = peer.host.create_qp(&create, queues, &events)?;
             let mut link = Link::new(port, target, 0);
             if matches!(qp_type, QpType::ReliableConnected | QpType::UnreliableConnected) {
-                let back = Link::new(target, port, qp.query(passive, None)?.number);
+                let back = Link::new(target, port, qp.query(passive(), None)?.number);
                 let h_qp;
                 (h_qp, link.remote_qp) = client.create_qp(qp_type, 0).ok_or(Status::Error)?;
                 client.bring_up(h_qp, qp_type, back).ok_or(Status::Error)?;
@@ -105,7 +85,7 @@ impl Peer {
             0..22 => self.send_mad(input, seen),
             22..28 => self.transfer(input, seen),
             28 => self.send_datagram(input, seen),
-            29 | 30 => self.change_terms(input, seen),
+            29 | 30 => self.reconnect(input, seen),
             _ => self.disturb(input),
         };
         if input.one_in(3) {
@@ -156,7 +136,7 @@ impl Peer {
         target: DatagramTarget,
         bytes: &[u8],
     ) -> Result<()> {
-        let av = self.pd.create_av(route, None)?;
+        let av = self.host.pd.create_av(route, None)?;
         let operation = Operation::Send { immediate: None };
         let request = SendRequest { wr_id: 0, operation, flags: SendFlags::empty() };
         self.qps[qp].0.post_send(
@@ -168,12 +148,12 @@ impl Peer {
 
     fn transfer(&self, input: &mut Input, seen: &Seen) -> Result<()> {
         let (request, length) = seen.operation(input);
-        let segment = Segment { address: self.region.address, length, lkey: self.key };
+        let segment = self.buffer.part(0, length as usize);
         self.qps[input.pick(&[4, 4, 3])].0.post_send(&request, Payload::Segments(&[segment]), None)
     }
 
-    /// Starts a connected QP anew without telling the process, so that its packets come out of turn.
-    fn change_terms(&self, input: &mut Input, seen: &Seen) -> Result<()> {
+    /// Starts a connected QP anew without telling the process, so that its packets come out of sequence.
+    fn reconnect(&self, input: &mut Input, seen: &Seen) -> Result<()> {
         let index = input.pick(&[4, 4, 3]);
         let mut link = self.qps[index].1;
         link.psn = input.mostly(PSN - 2).wrapping_add(input.below(32).into()) & 0xFF_FFFF;
@@ -186,7 +166,7 @@ impl Peer {
     }
 
     fn disturb(&self, input: &mut Input) -> Result<()> {
-        let fabric = self.adapter.fabric().ok_or(Status::Unsupported)?;
+        let fabric = self.host.adapter.fabric().ok_or(Status::Unsupported)?;
         if input.one_in(4) {
             fabric.set_link(passive(), self.port.number, false)?;
             return fabric.set_link(passive(), self.port.number, true);
@@ -203,41 +183,37 @@ impl Peer {
         for change in [QpModify::Reset].iter().chain(&link.transitions(TYPES[index])) {
             qp.modify(passive(), change, None)?;
         }
-        (0..SLOTS).try_for_each(|slot| self.offer(index as u64 * SLOTS + slot))
+        (0..SLOTS).try_for_each(|slot| self.post_receive(index as u64 * SLOTS + slot))
     }
 
-    fn offer(&self, slot: u64) -> Result<()> {
+    fn post_receive(&self, slot: u64) -> Result<()> {
         let (offset, length) = match slot * u64::from(SLOT) {
             offset @ ..DATA_OFFSET => (offset, SLOT),
             _ => (DATA_OFFSET, DATA_SIZE),
         };
-        let segment = Segment { address: self.region.address + offset, length, lkey: self.key };
+        let segment = self.buffer.part(offset as usize, length as usize);
         self.qps[(slot / SLOTS) as usize].0.post_recv(slot, &[segment])
     }
 
-    /// Remembers the MADs that have come, and offers their slots again.
+    /// Remembers the MADs that have come, and posts their slots again.
     fn listen(&self, seen: &mut Seen) {
-        while let Ok(Some(done)) = self.cq.poll() {
+        while let Ok(Some(done)) = self.cq.0.poll() {
             if done.status != CompletionStatus::Success || done.kind != CompletionType::Recv {
                 continue;
             }
             if done.wr_id < 2 * SLOTS {
-                let (mut mad, offset) = (Mad::default(), done.wr_id as usize * SLOT as usize);
-                let slot = self.region.memory.bytes().slice(offset + GRH_SIZE, size_of::<Mad>());
-                slot.expect("the slot is in the region").read(mad.as_mut_bytes()).unwrap();
+                let offset = done.wr_id as usize * SLOT as usize + GRH_SIZE;
+                let mad =
+                    Mad::read_from_bytes(&self.buffer.read(offset, size_of::<Mad>())).unwrap();
                 seen.heard.push((mad, done.source.remote_lid));
             }
-            _ = self.offer(done.wr_id);
+            _ = self.post_receive(done.wr_id);
         }
     }
 
     pub fn destroy(self) {
-        let passive = passive();
-        self.qps.iter().for_each(|(qp, _)| qp.destroy(passive));
-        self.mr.destroy(passive);
-        self.cq.destroy(passive);
-        self.pd.destroy(passive);
-        self.ca.destroy(passive);
-        self.adapter.detach(passive);
+        let adapter = self.host.adapter.clone();
+        drop(self);
+        adapter.detach(passive());
     }
 }

@@ -1,41 +1,25 @@
-//! Runs the access layer as ordinary host code, for tests and fuzzers that need no driver binary.
+//! Runs the kernel crates as ordinary host code, for tests and fuzzers that need no driver binary.
 //!
-//! A [`Process`] stands in for the driver's edge: it has memory, files and events, and sends ioctls.
+//! A [`Process`] stands in for the driver's edge: it has memory, files and events, and sends ioctls to a
+//! [`Rig`]. [`direct`] leaves out the access layer, and calls an adapter itself.
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+pub mod direct;
 mod memory;
 mod process;
 mod request;
 
-use std::time::{Duration, Instant};
-
 use access_layer::{AccessLayer, Config, Device};
 use al_ioctl::Server;
-use complib_kmode::host::{Ledger, passive};
+pub use complib_kmode::host::eventually;
+use complib_kmode::host::{Ledger, PATIENCE, passive};
 use complib_kmode::mem::Arc;
 use verbs::Adapter;
 
 pub use crate::process::Process;
 pub use crate::request::Sent;
-
-/// How long a test waits for something that must happen.
-const PATIENCE: Duration = Duration::from_secs(30);
-
-/// Waits until `condition` holds.
-///
-/// # Panics
-///
-/// If it never does.
-#[track_caller]
-pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_micros(200));
-    }
-}
 
 /// An access layer and its adapters.
 pub struct Rig {

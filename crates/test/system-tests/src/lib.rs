@@ -15,28 +15,16 @@ pub mod posting;
 pub mod source;
 pub mod wireshark;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use bed::{Bed, driver_path, on_each_adapter, on_in_memory_fabric};
 pub use capture::{Capture, Packet};
 pub use client::{Client, Objects, Waiting, leak_in};
+pub use complib_kmode::host::{PATIENCE, eventually};
 pub use node::{ALL_ACCESS, MEMORY_SIZE, Node, QKEY, connect, connect_with, pattern};
-
-/// How long a test waits for something that must happen. Only a failing test waits that long.
-pub const PATIENCE: Duration = Duration::from_secs(30);
 
 /// How long a test watches for something that must not happen.
 pub const GLANCE: Duration = Duration::from_millis(30);
-
-/// Waits until `condition` holds.
-#[track_caller]
-pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed() < PATIENCE, "waited in vain until {what}");
-        std::thread::sleep(Duration::from_millis(1));
-    }
-}
 
 /// The result of a verb, with its status in place of the library's error.
 #[track_caller]

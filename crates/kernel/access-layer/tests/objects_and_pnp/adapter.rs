@@ -77,7 +77,7 @@ impl Logger {
         kind: &'static str,
         needs: &[&str],
         sink: Option<Arc<dyn EventSink>>,
-    ) -> Result<Box<Thing>> {
+    ) -> Result<Box<Object>> {
         let room = Box::try_new_uninit(TAG).or_no_memory()?;
         let mut state = self.state();
         state.made.push(kind);
@@ -92,7 +92,7 @@ impl Logger {
         state.sinks.extend(sink.map(|sink| (name.clone(), sink)));
         Ok(Box::write(
             room,
-            Thing { adapter: self.clone(), name, destroyed: AtomicBool::new(false) },
+            Object { adapter: self.clone(), name, destroyed: AtomicBool::new(false) },
         ))
     }
 }
@@ -150,8 +150,8 @@ impl Adapter for Logger {
             self.state().probes -= 1;
             return Err(Status::Unsupported);
         }
-        let thing = self.make("CA", &[], None)?;
-        Ok(unsize!(thing => dyn Ca))
+        let object = self.make("CA", &[], None)?;
+        Ok(unsize!(object => dyn Ca))
     }
 
     fn local_mad(
@@ -167,13 +167,13 @@ impl Adapter for Logger {
 }
 
 /// Any object of the adapter.
-struct Thing {
+struct Object {
     adapter: Logger,
     name: String,
     destroyed: AtomicBool,
 }
 
-impl Thing {
+impl Object {
     fn end(&self) {
         assert!(!self.destroyed.swap(true, SeqCst), "{} is destroyed twice", self.name);
         let mut state = self.adapter.state();
@@ -191,10 +191,10 @@ impl Thing {
 }
 
 fn name_of(object: &dyn Any) -> &str {
-    &object.downcast_ref::<Thing>().unwrap().name
+    &object.downcast_ref::<Object>().unwrap().name
 }
 
-impl Drop for Thing {
+impl Drop for Object {
     fn drop(&mut self) {
         if self.name.starts_with("AV") {
             self.end();
@@ -207,7 +207,7 @@ impl Drop for Thing {
     }
 }
 
-impl Resource for Thing {
+impl Resource for Object {
     fn destroy(&self, _: Passive) {
         self.end();
     }
@@ -222,10 +222,10 @@ macro_rules! unsupported {
     )*};
 }
 
-impl Ca for Thing {
+impl Ca for Object {
     fn alloc_pd(&self, _: Passive, _: PdType, _: Vendor<'_>) -> Result<Box<dyn Pd>> {
-        let thing = self.adapter.make("PD", &[&self.name], None)?;
-        Ok(unsize!(thing => dyn Pd))
+        let object = self.adapter.make("PD", &[&self.name], None)?;
+        Ok(unsize!(object => dyn Pd))
     }
 
     fn create_cq(
@@ -235,15 +235,15 @@ impl Ca for Thing {
         events: Arc<dyn EventSink>,
         _: Vendor<'_>,
     ) -> Result<Box<dyn Cq>> {
-        let thing = self.adapter.make("CQ", &[&self.name], Some(events))?;
-        Ok(unsize!(thing => dyn Cq))
+        let object = self.adapter.make("CQ", &[&self.name], Some(events))?;
+        Ok(unsize!(object => dyn Cq))
     }
 }
 
-impl Pd for Thing {
+impl Pd for Object {
     fn create_av(&self, _: &AvAttr, _: Vendor<'_>) -> Result<Box<dyn Av>> {
-        let thing = self.adapter.make("AV", &[&self.name], None)?;
-        Ok(unsize!(thing => dyn Av))
+        let object = self.adapter.make("AV", &[&self.name], None)?;
+        Ok(unsize!(object => dyn Av))
     }
 
     fn create_qp(
@@ -254,17 +254,17 @@ impl Pd for Thing {
         events: Arc<dyn EventSink>,
         _: Vendor<'_>,
     ) -> Result<Box<dyn Qp>> {
-        let thing = self.adapter.make(
+        let object = self.adapter.make(
             "QP",
             &[&self.name, name_of(queues.send_cq), name_of(queues.recv_cq)],
             Some(events),
         )?;
-        Ok(unsize!(thing => dyn Qp))
+        Ok(unsize!(object => dyn Qp))
     }
 
     fn create_mw(&self, _: Passive, _: Vendor<'_>) -> Result<Box<dyn Mw>> {
-        let thing = self.adapter.make("MW", &[&self.name], None)?;
-        Ok(unsize!(thing => dyn Mw))
+        let object = self.adapter.make("MW", &[&self.name], None)?;
+        Ok(unsize!(object => dyn Mw))
     }
 
     unsupported! {
@@ -275,7 +275,7 @@ impl Pd for Thing {
     }
 }
 
-impl Av for Thing {
+impl Av for Object {
     fn query(&self, _: Vendor<'_>) -> Result<AvAttr> {
         self.alive(Ok(AvAttr::new(PortNumber::FIRST, 1)))
     }
@@ -285,7 +285,7 @@ impl Av for Thing {
     }
 }
 
-impl Cq for Thing {
+impl Cq for Object {
     fn size(&self, _: Passive, _: Vendor<'_>) -> Result<u32> {
         self.alive(Ok(1))
     }
@@ -298,7 +298,7 @@ impl Cq for Thing {
     }
 }
 
-impl Qp for Thing {
+impl Qp for Object {
     fn query(&self, _: Passive, _: Vendor<'_>) -> Result<QpAttr> {
         self.alive((&raw::QpAttr { state: 1, apm_state: 1, ..Default::default() }).try_into())
     }
@@ -312,7 +312,7 @@ impl Qp for Thing {
     }
 }
 
-impl Mw for Thing {
+impl Mw for Object {
     fn rkey(&self, _: Passive, _: Vendor<'_>) -> Result<u32> {
         self.alive(Ok(1))
     }

@@ -2,11 +2,10 @@
 
 use std::cell::{Cell, RefCell};
 use std::sync::mpsc;
-use std::time::Duration;
 
 use al_ioctl::{Buffers, Caller, File, NtStatus, PendedRequest, ProcessId, UserEvent};
-use complib_kmode::host::passive;
-use complib_kmode::mem::{Arc, Box, SharedBuffer, Tag};
+use complib_kmode::host::{PATIENCE, passive};
+use complib_kmode::mem::{Arc, Box, SharedBuffer, SharedBytes, SharedBytesMut, Tag};
 use complib_kmode::{Passive, unsize};
 use host_rig::Rig;
 use ibal_abi::request::*;
@@ -22,7 +21,7 @@ const ADDRESS: u64 = 0x1000;
 const ELEMENT: u64 = 0x2000;
 
 /// A process whose other memory is all zeros, and whose adapter leaves during one of its page faults.
-struct Slow {
+struct SlowProcess {
     file: Arc<File>,
     rig: RefCell<Option<Rig>>,
     faults_before_removal: Cell<Option<usize>>,
@@ -30,7 +29,7 @@ struct Slow {
     meanwhile: Cell<Option<ModifyMrIn>>,
 }
 
-impl Slow {
+impl SlowProcess {
     fn page_in(&self) {
         if let Some(input) = self.meanwhile.take() {
             self.verb::<ModifyMr>(&input, &[]).unwrap();
@@ -49,7 +48,7 @@ impl Slow {
             rig.remove();
             done.send(rig).ok();
         });
-        let rig = removed.recv_timeout(Duration::from_secs(30));
+        let rig = removed.recv_timeout(PATIENCE);
         self.rig.replace(Some(rig.expect("the removal waits for the process's pages")));
     }
 
@@ -72,7 +71,23 @@ impl Slow {
     }
 }
 
-impl Caller for &Slow {
+/// Locked pages, which can be written only if they were locked for that.
+struct Pages {
+    zeros: SharedBuffer,
+    writable: bool,
+}
+
+impl Memory for Pages {
+    fn bytes(&self) -> SharedBytes<'_> {
+        *self.zeros.view()
+    }
+
+    fn writable(&self) -> Option<SharedBytesMut<'_>> {
+        self.writable.then(|| self.zeros.view())
+    }
+}
+
+impl Caller for &SlowProcess {
     fn process(&self) -> ProcessId {
         PROCESS
     }
@@ -100,11 +115,11 @@ impl Caller for &Slow {
         Ok(())
     }
 
-    fn lock(&self, _: Passive, _: u64, length: u32, _: bool) -> Result<Arc<dyn Memory>> {
+    fn lock(&self, _: Passive, _: u64, length: u32, writable: bool) -> Result<Arc<dyn Memory>> {
         self.page_in();
         let zeros = SharedBuffer::try_zeroed(TAG, length as usize).unwrap();
-        let zeros = Arc::try_new(TAG, zeros).unwrap();
-        Ok(unsize!(zeros => dyn Memory))
+        let pages = Arc::try_new(TAG, Pages { zeros, writable }).unwrap();
+        Ok(unsize!(pages => dyn Memory))
     }
 
     fn file(&self, _: Passive, _: u64) -> Option<Arc<File>> {
@@ -133,7 +148,10 @@ fn range(access: Access) -> raw::MrCreate {
 }
 
 /// Runs `request`, whose adapter leaves once `faults` of its page faults are over, and gives its status.
-fn interrupted(faults: usize, request: impl FnOnce(&Slow, Handles) -> Result<()>) -> Result<()> {
+fn interrupted(
+    faults: usize,
+    request: impl FnOnce(&SlowProcess, Handles) -> Result<()>,
+) -> Result<()> {
     let mut rig = Rig::start(Default::default());
     let fabric = Fabric::start(passive(), Default::default()).unwrap();
     let adapter = fabric.adapters().next().unwrap();
@@ -143,7 +161,7 @@ fn interrupted(faults: usize, request: impl FnOnce(&Slow, Handles) -> Result<()>
     );
     rig.add(adapter).unwrap();
     let file = File::open(&rig.server, PROCESS, true).unwrap();
-    let process = Slow {
+    let process = SlowProcess {
         file,
         rig: RefCell::new(Some(rig)),
         faults_before_removal: Cell::new(None),
@@ -186,7 +204,7 @@ fn a_removal_overtakes_a_registration() {
 }
 
 #[test]
-fn a_change_of_rights_keeps_the_range_of_a_modification_that_overtakes_it() {
+fn a_change_of_access_keeps_the_range_of_a_modification_that_overtakes_it() {
     let result = interrupted(usize::MAX, |process, Handles { h_mr, .. }| {
         let mem_create = raw::MrCreate { length: 32, ..range(Access::LOCAL_WRITE) };
         let change =

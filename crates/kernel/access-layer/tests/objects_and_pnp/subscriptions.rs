@@ -129,12 +129,6 @@ fn events_kept((mut rig, logger): (Rig, Logger)) -> usize {
 }
 
 #[test]
-fn a_client_that_falls_too_far_behind_is_told_and_holds_up_nobody() {
-    // The one shown, and a full backlog in which the end of the replay took a place.
-    assert_eq!(events_kept(rig()), 1 + 4095);
-}
-
-#[test]
 fn a_long_backlog_counts_against_the_quota() {
     let kept = events_kept(rig_with_quota(64 << 10));
     assert!((64..256).contains(&kept), "{kept} events");

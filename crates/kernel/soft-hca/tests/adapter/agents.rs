@@ -1,13 +1,12 @@
 //! The agents of the ports and of the switch, as a subnet manager or a diagnostic tool meets them.
 
-use iba::mad::perf::{PerfMad, PortCounters, PortCountersExtended};
 use iba::mad::smp::*;
-use iba::mad::{Attribute, Class, Header, Mad, Method, overlay, overlay_mut, status};
+use iba::mad::{Attribute, Class, Header, Mad, Method, overlay, status};
 use iba::packet::MULTICAST_QP;
 use zerocopy::IntoBytes;
 
 use crate::mads::*;
-use crate::rig::*;
+use crate::prelude::*;
 
 use iba::mad::smp::PortInfo;
 
@@ -23,7 +22,7 @@ fn edit_port(host: &Host, edit: impl FnOnce(&mut PortInfo)) -> Smp {
     host.ask(edited(0, value(host.ask(get::<PortInfo>(0))), edit))
 }
 
-fn edit_switch_port(manager: &Special<'_>, port: u32, edit: impl FnOnce(&mut PortInfo)) {
+fn edit_switch_port(manager: &SpecialQp<'_>, port: u32, edit: impl FnOnce(&mut PortInfo)) {
     value::<PortInfo>(manager.ask_switch(edited(
         port,
         value(manager.ask_switch(get::<PortInfo>(port))),
@@ -31,12 +30,12 @@ fn edit_switch_port(manager: &Special<'_>, port: u32, edit: impl FnOnce(&mut Por
     )));
 }
 
-fn unmanaged() -> Rig {
-    Rig::with(Config { adapters: 2, subnet_manager: false, ..Config::default() })
+fn unmanaged() -> Subnet {
+    Subnet::with(Config { adapters: 2, subnet_manager: false, ..Config::default() })
 }
 
 /// Does what a subnet manager on `near` would: LID 10 for it, 20 for `far` and 30 for the switch.
-fn configure(manager: &Special<'_>, near: &Host, far: &Host) {
+fn configure(manager: &SpecialQp<'_>, near: &Host, far: &Host) {
     edit_switch_port(manager, 0, |info| (info.lid, info.sm_lid) = (30.into(), 10.into()));
     for (host, lid, switch_port) in [(near, 10, 1), (far, 20, 3)] {
         value::<PortInfo>(edit_port(host, |info| {
@@ -50,7 +49,7 @@ fn configure(manager: &Special<'_>, near: &Host, far: &Host) {
     set_routes(manager, 30, 3);
 }
 
-fn set_routes(manager: &Special<'_>, top: u16, far_port: u8) {
+fn set_routes(manager: &SpecialQp<'_>, top: u16, far_port: u8) {
     let mut table = LinearForwardingTable { ports: [0xff; 64] };
     (table.ports[10], table.ports[20], table.ports[30]) = (1, far_port, 0);
     assert_eq!(value::<LinearForwardingTable>(manager.ask_switch(set(0, table))), table);
@@ -59,18 +58,17 @@ fn set_routes(manager: &Special<'_>, top: u16, far_port: u8) {
     value::<SwitchInfo>(manager.ask_switch(set(0, info)));
 }
 
-fn reaches(near: &Host, far: &Host, terms: Terms) -> bool {
-    let (client, server) = (near.qp(QpType::ReliableConnected), far.qp(QpType::ReliableConnected));
-    connect((near, far), (&client, &server), &Terms { retries: 0, ..terms });
-    server.receive(0, &[]);
-    client.run(SEND, &[]) == Success
+fn reaches(near: &Host, far: &Host) -> bool {
+    let (requester, responder) = connect(near, far);
+    responder.receive(0, &[]);
+    requester.run(SEND, &[]) == Success
 }
 
 #[test]
 fn a_directed_route_finds_the_switch_and_passes_through_it() {
-    let rig = unmanaged();
-    let (near, far) = (rig.host(0, 2), rig.host(1, 1));
-    let (manager, agent) = (Special::new(&near, QpType::Qp0), Special::new(&far, QpType::Qp0));
+    let subnet = unmanaged();
+    let (near, far) = (subnet.host(0, 2), subnet.host(1, 1));
+    let (manager, agent) = (SpecialQp::new(&near, QpType::Qp0), SpecialQp::new(&far, QpType::Qp0));
     let answer = manager.ask_switch(get::<NodeInfo>(0));
     let switch: NodeInfo = value(answer);
     assert_eq!(
@@ -94,32 +92,32 @@ fn a_directed_route_finds_the_switch_and_passes_through_it() {
 
 #[test]
 fn traffic_follows_the_lids_and_routes_that_a_manager_sets() {
-    let rig = unmanaged();
-    let (near, far) = rig.hosts();
-    let manager = Special::new(&near, QpType::Qp0);
+    let subnet = unmanaged();
+    let (near, far) = subnet.hosts();
+    let manager = SpecialQp::new(&near, QpType::Qp0);
     configure(&manager, &near, &far);
     assert_eq!(
-        rig.events[1].take_codes(),
+        subnet.events[1].take_codes(),
         [EventCode::LidChange, EventCode::SmChange, EventCode::PortActive]
     );
-    assert!(far.lid() == 20 && reaches(&near, &far, Terms::default()));
+    assert!(far.lid() == 20 && reaches(&near, &far));
     let by_lid: NodeInfo = value(*manager.exchange(30, get::<NodeInfo>(0).as_bytes()).view());
     assert_eq!(by_lid.node_type, NodeType::SWITCH);
     for (top, far_port) in [(19, 3), (30, 4), (30, 1), (30, 200), (30, 0xff)] {
         set_routes(&manager, top, far_port);
-        assert!(!reaches(&near, &far, Terms::default()));
+        assert!(!reaches(&near, &far));
     }
 }
 
 #[test]
 fn multicast_follows_the_table_that_a_manager_sets() {
-    let rig = unmanaged();
-    let (near, far) = rig.hosts();
-    let manager = Special::new(&near, QpType::Qp0);
+    let subnet = unmanaged();
+    let (near, far) = subnet.hosts();
+    let manager = SpecialQp::new(&near, QpType::Qp0);
     configure(&manager, &near, &far);
     let (group, buffer) = (Gid([0xff; 16]), far.buffer(40));
     let (sender, member) =
-        (near.datagrams(QpType::UnreliableDatagram), far.datagrams(QpType::UnreliableDatagram));
+        (near.datagram_qp(QpType::UnreliableDatagram), far.datagram_qp(QpType::UnreliableDatagram));
     let _attachment = Owned(member.qp.attach(passive(), group, 0xc021, None).unwrap());
     let av = near.av(AvAttr {
         grh: Some(GlobalRoute { dest_gid: group, ..GlobalRoute::default() }),
@@ -137,10 +135,10 @@ fn multicast_follows_the_table_that_a_manager_sets() {
 }
 
 #[test]
-fn the_switch_reports_a_pulled_cable_and_a_disabled_port_stays_down() {
-    let rig = unmanaged();
-    let (near, far) = rig.hosts();
-    let manager = Special::new(&near, QpType::Qp0);
+fn the_switch_reports_a_link_that_goes_down_and_a_disabled_port_stays_down() {
+    let subnet = unmanaged();
+    let (near, far) = subnet.hosts();
+    let manager = SpecialQp::new(&near, QpType::Qp0);
     configure(&manager, &near, &far);
     let state_changed =
         || value::<SwitchInfo>(manager.ask_switch(get::<SwitchInfo>(0))).port_state_change();
@@ -165,9 +163,9 @@ fn the_switch_reports_a_pulled_cable_and_a_disabled_port_stays_down() {
 
 #[test]
 fn a_bad_request_gets_its_status_and_changes_nothing() {
-    let rig = unmanaged();
-    let host = rig.host(0, 1);
-    let manager = Special::new(&host, QpType::Qp0);
+    let subnet = unmanaged();
+    let host = subnet.host(0, 1);
+    let manager = SpecialQp::new(&host, QpType::Qp0);
     let before = host.port_info();
     let edits: [fn(&mut PortInfo); 5] = [
         |info| info.set_state(4),
@@ -216,13 +214,13 @@ fn a_bad_request_gets_its_status_and_changes_nothing() {
         host.offer_mad(None, with(|header| header.method = Method::GET_RESPONSE).as_bytes())
             .is_none()
     );
-    assert!(host.port_info() == before && rig.events[0].take().is_empty());
+    assert!(host.port_info() == before && subnet.events[0].take().is_empty());
 }
 
 #[test]
-fn an_m_key_guards_a_port_from_strangers() {
-    let rig = Rig::new();
-    let host = rig.host(0, 1);
+fn an_m_key_guards_a_port_from_requests_without_it() {
+    let subnet = Subnet::start();
+    let host = subnet.host(0, 1);
     let remote = |mut request: Smp, m_key: u64| {
         request.m_key.set(m_key);
         host.offer_mad(Some(&DatagramSource::default()), request.as_bytes())
@@ -243,131 +241,53 @@ fn an_m_key_guards_a_port_from_strangers() {
     }
     edit_port(&host, |info| info.m_key_lease_seconds.set(1));
     assert_eq!(remote(get::<PortInfo>(0), 8), None);
-    assert_eq!(eventually(|| remote(get::<PortInfo>(0), 8)).m_key, 7);
+    eventually("the lease has expired", || remote(get::<PortInfo>(0), 8).is_some());
+    assert_eq!(remote(get::<PortInfo>(0), 8).unwrap().m_key, 7);
 }
 
 #[test]
-fn partitions_keep_strangers_and_two_limited_members_apart() {
-    let rig = Rig::new();
-    let (near, far) = rig.hosts();
-    for (pkeys, allowed) in [
-        ([0x8001, 0x8001], true),
-        ([0x8001, 0x0001], true),
-        ([0x0001, 0x0001], false),
-        ([0x8001, 0x8002], false),
-    ] {
-        for (host, pkey) in [&near, &far].into_iter().zip(pkeys) {
-            let mut table: PkeyTable = value(host.ask(get::<PkeyTable>(0)));
-            table.pkeys[1].set(pkey);
-            value::<PkeyTable>(host.ask(set(0, table)));
-        }
-        assert_eq!(reaches(&near, &far, Terms { pkey_index: 1, ..Terms::default() }), allowed);
+fn a_pkey_table_that_changes_raises_an_event() {
+    let subnet = Subnet::start();
+    let host = subnet.host(1, 1);
+    for pkey in [0x8001, 0x0001, 0x0001, 0x8002] {
+        let mut table: PkeyTable = value(host.ask(get::<PkeyTable>(0)));
+        table.pkeys[1].set(pkey);
+        value::<PkeyTable>(host.ask(set(0, table)));
+        assert_eq!(host.port_info().pkeys[1], pkey);
     }
-    assert_eq!((far.port_info().attr.pkey_ctr, far.port_info().pkeys[1]), (2, 0x8002));
-    assert_eq!(rig.events[1].take_codes(), [EventCode::PkeyChange; 3]);
+    assert_eq!(subnet.events[1].take_codes(), [EventCode::PkeyChange; 3]);
 }
 
 #[test]
 fn the_built_in_manager_routes_a_lid_that_someone_else_has_set() {
-    let rig = Rig::new();
-    let (near, far) = rig.hosts();
+    let subnet = Subnet::start();
+    let (near, far) = subnet.hosts();
     value::<PortInfo>(edit_port(&far, |info| {
         info.lid.set(0x400);
         info.set_lmc(2);
     }));
     let (client, server, buffer) = (
-        near.datagrams(QpType::UnreliableDatagram),
-        far.datagrams(QpType::UnreliableDatagram),
+        near.datagram_qp(QpType::UnreliableDatagram),
+        far.datagram_qp(QpType::UnreliableDatagram),
         far.buffer(40),
     );
     server.receive(0, &[buffer.whole()]);
     client.post_datagram(
         0,
         &*near.av(AvAttr::new(near.port, 0x403)),
-        (server.attr().number, QKEY),
+        (server.number(), QKEY),
         Payload::Inline(&[]),
     );
     assert_eq!(server.receives.next().source.path_bits, 3);
-    let manager: SmInfo = value(Special::new(&near, QpType::Qp0).ask_switch(get::<SmInfo>(0)));
+    let manager: SmInfo = value(SpecialQp::new(&near, QpType::Qp0).ask_switch(get::<SmInfo>(0)));
     assert_eq!((manager.state(), manager.priority()), (3, 15));
-}
-
-fn counters_request<A: Attribute>(port: u8, clear: u16) -> PerfMad {
-    let method = if clear == 0 { Method::GET } else { Method::SET };
-    let mut request =
-        PerfMad { header: Header::new(Class::PERFORMANCE, 1, method, A::ID), ..PerfMad::default() };
-    *overlay_mut(&mut request.data) =
-        PortCounters { port_select: port, counter_select: clear.into(), ..PortCounters::default() };
-    request
-}
-
-fn counters_in<A: Attribute>(answer: Mad) -> A {
-    assert_eq!(answer.header.status, 0);
-    *overlay(&answer.view::<PerfMad>().data)
-}
-
-fn counters<A: Attribute>(host: &Host, clear: u16) -> A {
-    counters_in(
-        host.offer_mad(None, counters_request::<A>(host.port.get(), clear).as_bytes()).unwrap(),
-    )
-}
-
-#[test]
-fn counters_count_every_packet_at_both_ends_and_at_the_switch() {
-    let pair = Pair::reliable();
-    let (source, target) = (pair.near.buffer(10_240), pair.far.buffer(10_240));
-    assert_eq!(pair.client.run(write_to(target.remote(0)), &[source.whole()]), Success);
-    // Each of 40 packets has an LRH, a BTH and an ICRC, and the first a RETH. The acknowledgement has an AETH.
-    let expected = [40, (10_240 + 40 * 24 + 16) / 4, 1, 28 / 4];
-    let sent = |c: PortCounters| {
-        [c.transmit_packets, c.transmit_data, c.receive_packets, c.receive_data].map(|n| n.get())
-    };
-    let received = |c: PortCounters| {
-        [c.receive_packets, c.receive_data, c.transmit_packets, c.transmit_data].map(|n| n.get())
-    };
-    assert_eq!(
-        (sent(counters(&pair.near, 0)), received(counters(&pair.far, 0))),
-        (expected, expected)
-    );
-    let bystander = pair.rig.host(0, 2);
-    let answer = Special::new(&bystander, QpType::Qp1)
-        .exchange(SWITCH_LID, counters_request::<PortCounters>(1, 0).as_bytes());
-    assert_eq!(received(counters_in(answer)), expected);
-
-    assert_eq!(sent(counters(&pair.near, 1 << 14)), [0, expected[1], 1, 7]);
-    let extended: PortCountersExtended = counters(&pair.near, 0);
-    assert_eq!(
-        [
-            extended.transmit_packets,
-            extended.unicast_transmit_packets,
-            extended.multicast_transmit_packets
-        ],
-        [40, 40, 0]
-    );
-    let no_such_port = pair.near.offer_mad(None, counters_request::<PortCounters>(3, 0).as_bytes());
-    assert_eq!(no_such_port.unwrap().header.status, status::INVALID_FIELD);
-}
-
-#[test]
-fn error_counters_count_losses_and_outages() {
-    let pair = Pair::new(QpType::UnreliableConnected, Terms::default());
-    pair.rig.set_faults(0, [100, 0, 0]);
-    assert_eq!(pair.client.run(SEND, &[]), Success);
-    pair.near.set_link(false);
-    assert_eq!(pair.client.run(SEND, &[]), Success);
-    let (near, far): (PortCounters, PortCounters) =
-        (counters(&pair.near, 0), counters(&pair.far, 0));
-    assert_eq!(
-        (near.link_downed, near.transmit_discards.get(), far.receive_errors.get()),
-        (1, 1, 1)
-    );
 }
 
 #[test]
 fn no_datagram_stops_an_agent() {
-    let rig = Rig::new();
-    let (host, victim) = rig.hosts();
-    let (subnet, general) = (Special::new(&host, QpType::Qp0), Special::new(&host, QpType::Qp1));
+    let subnet = Subnet::start();
+    let (host, other) = subnet.hosts();
+    let (qp0, qp1) = (SpecialQp::new(&host, QpType::Qp0), SpecialQp::new(&host, QpType::Qp1));
     let attributes =
         [1, 0x10, 0x11, 0x12, 0x14, 0x15, 0x16, 0x19, 0x1b, 0x1d, 0x20, 0x31, 0x35, 0x38];
     let mut numbers = fastrand::Rng::with_seed(1);
@@ -393,7 +313,7 @@ fn no_datagram_stops_an_agent() {
             ..Header::new(class, version, method, attributes[random() % attributes.len()])
         };
         mad.header.attribute_modifier.set([0, 2, 4, attribute_modifier.get()][random() % 4]);
-        victim.offer_mad(None, mad.as_bytes());
+        other.offer_mad(None, mad.as_bytes());
         // A Set may really disable the port that the datagrams come by, or give the switch an M_Key.
         if class.is_subnet() && method == Method::SET && mad.header.attribute_id == PortInfo::ID {
             mad.header.attribute_modifier.set(4);
@@ -401,20 +321,19 @@ fn no_datagram_stops_an_agent() {
         let length = if random() % 50 == 0 { random() % 600 } else { 256 };
         let bytes = [mad.as_bytes(), &[0; 344]].concat();
         if class.is_subnet() {
-            subnet.send(0xffff, &bytes[..length])
+            qp0.send(0xffff, &bytes[..length])
         } else {
-            general.send(SWITCH_LID, &bytes[..length])
+            qp1.send(SWITCH_LID, &bytes[..length])
         }
     }
-    drop(subnet);
-    let subnet = Special::new(&host, QpType::Qp0);
+    drop(qp0);
+    let qp0 = SpecialQp::new(&host, QpType::Qp0);
     let mut request = get::<NodeInfo>(0).directed(&[1]);
     request.set_hop_pointer(1);
     request.header.transaction_id.set(77);
     // The switch's inbox may still be full, and it drops subnet management packets then.
-    eventually(|| {
-        subnet.send(0xffff, request.as_bytes());
-        (!subnet.endpoint.receives.is_empty() && subnet.receive().header.transaction_id == 77)
-            .then_some(())
+    eventually("the switch answers", || {
+        qp0.send(0xffff, request.as_bytes());
+        !qp0.endpoint.receives.is_empty() && qp0.receive().header.transaction_id == 77
     });
 }

@@ -4,27 +4,29 @@ use iba::mad::smp::Smp;
 use iba::mad::{Attribute, GSI_QKEY, Mad, Method, overlay, overlay_mut};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::rig::*;
+use crate::prelude::*;
 
 pub const SWITCH_LID: u16 = 1;
 const SLOT: usize = 296;
 const DEPTH: usize = 256;
 
-pub struct Special<'a> {
+pub struct SpecialQp<'a> {
     pub endpoint: Endpoint,
     buffer: Buffer,
     host: &'a Host,
 }
 
-impl<'a> Special<'a> {
+impl<'a> SpecialQp<'a> {
     pub fn new(host: &'a Host, qp_type: QpType) -> Self {
         let special =
-            Self { endpoint: host.datagrams(qp_type), buffer: host.buffer(DEPTH * SLOT), host };
-        (0..DEPTH).for_each(|slot| special.offer(slot));
+            Self { endpoint: host.datagram_qp(qp_type), buffer: host.buffer(DEPTH * SLOT), host };
+        for slot in 0..DEPTH {
+            special.post_receive(slot);
+        }
         special
     }
 
-    fn offer(&self, slot: usize) {
+    fn post_receive(&self, slot: usize) {
         self.endpoint.receive(slot as u64, &[self.buffer.part(slot * SLOT, SLOT)]);
     }
 
@@ -33,7 +35,7 @@ impl<'a> Special<'a> {
         self.endpoint.post_datagram(
             0,
             &*av,
-            (self.endpoint.attr().number, GSI_QKEY),
+            (self.endpoint.number(), GSI_QKEY),
             Payload::Inline(bytes),
         );
         self.endpoint.sends.expect(0, Success);
@@ -43,7 +45,7 @@ impl<'a> Special<'a> {
     pub fn receive(&self) -> Mad {
         let slot = self.endpoint.receives.next().wr_id as usize;
         let mad = Mad::read_from_bytes(&self.buffer.read(slot * SLOT + 40, 256)).unwrap();
-        self.offer(slot);
+        self.post_receive(slot);
         mad
     }
 
@@ -79,9 +81,19 @@ pub fn value<A: Attribute>(answer: Smp) -> A {
     *overlay(&answer.data)
 }
 
-impl Host {
-    /// Gives `request` to the port's agents, as if from `source`.
-    pub fn offer_mad(&self, source: Option<&DatagramSource>, request: &[u8]) -> Option<Mad> {
+/// The agents of a host's own port.
+pub trait LocalAgents {
+    /// Gives them `request`, as if from `source`.
+    fn offer_mad(&self, source: Option<&DatagramSource>, request: &[u8]) -> Option<Mad>;
+
+    /// Their answer to a local SMP.
+    fn ask(&self, request: Smp) -> Smp {
+        *self.offer_mad(None, request.as_bytes()).unwrap().view()
+    }
+}
+
+impl LocalAgents for Host {
+    fn offer_mad(&self, source: Option<&DatagramSource>, request: &[u8]) -> Option<Mad> {
         let mut response = [0xee; 256];
         let answered = self.adapter.local_mad(
             passive(),
@@ -91,9 +103,5 @@ impl Host {
             &mut response,
         );
         answered.unwrap().then(|| zerocopy::transmute!(response))
-    }
-
-    pub fn ask(&self, request: Smp) -> Smp {
-        *self.offer_mad(None, request.as_bytes()).unwrap().view()
     }
 }

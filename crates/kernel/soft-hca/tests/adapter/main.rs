@@ -1,15 +1,19 @@
-//! The software adapter, driven through the `verbs` traits.
+//! The software adapter, driven through the `verbs` traits: its management agents and administrator, and whatever
+//! no program can reach or see. The transport's own tests are in `system-tests/tests/verbs`.
 
 mod administrator;
 mod agents;
-mod capture;
-mod connection;
-mod datagrams;
-mod errors;
-mod faults;
+mod counters;
+mod data_path;
 mod mads;
 mod memory;
 mod objects;
-mod queues;
-mod reliable;
-mod rig;
+
+/// What nearly every test here needs.
+mod prelude {
+    pub use complib_kmode::host::{eventually, passive};
+    pub use host_rig::direct::*;
+    pub use soft_hca::{Config, limits};
+    pub use verbs::CompletionStatus::*;
+    pub use verbs::*;
+}

@@ -289,7 +289,7 @@ fn a_slow_client_loses_nothing_and_holds_up_no_other() {
 }
 
 #[test]
-fn a_client_that_falls_too_far_behind_is_told() {
+fn a_client_that_falls_too_far_behind_is_told_and_holds_up_nobody() {
     let bed = Bed::boot();
     let instance = bed.instance();
     let port = Guid::new(port_guids(&bed)[0]).unwrap();
@@ -309,10 +309,9 @@ fn a_client_that_falls_too_far_behind_is_told() {
             Err(error) => break error,
         }
     };
-    assert!(
-        kept >= 4096 && error.to_string().contains("STATUS_DATA_OVERRUN"),
-        "{kept} events, then {error}"
-    );
+    assert!(error.to_string().contains("STATUS_DATA_OVERRUN"), "{error}");
+    // The one that was shown, and a full backlog.
+    assert_eq!(kept, 1 + 4096);
 }
 
 #[test]

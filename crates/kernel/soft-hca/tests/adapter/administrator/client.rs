@@ -2,11 +2,11 @@
 
 use super::*;
 
-pub struct Client<'a>(pub Special<'a>);
+pub struct Client<'a>(pub SpecialQp<'a>);
 
 impl<'a> Client<'a> {
     pub fn new(host: &'a Host) -> Self {
-        Self(Special::new(host, QpType::Qp1))
+        Self(SpecialQp::new(host, QpType::Qp1))
     }
 
     pub fn exchange(&self, request: &SaMad) -> SaMad {

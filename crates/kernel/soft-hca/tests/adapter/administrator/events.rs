@@ -42,8 +42,8 @@ fn ending(info: InformInfo) -> InformInfo {
 
 #[test]
 fn a_subscriber_hears_of_groups_and_ports_that_come_and_go() {
-    let rig = Rig::new();
-    let (near, far) = rig.hosts();
+    let subnet = Subnet::start();
+    let (near, far) = subnet.hosts();
     let (client, other) = (Client::new(&near), Client::new(&far));
     client.subscribe(InformInfo::for_trap(ANY_TRAP)).unwrap();
     let (left, kept) =
@@ -66,8 +66,8 @@ fn a_subscriber_hears_of_groups_and_ports_that_come_and_go() {
 
 #[test]
 fn each_filter_of_a_subscription_counts() {
-    let rig = Rig::new();
-    let (near, far) = rig.hosts();
+    let subnet = Subnet::start();
+    let (near, far) = subnet.hosts();
     let client = Client::new(&near);
     let switch = Gid((u128::from_be_bytes(near.gid().0) & !0xffff | 0xff00).to_be_bytes());
     let any = InformInfo::for_trap(GID_OUT_OF_SERVICE);
@@ -104,8 +104,8 @@ fn each_filter_of_a_subscription_counts() {
 
 #[test]
 fn a_report_is_sent_four_times_unless_it_is_confirmed() {
-    let rig = Rig::new();
-    let (near, far) = rig.hosts();
+    let subnet = Subnet::start();
+    let (near, far) = subnet.hosts();
     let client = Client::new(&near);
     client.subscribe(InformInfo::for_trap(GID_OUT_OF_SERVICE)).unwrap();
     far.set_link(false);
@@ -120,8 +120,8 @@ fn a_report_is_sent_four_times_unless_it_is_confirmed() {
 
 #[test]
 fn a_subscription_is_listed_until_it_ends_or_its_port_goes_down() {
-    let rig = Rig::new();
-    let (near, far) = rig.hosts();
+    let subnet = Subnet::start();
+    let (near, far) = subnet.hosts();
     let (client, other) = (Client::new(&near), Client::new(&far));
     let info = InformInfo::for_trap(GROUP_CREATED);
     for subscriber in [&client, &client, &other] {
@@ -139,8 +139,8 @@ fn a_subscription_is_listed_until_it_ends_or_its_port_goes_down() {
 
 #[test]
 fn a_subscription_that_cannot_be_taken_is_refused() {
-    let rig = Rig::new();
-    let host = rig.host(0, 1);
+    let subnet = Subnet::start();
+    let host = subnet.host(0, 1);
     let (client, good) = (Client::new(&host), InformInfo::for_trap(GID_IN_SERVICE));
     for bad in [
         good.with(|it| it.subscribe = 2),

@@ -12,7 +12,7 @@ use iba::mad::{Attribute, ClassPortInfo, Method, overlay, status};
 use zerocopy::IntoBytes;
 
 use crate::mads::*;
-use crate::rig::*;
+use crate::prelude::*;
 use client::Client;
 
 type Member = McMemberRecord;
@@ -27,8 +27,8 @@ fn between(sgid: Gid, dgid: Gid) -> PathRecord {
 
 #[test]
 fn a_path_is_found_by_gids_or_by_lids_and_an_unknown_gid_has_none() {
-    let rig = Rig::new();
-    let (near, far) = rig.hosts();
+    let subnet = Subnet::start();
+    let (near, far) = subnet.hosts();
     let client = Client::new(&near);
     let unknown = [
         Gid::default(),
@@ -73,8 +73,8 @@ fn a_path_is_found_by_gids_or_by_lids_and_an_unknown_gid_has_none() {
 #[test]
 fn a_path_keeps_to_the_bounds_of_its_query() {
     use Selector::*;
-    let rig = Rig::new();
-    let (near, far) = rig.hosts();
+    let subnet = Subnet::start();
+    let (near, far) = subnet.hosts();
     let client = Client::new(&near);
     let mut query = between(near.gid(), far.gid());
     for (selector, code, chosen) in [
@@ -103,8 +103,8 @@ fn a_path_keeps_to_the_bounds_of_its_query() {
 
 #[test]
 fn node_and_port_records_describe_the_whole_subnet() {
-    let rig = Rig::with(Config { adapters: 16, ports: 4, ..Config::default() });
-    let (near, far) = (rig.host(0, 1), rig.host(15, 4));
+    let subnet = Subnet::with(Config { adapters: 16, ports: 4, ..Config::default() });
+    let (near, far) = (subnet.host(0, 1), subnet.host(15, 4));
     let client = Client::new(&near);
     let nodes = client.table(0, &NodeRecord::default());
     assert!(nodes.iter().map(|node| node.lid.get()).eq(1..=65));
@@ -138,8 +138,8 @@ fn node_and_port_records_describe_the_whole_subnet() {
 
 #[test]
 fn a_request_that_cannot_be_served_gets_its_status() {
-    let rig = Rig::new();
-    let host = rig.host(0, 1);
+    let subnet = Subnet::start();
+    let host = subnet.host(0, 1);
     let client = Client::new(&host);
     assert_eq!(
         client.one(Method::GET, 0, &ClassPortInfo::default()).unwrap().class_version,
@@ -165,14 +165,11 @@ fn a_request_that_cannot_be_served_gets_its_status() {
 
 #[test]
 fn a_burst_larger_than_the_switchs_inbox_loses_no_request() {
-    let rig = Rig::new();
-    let host = rig.host(0, 1);
-    let qp = host.endpoint(
-        QpCreate { sq_depth: 4000, rq_depth: 4000, ..sized(QpType::Qp1) },
-        4000,
-        None,
-    );
-    qp.bring_up(ToRtr::default(), &Terms::default());
+    let subnet = Subnet::start();
+    let host = subnet.host(0, 1);
+    let qp =
+        host.endpoint(QpCreate { sq_depth: 4000, rq_depth: 4000, ..qp_size(QpType::Qp1) }, 4000);
+    qp.bring_up(ToRtr::default());
     let (buffer, av) = (host.buffer(296), host.av(AvAttr::new(host.port, SWITCH_LID)));
     let request = SaMad::request(Method::GET, 0, &NodeRecord::default());
     for wr_id in 0..4000 {
@@ -184,8 +181,8 @@ fn a_burst_larger_than_the_switchs_inbox_loses_no_request() {
 
 #[test]
 fn a_table_is_sent_again_until_it_is_acknowledged_and_a_false_ack_aborts_it() {
-    let rig = Rig::new();
-    let host = rig.host(0, 1);
+    let subnet = Subnet::start();
+    let host = subnet.host(0, 1);
     let client = Client::new(&host);
     let request = SaMad::request(Method::GET_TABLE, 0, &NodeRecord::default());
     for (kind, number, window_end, reason) in [
@@ -219,8 +216,8 @@ fn service(id: u64, host: &Host, lease_seconds: u32) -> ServiceRecord {
 
 #[test]
 fn a_service_lasts_until_it_is_deleted_its_lease_ends_or_its_port_goes_down() {
-    let rig = Rig::new();
-    let (near, far) = rig.hosts();
+    let subnet = Subnet::start();
+    let (near, far) = subnet.hosts();
     let client = Client::new(&near);
     let mask =
         ServiceRecord::SERVICE_ID | ServiceRecord::GID | ServiceRecord::NAME | ServiceRecord::LEASE;
@@ -259,8 +256,8 @@ fn member(mgid: u128, host: &Host, join_state: u8) -> Member {
 
 #[test]
 fn groups_are_joined_created_and_left_with_the_statuses_of_opensm() {
-    let rig = Rig::new();
-    let (near, far) = rig.hosts();
+    let subnet = Subnet::start();
+    let (near, far) = subnet.hosts();
     let client = Client::new(&near);
     let (join, create) = (|record| client.join(record), |record| client.create(record));
     let leave = |record| client.leave(record).map(drop);
@@ -318,8 +315,8 @@ impl<T: Copy> With for T {}
 
 #[test]
 fn groups_and_services_are_refused_at_their_limits() {
-    let rig = Rig::new();
-    let host = rig.host(0, 1);
+    let subnet = Subnet::start();
+    let host = subnet.host(0, 1);
     let client = Client::new(&host);
     let create = |index: u128| client.create(member(0xff12 << 112 | index, &host, 1));
     assert_eq!(

@@ -36,11 +36,11 @@ fn ask(client: &Client<'_>, request: &SaMad) -> Result<Vec<(u16, u16)>, u16> {
 
 #[test]
 fn each_source_gets_a_path_to_each_destination_up_to_the_count() {
-    let rig = Rig::new();
-    let host = rig.host(0, 1);
+    let subnet = Subnet::start();
+    let host = subnet.host(0, 1);
     let client = Client::new(&host);
     let gids =
-        [(0, 1), (0, 2), (1, 1), (1, 2)].map(|(adapter, port)| rig.host(adapter, port).gid());
+        [(0, 1), (0, 2), (1, 1), (1, 2)].map(|(adapter, port)| subnet.host(adapter, port).gid());
     let (all, counted) = ([(2, 4), (2, 5), (3, 4), (3, 5)], COUNTS | MultiPathRecord::PATH_COUNT);
     for (mask, most, paths) in [
         (COUNTS, 0, &all[..]),
@@ -54,8 +54,8 @@ fn each_source_gets_a_path_to_each_destination_up_to_the_count() {
 
 #[test]
 fn a_query_for_several_paths_is_refused_with_the_statuses_of_opensm() {
-    let rig = Rig::new();
-    let host = rig.host(0, 1);
+    let subnet = Subnet::start();
+    let host = subnet.host(0, 1);
     let (client, here) = (Client::new(&host), [host.gid()]);
     let mtu = 3 << 10;
     for (mask, sources, destinations, status) in [
@@ -77,8 +77,8 @@ fn a_query_for_several_paths_is_refused_with_the_statuses_of_opensm() {
 #[test]
 fn a_request_that_is_not_one_whole_segment_is_stopped_or_aborted() {
     use rmpp::Status;
-    let rig = Rig::new();
-    let host = rig.host(0, 1);
+    let subnet = Subnet::start();
+    let host = subnet.host(0, 1);
     let (client, here) = (Client::new(&host), [host.gid()]);
     let good = request(COUNTS, 0, &here, &here);
     let data = |position, number, length| RmppHeader::new(Kind::DATA, position, number, length);

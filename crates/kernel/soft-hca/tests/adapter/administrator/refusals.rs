@@ -6,8 +6,8 @@ const PLAIN: u128 = 0xff12 << 112 | 0x1234;
 
 #[test]
 fn a_request_with_a_wrong_sm_key_gets_no_answer() {
-    let rig = Rig::new();
-    let host = rig.host(0, 1);
+    let subnet = Subnet::start();
+    let host = subnet.host(0, 1);
     let client = Client::new(&host);
     for (key, answers) in [(0, 1), (1, 1), (2, 0), (1 << 56, 0)] {
         let request = SaMad::request(Method::GET, 0, &SmInfoRecord::default());
@@ -18,8 +18,8 @@ fn a_request_with_a_wrong_sm_key_gets_no_answer() {
 
 #[test]
 fn an_mgid_with_a_reserved_flag_is_refused() {
-    let rig = Rig::new();
-    let host = rig.host(0, 1);
+    let subnet = Subnet::start();
+    let host = subnet.host(0, 1);
     let client = Client::new(&host);
     for flags in 0..16 {
         let created = client.create(member(0xff02 << 112 | flags << 116, &host, 1));
@@ -29,8 +29,8 @@ fn an_mgid_with_a_reserved_flag_is_refused() {
 
 #[test]
 fn an_ipoib_group_needs_the_broadcast_group_of_its_scope_and_partition() {
-    let rig = Rig::new();
-    let host = rig.host(0, 1);
+    let subnet = Subnet::start();
+    let host = subnet.host(0, 1);
     let client = Client::new(&host);
     let create = |mgid| client.create(member(mgid, &host, 1)).map(drop);
     for subnet in [0xff15_401b_ffff << 80, 0xff12_401b_8001 << 80] {
@@ -42,8 +42,8 @@ fn an_ipoib_group_needs_the_broadcast_group_of_its_scope_and_partition() {
 
 #[test]
 fn a_join_or_a_leave_needs_its_components_defined_codes_and_a_gid_of_the_subnet() {
-    let rig = Rig::new();
-    let host = rig.host(0, 1);
+    let subnet = Subnet::start();
+    let host = subnet.host(0, 1);
     let client = Client::new(&host);
     let group = client.create(member(PLAIN, &host, 1)).unwrap();
     let (mtu, rate) = (Member::MTU_SELECTOR | Member::MTU, Member::RATE_SELECTOR | Member::RATE);
@@ -73,8 +73,8 @@ fn a_join_or_a_leave_needs_its_components_defined_codes_and_a_gid_of_the_subnet(
 
 #[test]
 fn a_new_group_gets_the_mlid_rate_and_lifetime_that_it_asks_for_and_an_mgid_of_its_own() {
-    let rig = Rig::new();
-    let host = rig.host(0, 1);
+    let subnet = Subnet::start();
+    let host = subnet.host(0, 1);
     let client = Client::new(&host);
     let mut wanted = member(0, &host, 1);
     wanted.mlid.set(0xc123);
@@ -94,8 +94,8 @@ fn a_new_group_gets_the_mlid_rate_and_lifetime_that_it_asks_for_and_an_mgid_of_i
 
 #[test]
 fn another_port_may_change_only_a_membership_that_was_made_by_proxy() {
-    let rig = Rig::new();
-    let (near, far) = rig.hosts();
+    let subnet = Subnet::start();
+    let (near, far) = subnet.hosts();
     let (client, other) = (Client::new(&near), Client::new(&far));
     let own = client.create(member(PLAIN, &near, 1)).unwrap();
     assert_eq!([other.join(own), other.leave(own)], [Err(INVALID_REQUEST); 2]);
@@ -106,8 +106,8 @@ fn another_port_may_change_only_a_membership_that_was_made_by_proxy() {
 
 #[test]
 fn the_last_full_member_takes_the_others_with_it() {
-    let rig = Rig::new();
-    let (near, far) = rig.hosts();
+    let subnet = Subnet::start();
+    let (near, far) = subnet.hosts();
     let client = Client::new(&near);
     for mgid in [PLAIN, u128::from_be_bytes(BROADCAST.0)] {
         client
@@ -122,8 +122,8 @@ fn the_last_full_member_takes_the_others_with_it() {
 #[test]
 fn a_path_query_needs_defined_codes_and_ends_that_agree() {
     type P = PathRecord;
-    let rig = Rig::new();
-    let (near, far) = rig.hosts();
+    let subnet = Subnet::start();
+    let (near, far) = subnet.hosts();
     let client = Client::new(&near);
     let mut query = between(near.gid(), far.gid());
     (query.slid, query.dlid) = (far.lid().into(), near.lid().into());
@@ -143,8 +143,8 @@ fn a_path_query_needs_defined_codes_and_ends_that_agree() {
 #[test]
 fn a_path_to_a_group_needs_no_source_and_must_agree_with_the_group() {
     type P = PathRecord;
-    let rig = Rig::new();
-    let host = rig.host(0, 1);
+    let subnet = Subnet::start();
+    let host = subnet.host(0, 1);
     let client = Client::new(&host);
     let mut query = between(Gid::default(), BROADCAST);
     (query.traffic_class, query.pkey) = (1, 0x7fff.into());
@@ -159,8 +159,8 @@ fn a_path_to_a_group_needs_no_source_and_must_agree_with_the_group() {
 
 #[test]
 fn a_service_must_be_in_a_partition_of_its_port_and_shows_its_key_only_to_a_trusted_request() {
-    let rig = Rig::new();
-    let host = rig.host(0, 1);
+    let subnet = Subnet::start();
+    let host = subnet.host(0, 1);
     let client = Client::new(&host);
     let mask = ServiceRecord::SERVICE_ID | ServiceRecord::GID | ServiceRecord::PKEY;
     let good = ServiceRecord { pkey: 0x7fff.into(), ..service(1, &host, u32::MAX) };
@@ -177,8 +177,8 @@ fn a_service_must_be_in_a_partition_of_its_port_and_shows_its_key_only_to_a_trus
 
 #[test]
 fn the_options_of_a_query_for_ports_come_back() {
-    let rig = Rig::new();
-    let host = rig.host(0, 1);
+    let subnet = Subnet::start();
+    let host = subnet.host(0, 1);
     let query = PortInfoRecord { lid: host.lid().into(), options: 0x80, ..Default::default() };
     let found =
         Client::new(&host).one(Method::GET, PortInfoRecord::LID | PortInfoRecord::OPTIONS, &query);

@@ -4,14 +4,14 @@ use iba::mad::smp::{PkeyTable, SwitchInfo};
 
 use super::*;
 
-fn full_rig() -> Rig {
-    Rig::with(Config { adapters: 16, ports: 4, ..Config::default() })
+fn full_subnet() -> Subnet {
+    Subnet::with(Config { adapters: 16, ports: 4, ..Config::default() })
 }
 
 #[test]
 fn each_cable_that_is_up_has_a_link_record_for_each_direction() {
-    let rig = Rig::new();
-    let (near, far) = (rig.host(0, 1), rig.host(1, 2));
+    let subnet = Subnet::start();
+    let (near, far) = (subnet.host(0, 1), subnet.host(1, 2));
     let client = Client::new(&near);
     let up = LinkRecord { from_lid: 5.into(), from_port: 2, to_port: 4, to_lid: 1.into() };
     let down = LinkRecord { from_lid: 1.into(), from_port: 4, to_port: 2, to_lid: 5.into() };
@@ -27,10 +27,11 @@ fn each_cable_that_is_up_has_a_link_record_for_each_direction() {
 
 #[test]
 fn the_switch_and_its_manager_have_one_record_each() {
-    let rig = Rig::new();
-    let host = rig.host(0, 1);
+    let subnet = Subnet::start();
+    let host = subnet.host(0, 1);
     let client = Client::new(&host);
-    let info: SwitchInfo = value(Special::new(&host, QpType::Qp0).ask_switch(get::<SwitchInfo>(0)));
+    let info: SwitchInfo =
+        value(SpecialQp::new(&host, QpType::Qp0).ask_switch(get::<SwitchInfo>(0)));
     let switch = SwitchInfoRecord { lid: SWITCH_LID.into(), info, ..Default::default() };
     assert_eq!(client.table(0, &SwitchInfoRecord::default()), [switch]);
     let adapter = SwitchInfoRecord { lid: host.lid().into(), ..switch };
@@ -49,8 +50,8 @@ fn the_switch_and_its_manager_have_one_record_each() {
 #[test]
 fn the_linear_forwarding_table_reaches_as_far_as_the_highest_lid() {
     type Routes = LinearForwardingTableRecord;
-    let rig = full_rig();
-    let host = rig.host(0, 1);
+    let subnet = full_subnet();
+    let host = subnet.host(0, 1);
     let client = Client::new(&host);
     let blocks = client.table(0, &Routes::default());
     let ports = blocks.iter().flat_map(|block| block.table.ports);
@@ -63,8 +64,8 @@ fn the_linear_forwarding_table_reaches_as_far_as_the_highest_lid() {
 #[test]
 fn the_multicast_forwarding_table_reaches_as_far_as_the_highest_mlid() {
     type Routes = MulticastForwardingTableRecord;
-    let rig = full_rig();
-    let host = rig.host(0, 1);
+    let subnet = full_subnet();
+    let host = subnet.host(0, 1);
     let client = Client::new(&host);
     let records = client.table(0, &Routes::default());
     let masks = records.iter().map(|record| (record.position(), record.table.port_masks[0].get()));
@@ -76,8 +77,8 @@ fn the_multicast_forwarding_table_reaches_as_far_as_the_highest_mlid() {
 
 #[test]
 fn each_end_port_has_a_block_of_guids() {
-    let rig = Rig::new();
-    let (near, far) = rig.hosts();
+    let subnet = Subnet::start();
+    let (near, far) = subnet.hosts();
     let client = Client::new(&near);
     let mut record = GuidInfoRecord { lid: far.lid().into(), ..Default::default() };
     record.info.guids[0].set(far.port_info().attr.guid.get());
@@ -89,8 +90,8 @@ fn each_end_port_has_a_block_of_guids() {
 
 #[test]
 fn only_a_trusted_request_reads_the_pkey_tables() {
-    let rig = Rig::new();
-    let (near, far) = (rig.host(0, 1), rig.host(1, 2));
+    let subnet = Subnet::start();
+    let (near, far) = (subnet.host(0, 1), subnet.host(1, 2));
     let client = Client::new(&near);
     let mut table = PkeyTable::default();
     (table.pkeys[0], table.pkeys[31]) = (0xffff.into(), 0x42.into());
