@@ -223,13 +223,17 @@ fn driver() -> Option<&'static Driver> {
 }
 
 extern "system" fn reference(_: *mut c_void) {
-    driver().inspect(|driver| driver.control.add_client());
+    if let Some(driver) = driver() {
+        driver.control.add_client();
+    }
 }
 
 extern "system" fn dereference(_: *mut c_void) {
     // SAFETY: the level has just been read, and the proof ends with this call.
     let passive = is_passive().then(|| unsafe { Passive::assume() });
-    driver().inspect(|driver| driver.control.remove_client(passive));
+    if let Some(driver) = driver() {
+        driver.control.remove_client(passive);
+    }
 }
 
 struct Services;

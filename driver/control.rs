@@ -78,6 +78,7 @@ impl ControlDevice {
     /// Counts a kernel client out. Above passive level the device stays until another bus or client leaves.
     pub fn remove_client(&self, passive: Option<Passive>) {
         let mut locked = passive.map(|passive| (passive, self.state.lock(passive)));
+        // A client that gives back more references than it took must not wrap the count.
         let _ = self.clients.try_update(SeqCst, SeqCst, |count| count.checked_sub(1));
         if let Some((passive, state)) = &mut locked {
             self.delete_if_unused(*passive, state);

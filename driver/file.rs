@@ -1,9 +1,9 @@
 //! The files of the control device.
 
 use al_ioctl::{File, HasWaiters};
-use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box, Vec, unsize};
 use complib_kmode::sync::Mutex;
+use complib_kmode::{OrBug, Passive};
 use wdk_sys::_WDF_FILEOBJECT_CLASS::WdfFileObjectWdfCanUseFsContext;
 use wdk_sys::_WDF_TRI_STATE::WdfFalse;
 use wdk_sys::ntddk::{KeEnterCriticalRegion, KeLeaveCriticalRegion};
@@ -60,7 +60,8 @@ impl OpenFiles {
 
     fn remove(&self, passive: Passive, device: WDFDEVICE) {
         let mut devices = self.0.lock(passive);
-        if let Some((_, count)) = devices.iter_mut().find(|(known, _)| known.0 == device) {
+        let entry = devices.iter_mut().find(|(known, _)| known.0 == device);
+        if let Some((_, count)) = entry.or_bug("a file is closed that was not counted") {
             *count -= 1;
         }
         devices.retain(|&(_, count)| count > 0);

@@ -6,6 +6,7 @@ use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
 use al_ioctl::PendedRequest;
+use complib_kmode::OrBug;
 use wdk_sys::_WDF_IO_QUEUE_DISPATCH_TYPE::WdfIoQueueDispatchManual;
 use wdk_sys::_WDF_REQUEST_TYPE::WdfRequestTypeDeviceControl;
 use wdk_sys::_WDF_TRI_STATE::WdfFalse;
@@ -155,7 +156,7 @@ enum Place {
     /// In the queue, unless it has been cancelled.
     Queued,
     /// Out of the queue, and ours to complete.
-    Claimed,
+    Owned,
     /// Not ours to complete.
     Gone,
 }
@@ -175,27 +176,29 @@ impl PendedRequest for Pended {
         unsafe { CANCELLED.get(self.request.get()) }.is_some_and(|flag| flag.load(Acquire))
     }
 
-    fn claim(&mut self) -> bool {
+    fn unmark_cancelable(&mut self) -> bool {
         if self.place == Place::Queued {
             let (queue, request, mut owned) = (self.queue.get(), self.request.get(), null_mut());
             // SAFETY: both handles are referenced. A request that has left the queue is not found.
             let found =
                 unsafe { wdf!(WdfIoQueueRetrieveFoundRequest(queue, request, &raw mut owned)) };
-            self.place = if check(found).is_ok() { Place::Claimed } else { Place::Gone };
+            self.place = if check(found).is_ok() { Place::Owned } else { Place::Gone };
         }
-        self.place == Place::Claimed
+        self.place == Place::Owned
     }
 
     fn complete(&mut self, status: NTSTATUS, output: &[u8]) {
-        if !self.claim() {
+        if !self.unmark_cancelable() {
             return;
         }
         self.place = Place::Gone;
         let request = self.request.get();
-        // SAFETY: a claimed request is ours, and its buffer is checked to hold the output.
+        // SAFETY: the request is ours, and its buffer is checked to hold the output.
         unsafe {
             if !output.is_empty() {
-                match output_buffer(request, output.len()) {
+                match output_buffer(request, output.len())
+                    .or_bug("an answer does not fit its request")
+                {
                     Ok(buffer) => buffer.copy_from_nonoverlapping(output.as_ptr(), output.len()),
                     Err(failure) => return complete(request, failure.0, 0),
                 }

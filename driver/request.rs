@@ -6,8 +6,8 @@
 //! the completion arrives at its port.
 
 use al_ioctl::{Buffers, Caller, File, Outcome, PendedRequest, ProcessId, UserEvent};
-use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box, unsize};
+use complib_kmode::{OrBug, Passive, bug};
 use verbs::{Memory, Status};
 use wdk_sys::ntddk::{KeEnterCriticalRegion, KeLeaveCriticalRegion};
 use wdk_sys::{
@@ -43,7 +43,7 @@ unsafe extern "C" fn arrived(device: WDFDEVICE, irp: PIRP) -> NTSTATUS {
     }
     // SAFETY: an IRP keeps its file from being closed. The sender keeps it once the IRP is pended.
     let file = unsafe { file::of_irp(device, &irp) };
-    // SAFETY: the IRP is an ioctl, and the access layer leaves the buffer alone once it has pended it.
+    // SAFETY: the IRP is an ioctl, and the front end leaves the buffer alone once it has pended it.
     let (Some(file), Some((code, buffers))) = (file, unsafe { buffered_ioctl(&irp) }) else {
         return irp.complete(STATUS_INVALID_DEVICE_REQUEST, 0);
     };
@@ -59,7 +59,10 @@ unsafe extern "C" fn arrived(device: WDFDEVICE, irp: PIRP) -> NTSTATUS {
     match (sender.irp, outcome) {
         (Err(status), _) => status,
         (Ok(irp), Outcome::Done { status, length }) => irp.complete(status, length),
-        (Ok(irp), Outcome::Pended) => irp.complete(STATUS_DRIVER_INTERNAL_ERROR, 0),
+        (Ok(irp), Outcome::Pended) => {
+            bug!("ioctl {:#010x} is said to be pended, and is not", code);
+            irp.complete(STATUS_DRIVER_INTERNAL_ERROR, 0)
+        }
     }
 }
 
@@ -96,13 +99,19 @@ struct Sender<'a> {
     pended_on: Option<Arc<File>>,
 }
 
+impl Sender<'_> {
+    fn irp(&self) -> Option<&Irp> {
+        self.irp.as_ref().ok().or_bug("a pended request is used")
+    }
+}
+
 impl Caller for Sender<'_> {
     fn process(&self) -> ProcessId {
         process::current()
     }
 
     fn is_32_bit(&self) -> bool {
-        self.irp.as_ref().is_ok_and(Irp::is_32_bit)
+        self.irp().is_some_and(Irp::is_32_bit)
     }
 
     fn has_completion_port(&self) -> bool {
@@ -110,7 +119,7 @@ impl Caller for Sender<'_> {
         let port = |irp: &Irp| unsafe {
             (&raw const (*irp.location().FileObject).CompletionContext).read_volatile()
         };
-        self.irp.as_ref().is_ok_and(|irp| !port(irp).is_null())
+        self.irp().is_some_and(|irp| !port(irp).is_null())
     }
 
     fn read(&self, passive: Passive, address: u64, buffer: &mut [u8]) -> Result<(), Status> {
@@ -143,7 +152,8 @@ impl Caller for Sender<'_> {
 
     fn pend(&mut self, _: Passive) -> Result<Box<dyn PendedRequest>, NTSTATUS> {
         let room = Box::try_new_uninit(TAG).map_err(|error| Failure::from(error).0)?;
-        let irp = core::mem::replace(&mut self.irp, Err(STATUS_DRIVER_INTERNAL_ERROR))?;
+        let irp = core::mem::replace(&mut self.irp, Err(STATUS_DRIVER_INTERNAL_ERROR));
+        let irp = irp.or_bug("a request is pended twice")?;
         self.pended_on = Some(self.file.clone());
         let (status, pended) = pended::pend(irp);
         self.irp = Err(status);

@@ -48,7 +48,7 @@ impl Edge {
     /// The object behind a handle, and its node.
     pub(crate) fn find<K: Kind>(&self, handle: u64) -> Result<(Ref<K>, Arc<Node>)> {
         let object = self.lookup::<K>(handle)?;
-        let node = object.annex().ok_or(K::INVALID)?;
+        let node = object.client_data().ok_or(K::INVALID)?;
         Ok((object, node))
     }
 }

@@ -13,7 +13,7 @@ use verbs::{
     AsyncEvent, CompletionStatus, EventSink, Guid, OrNoMemory, PnpClass, PnpEvent, Result,
 };
 
-use super::mailbox::Record;
+use super::callback_queue::Record;
 use super::session::Session;
 use super::{TAG, UserEvent};
 
@@ -21,12 +21,12 @@ impl Record for GetCompCbInfoOut {}
 
 impl Record for GetMiscCbInfoOut {
     /// Only this record gives a send's element back, without which the original's library cannot end its pool.
-    fn is_owed(&self) -> bool {
+    fn is_mandatory(&self) -> bool {
         self.rec_type == MiscRecordType::MadSend.to_raw()
     }
 
     /// A send cannot have succeeded, since its response has gone with the service.
-    fn cut_short(self) -> Self {
+    fn after_destroy(self) -> Self {
         let mut send: raw::MadSendRec = self.record();
         if send.wc_status == CompletionStatus::Success.to_raw() {
             send.wc_status = CompletionStatus::Canceled.to_raw();

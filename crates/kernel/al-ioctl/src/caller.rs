@@ -64,16 +64,16 @@ pub trait UserEvent: Send + Sync {
 
 /// A request that waits for its answer. All of this works at dispatch level, in constant time.
 ///
-/// Until it is claimed, the caller may cancel it, and the cleanup of its file does. The edge then completes it.
-/// Dropping one that has not been completed completes it as cancelled.
+/// Until [`unmark_cancelable`](Self::unmark_cancelable), the caller may cancel it, and the cleanup of its file
+/// does. The edge then completes it. Dropping one that has not been completed completes it as cancelled.
 pub trait PendedRequest: Send {
     /// Whether it has been cancelled. This may be called under a spin lock.
     fn is_cancelled(&self) -> bool;
 
-    /// Ends the time in which it can be cancelled, and says whether that was soon enough. This may be called
-    /// under a spin lock, and again with the same answer.
-    fn claim(&mut self) -> bool;
+    /// Ends the time in which it can be cancelled, and says whether it is still ours to complete. This may be
+    /// called under a spin lock, and again with the same answer.
+    fn unmark_cancelable(&mut self) -> bool;
 
-    /// Claims it and, if that succeeds, completes it. `output` fits the request's buffer.
+    /// Completes it, unless it has been cancelled. `output` fits the request's buffer.
     fn complete(&mut self, status: NtStatus, output: &[u8]);
 }

@@ -18,7 +18,7 @@ use verbs::{OrNoMemory, Result};
 use zerocopy::IntoBytes;
 
 use super::call::Call;
-use super::running::{Obstacle, Ticket};
+use super::in_flight::{Blocker, DestroyId};
 use super::session::Session;
 use super::shape::{Reply, conclude};
 use super::{Buffers, File, Outcome, PendedRequest, TAG};
@@ -30,19 +30,23 @@ const OWN_THREAD_LIMIT: Duration = Duration::from_secs(1);
 const POOL_LIMIT: Duration = Duration::from_secs(100);
 /// For a wait that makes no progress, perhaps because of the destroy itself.
 const STALL_LIMIT: Duration = Duration::from_secs(5);
-/// Between two looks. Windows tells nobody of a request that queues behind another, so the wait has to poll.
+/// Between two polls. Windows tells nobody of a request that queues behind another, so the wait has to poll.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 pub(super) struct Destroys {
-    /// The last ticket. It is held from a teardown to its claim, so that a destroy claims its own objects only.
-    turn: Mutex<u64>,
+    /// The last ID given out. The lock is held from a teardown until its callbacks are assigned to it, so that
+    /// a destroy waits for its own objects only.
+    last_id: Mutex<u64>,
     pended: SpinLock<QList<Link>>,
 }
 
 impl Destroys {
     pub(super) fn try_new() -> Result<Self> {
-        Ok(Self { turn: Mutex::new(0), pended: SpinLock::new(QList::try_new(TAG).or_no_memory()?) })
+        Ok(Self {
+            last_id: Mutex::new(0),
+            pended: SpinLock::new(QList::try_new(TAG).or_no_memory()?),
+        })
     }
 
     /// Completes them all, once the callback queues are closed.
@@ -60,29 +64,30 @@ pub(super) fn destroy<R: Request<Output = StatusOut>>(
     handler: impl FnOnce(&Call<'_>, &R::Input, &mut StatusOut) -> Result<()>,
 ) -> Reply {
     let (input, mut output, session) = (buffers.read()?, StatusOut::default(), call.session);
-    let mut turn = session.destroys.turn.lock(call.passive);
-    *turn += 1;
-    let ticket = Ticket(*turn);
+    let mut last_id = session.destroys.last_id.lock(call.passive);
+    *last_id += 1;
+    let destroy = DestroyId(*last_id);
     let result = handler(call, &input, &mut output);
-    session.completions.claim(ticket);
-    session.misc.claim(ticket);
-    drop(turn);
+    session.completions.assign(destroy);
+    session.misc.assign(destroy);
+    drop(last_id);
     conclude::<R>(&mut output, result);
     // Written first, since even an attempt to pend that fails may take the buffer away.
     let reply = buffers.reply(&output, 0);
-    if wait(call, ticket, output) { Ok(Outcome::Pended) } else { reply }
+    if wait(call, destroy, output) { Ok(Outcome::Pended) } else { reply }
 }
 
 /// Waits in this thread only if there is no memory to pend the request. Says whether it is pended.
-fn wait(call: &mut Call<'_>, ticket: Ticket, output: StatusOut) -> bool {
-    let mut wait = Wait { ticket, thread: thread::current(), records: 0, since: None, began: None };
-    if wait.look(call.session, true).is_none() {
+fn wait(call: &mut Call<'_>, destroy: DestroyId, output: StatusOut) -> bool {
+    let mut wait =
+        Wait { destroy, thread: thread::current(), records: 0, since: None, began: None };
+    if wait.poll(call.session, true).is_none() {
         return false;
     }
     if pend(call, wait, output).is_some() {
         return true;
     }
-    while let Some(pause) = wait.look(call.session, true) {
+    while let Some(pause) = wait.poll(call.session, true) {
         thread::sleep(call.passive, pause);
     }
     if wait.records != 0 {
@@ -110,9 +115,9 @@ fn pend(call: &mut Call<'_>, wait: Wait, output: StatusOut) -> Option<()> {
 
 #[derive(Clone, Copy)]
 struct Wait {
-    ticket: Ticket,
+    destroy: DestroyId,
     thread: ThreadId,
-    /// How many were left at the last look.
+    /// How many were left at the last poll.
     records: usize,
     /// From when the limit counts.
     since: Option<Instant>,
@@ -120,22 +125,22 @@ struct Wait {
 }
 
 impl Wait {
-    /// The time to the next look, or `None` if the wait is over.
+    /// The time to the next poll, or `None` if the wait is over.
     ///
     /// Windows serves one request at a time on a synchronous file, as the original's library has for its verbs. A
     /// callback that calls one then cannot return before the destroy has. So the wait for a callback has a limit
-    /// too if it `may_block_it`.
-    fn look(&mut self, session: &Session, may_block_it: bool) -> Option<Duration> {
-        let (first, completions) = session.completions.obstacle(self.ticket, self.thread);
-        let (second, others) = session.misc.obstacle(self.ticket, self.thread);
+    /// too if another request may be queued behind the destroy.
+    fn poll(&mut self, session: &Session, may_block_others: bool) -> Option<Duration> {
+        let (first, completions) = session.completions.blocker(self.destroy, self.thread);
+        let (second, others) = session.misc.blocker(self.destroy, self.thread);
         if core::mem::replace(&mut self.records, completions + others) != self.records {
             self.since = None;
         }
         let limit = match first.max(second)? {
-            Obstacle::Callback if !may_block_it => None,
-            Obstacle::Pool if !may_block_it => Some(POOL_LIMIT),
-            Obstacle::Callback | Obstacle::Pool | Obstacle::Unread => Some(STALL_LIMIT),
-            Obstacle::OwnThread => Some(OWN_THREAD_LIMIT),
+            Blocker::Callback if !may_block_others => None,
+            Blocker::Pool if !may_block_others => Some(POOL_LIMIT),
+            Blocker::Callback | Blocker::Pool | Blocker::Unread => Some(STALL_LIMIT),
+            Blocker::OwnThread => Some(OWN_THREAD_LIMIT),
         };
         match limit {
             Some(limit) if self.since.get_or_insert_with(Instant::now).elapsed() >= limit => {
@@ -149,8 +154,8 @@ impl Wait {
     }
 
     fn give_up(&self, session: &Session) {
-        session.completions.give_up(self.ticket);
-        session.misc.give_up(self.ticket);
+        session.completions.give_up(self.destroy);
+        session.misc.give_up(self.destroy);
         trace_warn!(
             AL_DBG_PROXY_CB,
             "a destroy of process {} ends with {} callbacks not known to have returned",
@@ -192,7 +197,7 @@ impl Timeout for Pended {
     fn step(this: &Arc<Self>) -> Progress {
         let pause = this.state.with(|state| {
             let (wait, _) = state.as_mut().filter(|(_, request)| !request.is_cancelled())?;
-            wait.look(&this.session, this.file.has_waiters())
+            wait.poll(&this.session, this.file.has_waiters())
         });
         match pause {
             Some(pause) => Timer::start(this, pause),

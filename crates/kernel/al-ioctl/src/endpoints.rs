@@ -133,7 +133,7 @@ impl Endpoints {
 fn announce(ready: &SpinLock<Ready>) {
     let pair = ready.with(|ready| {
         let mut waiter = ready.waiter.take_if(|_| !ready.entries.is_empty())?;
-        let entry = waiter.claim().then(|| ready.entries.remove_head()).flatten();
+        let entry = waiter.unmark_cancelable().then(|| ready.entries.remove_head()).flatten();
         Some((waiter, entry))
     });
     if let Some((mut waiter, Some(entry))) = pair {
@@ -160,7 +160,7 @@ impl Entry {
 impl Wake for Entry {
     fn wake(&self) {
         if let Some(mut waiter) = self.waiter.with(Option::take)
-            && waiter.claim()
+            && waiter.unmark_cancelable()
         {
             waiter.complete(ntstatus::SUCCESS, &[]);
         } else if let Some((this, ready)) = self.this.upgrade().zip(self.ready.upgrade()) {

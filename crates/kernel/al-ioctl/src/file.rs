@@ -1,8 +1,8 @@
 //! An open file on the device.
 
-use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box, Weak};
 use complib_kmode::sync::{Mutex, Once, SpinLock};
+use complib_kmode::{OrBug, Passive};
 use ibal_abi::ntstatus;
 use verbs::{OrNoMemory, Result};
 
@@ -95,6 +95,7 @@ impl File {
         if *cleaned_up || self.binding().is_some() {
             return Err(ntstatus::INVALID_PARAMETER);
         }
-        self.binding.set((role, session()?)).map_err(|_| ntstatus::INVALID_PARAMETER)
+        let bound = self.binding.set((role, session()?)).or_bug("a file is bound twice");
+        bound.map_err(|_| ntstatus::INVALID_PARAMETER)
     }
 }

@@ -21,6 +21,7 @@
 #![warn(missing_docs)]
 
 mod call;
+mod callback_queue;
 mod callbacks;
 mod caller;
 mod destroys;
@@ -28,14 +29,13 @@ mod dispatch;
 mod endpoints;
 mod file;
 mod handlers;
-mod mailbox;
-mod running;
+mod in_flight;
+mod received_mad;
 mod server;
 mod session;
 mod shape;
 mod subscription;
 mod table;
-mod unfetched;
 mod vendor;
 
 use complib_kmode::mem::Tag;

@@ -3,23 +3,23 @@
 use access_layer::AccessLayer;
 use access_layer::object::{Instance, Quotas, Ref};
 use access_layer::sa::Joins;
-use complib_kmode::mem::{Arc, Vec};
+use complib_kmode::mem::{Arc, Box, Vec};
 use complib_kmode::sync::Mutex;
 use complib_kmode::trace::AL_DBG_DEV;
-use complib_kmode::{Passive, trace_info};
+use complib_kmode::{Passive, bug_on, trace_info};
 use ibal_abi::request::{GetCompCbInfoOut, GetMiscCbInfoOut};
-use verbs::{OrNoMemory, Result};
+use verbs::{OrNoMemory, Result, Status};
 
+use super::callback_queue::CallbackQueue;
 use super::destroys::Destroys;
 use super::endpoints::Endpoints;
-use super::mailbox::Mailbox;
 use super::{ProcessId, TAG, callbacks};
 
 pub(super) struct Session {
     pub(super) process: ProcessId,
     pub(super) instance: Ref<Instance>,
-    pub(super) completions: Mailbox<GetCompCbInfoOut>,
-    pub(super) misc: Mailbox<GetMiscCbInfoOut>,
+    pub(super) completions: Box<CallbackQueue<GetCompCbInfoOut>>,
+    pub(super) misc: Box<CallbackQueue<GetMiscCbInfoOut>>,
     pub(super) destroys: Destroys,
     pub(super) joins: Joins,
     pub(super) endpoints: Endpoints,
@@ -33,19 +33,19 @@ impl Session {
         quotas: Arc<Quotas>,
     ) -> Result<Arc<Self>> {
         let instance = Instance::open(layer, quotas)?;
-        Self::around(&instance, process)
+        Self::allocate(&instance, process)
             .and_then(|session| callbacks::forward_pnp(passive, &session).map(|()| session))
             .inspect_err(|_| instance.discard(passive))
     }
 
     /// Not inlined, since a session is large and is built on the stack.
     #[inline(never)]
-    fn around(instance: &Ref<Instance>, process: ProcessId) -> Result<Arc<Self>> {
+    fn allocate(instance: &Ref<Instance>, process: ProcessId) -> Result<Arc<Self>> {
         let session = Self {
             process,
             instance: instance.clone(),
-            completions: Mailbox::new(instance)?,
-            misc: Mailbox::new(instance)?,
+            completions: CallbackQueue::try_new(instance)?,
+            misc: CallbackQueue::try_new(instance)?,
             destroys: Destroys::try_new()?,
             joins: Joins::default(),
             endpoints: Endpoints::try_new()?,
@@ -97,7 +97,11 @@ impl Sessions {
             None => Quotas::try_new(layer.config())?,
         };
         let session = Session::open(layer, passive, process, quotas)?;
-        drop(sessions.push_within_capacity(Listed { session: session.clone(), files: 1 }));
+        let listed = sessions.push_within_capacity(Listed { session: session.clone(), files: 1 });
+        if bug_on!(listed.is_err(), "no room is reserved for a session") {
+            session.close(passive);
+            return Err(Status::Error);
+        }
         Ok(session)
     }
 

@@ -1,7 +1,7 @@
 //! The few shapes that handlers come in. Each reads the input once, and returns no byte that it did not write.
 
 use complib_kmode::trace::{AL_DBG_DEV, AL_DBG_ERROR};
-use complib_kmode::{trace_error, trace_info};
+use complib_kmode::{OrBug, trace_error, trace_info};
 use ibal_abi::raw::UmvBuf;
 use ibal_abi::{HasStatus, Plain, Request, ntstatus};
 use verbs::{Result, Status, Vendor};
@@ -67,11 +67,17 @@ impl Results {
 
 impl Buffers<'_> {
     pub(super) fn input(&self) -> &[u8] {
-        self.bytes.get(..self.input_len).unwrap_or_default()
+        self.bytes
+            .get(..self.input_len)
+            .or_bug("a buffer is shorter than its input")
+            .unwrap_or_default()
     }
 
     pub(super) fn output(&mut self) -> &mut [u8] {
-        self.bytes.get_mut(..self.output_len).unwrap_or_default()
+        self.bytes
+            .get_mut(..self.output_len)
+            .or_bug("a buffer is shorter than its output")
+            .unwrap_or_default()
     }
 
     /// The start of the input.

@@ -30,8 +30,8 @@ struct State {
     /// An event is missing after the backlog, so the contexts are no longer true.
     overrun: bool,
     contexts: Contexts,
-    /// The event that the process has been shown, or is about to be, and has not answered.
-    shown: Option<(Ref<Shown>, PnpEventOut)>,
+    /// The oldest event that the process has not answered.
+    current: Option<(Ref<CurrentEvent>, PnpEventOut)>,
     waiter: Option<Box<dyn PendedRequest>>,
     sync_event: Option<Box<dyn UserEvent>>,
 }
@@ -68,7 +68,7 @@ impl Subscription {
             backlog: Fifo::new(TAG),
             overrun: false,
             contexts: Contexts::default(),
-            shown: None,
+            current: None,
             waiter: None,
             sync_event,
         }))
@@ -76,7 +76,7 @@ impl Subscription {
 
     /// Takes the answer to the last event, and lets `request` wait for the next in place of any earlier request.
     ///
-    /// An event that has not been answered is shown again.
+    /// An event that has not been answered is delivered again.
     pub(super) fn rearm(
         &self,
         passive: Passive,
@@ -87,10 +87,10 @@ impl Subscription {
         let replaced = self.update(passive, registration, |state| {
             if let Some(answer) = answer
                 && let Some((event, _)) =
-                    state.shown.take_if(|(_, header)| header.evt_hdl == answer.event)
+                    state.current.take_if(|(_, header)| header.evt_hdl == answer.event)
             {
-                if let Ok(shown) = event.hold() {
-                    state.contexts.finish(&shown.notice, answer.context);
+                if let Ok(current) = event.hold() {
+                    state.contexts.finish(&current.notice, answer.context);
                 }
                 event.discard(passive);
             }
@@ -148,14 +148,15 @@ impl State {
         &mut self,
         registration: &Held<'_, Registration>,
     ) -> Option<Result<PnpEventOut, NtStatus>> {
-        while self.shown.is_none() {
+        while self.current.is_none() {
             match self.backlog.front().map(|(entry, _)| entry) {
-                Some(Entry::Notice(notice)) => match show(registration, &mut self.contexts, notice)
-                {
-                    Ok(shown) => self.shown = shown,
-                    // The event stays queued for the next request.
-                    Err(_) => return Some(Err(ntstatus::INSUFFICIENT_RESOURCES)),
-                },
+                Some(Entry::Notice(notice)) => {
+                    match make_current(registration, &mut self.contexts, notice) {
+                        Ok(current) => self.current = current,
+                        // The event stays queued for the next request.
+                        Err(_) => return Some(Err(ntstatus::INSUFFICIENT_RESOURCES)),
+                    }
+                }
                 Some(Entry::EndOfReplay) => self.end_sync(),
                 None if self.overrun => {
                     self.end_sync();
@@ -165,7 +166,7 @@ impl State {
             }
             self.backlog.pop();
         }
-        self.shown.as_ref().map(|(_, header)| Ok(*header))
+        self.current.as_ref().map(|(_, header)| Ok(*header))
     }
 
     fn end_sync(&mut self) {
@@ -175,19 +176,19 @@ impl State {
     }
 }
 
-fn show(
+fn make_current(
     registration: &Held<'_, Registration>,
     contexts: &mut Contexts,
     notice: &Notice,
-) -> Result<Option<(Ref<Shown>, PnpEventOut)>> {
+) -> Result<Option<(Ref<CurrentEvent>, PnpEventOut)>> {
     let Some(context) = contexts.begin(notice)? else { return Ok(None) };
-    let shown = Shown {
+    let current = CurrentEvent {
         notice: notice.clone(),
         context,
         registration: registration.object().handle().to_raw(),
     };
-    let evt_size = u32::try_from(shown.size()).map_err(|_| Status::Overflow)?;
-    let event = registration.create(|_| Ok(shown))?;
+    let evt_size = u32::try_from(current.size()).map_err(|_| Status::Overflow)?;
+    let event = registration.create(|_| Ok(current))?;
     let header = PnpEventOut { evt_hdl: event.handle().to_raw(), evt_size, ..Default::default() };
     Ok(Some((event, header)))
 }
@@ -208,24 +209,24 @@ impl Listener for Subscription {
     }
 }
 
-/// The event that a process is being shown.
-pub(super) struct Shown {
+/// The event that a process is to fetch and answer next.
+pub(super) struct CurrentEvent {
     notice: Notice,
     context: u64,
     registration: u64,
 }
 
-impl Body for Shown {
+impl Body for CurrentEvent {
     fn release(&self, _: Passive) {}
 }
 
-impl Kind for Shown {
+impl Kind for CurrentEvent {
     const TYPE: ObjectType = ObjectType::PnpEvent;
     const INVALID: Status = Status::InvalidHandle;
     const QUOTA: u32 = Registration::QUOTA;
 }
 
-impl Shown {
+impl CurrentEvent {
     /// The size of the record, which ends with the attribute block unless the event is a removal.
     pub(super) fn size(&self) -> usize {
         self.head_size()
@@ -268,7 +269,9 @@ impl Shown {
         };
         let (head, block) =
             out.split_at_mut_checked(self.head_size()).ok_or(Status::InsufficientMemory)?;
-        head.iter_mut().zip(longest.as_bytes()).for_each(|(to, from)| *to = *from);
+        for (to, from) in head.iter_mut().zip(longest.as_bytes()) {
+            *to = *from;
+        }
         described
             .map_or(Ok(()), |subject| attribute_block(&subject.attributes).write(BLOCK_BASE, block))
     }

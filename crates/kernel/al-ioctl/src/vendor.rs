@@ -1,5 +1,6 @@
 //! Carries a provider library's private data to the adapter and back.
 
+use complib_kmode::OrBug;
 use ibal_abi::raw::UmvBuf;
 use verbs::{Result, Status, Vendor, VendorData};
 
@@ -22,8 +23,8 @@ pub(super) fn exchange(
         return verb(None);
     }
     let mut buffer = zeroed(size as usize)?;
-    call.read(umv.p_inout_buf, buffer.get_mut(..umv.input_size as usize).unwrap_or_default())?;
-    call.write(umv.p_inout_buf, buffer.get(..umv.output_size as usize).unwrap_or_default())?;
+    call.read(umv.p_inout_buf, prefix(&mut buffer, umv.input_size)?)?;
+    call.write(umv.p_inout_buf, prefix(&mut buffer, umv.output_size)?)?;
     let mut data = VendorData {
         command: umv.command,
         status: umv.status,
@@ -38,8 +39,11 @@ pub(super) fn exchange(
     umv.status = data.status;
     if data.status == 0 {
         umv.output_size = umv.output_size.min(data.output_size);
-        let answer = data.buffer.get(..umv.output_size as usize).unwrap_or_default();
-        call.write(umv.p_inout_buf, answer)?;
+        call.write(umv.p_inout_buf, prefix(&mut data.buffer, umv.output_size)?)?;
     }
     Ok(())
+}
+
+fn prefix(buffer: &mut [u8], size: u32) -> Result<&mut [u8]> {
+    buffer.get_mut(..size as usize).or_bug("vendor data exceeds its buffer").ok_or(Status::Error)
 }

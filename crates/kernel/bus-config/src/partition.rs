@@ -1,6 +1,7 @@
 //! Partitions, and the text that names them.
 
 use crate::Problem;
+use complib_kmode::OrBug;
 
 const MAX_NAME: usize = 16;
 
@@ -53,7 +54,10 @@ impl Partition {
 
     /// The name.
     pub fn name(&self) -> &str {
-        str::from_utf8(&self.name).unwrap_or_default().trim_end_matches('\0')
+        str::from_utf8(&self.name)
+            .or_bug("a partition's name is not ASCII")
+            .unwrap_or_default()
+            .trim_end_matches('\0')
     }
 }
 

@@ -3,6 +3,7 @@
 use core::fmt;
 use core::ops::RangeInclusive;
 
+use complib_kmode::OrBug;
 use complib_kmode::mem::{AllocError, Vec};
 
 use crate::TAG;
@@ -164,7 +165,7 @@ impl Text {
     }
 
     pub(crate) fn as_str(&self) -> &str {
-        str::from_utf8(&self.0).unwrap_or_default()
+        str::from_utf8(&self.0).or_bug("a registry text is not UTF-8").unwrap_or_default()
     }
 }
 

@@ -12,12 +12,15 @@ pub const MAX_INLINE: usize = 1024;
 pub mod queue_bytes {
     use crate::{Segment, WorkCompletion};
 
+    const _: () = assert!(size_of::<WorkCompletion>() <= COMPLETION);
+    const _: () = assert!(size_of::<Segment>() <= SEND_SEGMENT);
+
     /// A completion.
-    pub const COMPLETION: usize = size_of::<WorkCompletion>();
+    pub const COMPLETION: usize = 56;
     /// A send, apart from its segments and inline bytes.
     pub const SEND: usize = 256;
     /// Each segment that a send may have.
-    pub const SEND_SEGMENT: usize = size_of::<Segment>();
+    pub const SEND_SEGMENT: usize = 16;
     /// A receive, apart from its segments.
     pub const RECEIVE: usize = 32;
     /// Each segment that a receive may have.

@@ -74,7 +74,7 @@ impl PendedRequest for Pended {
         !self.claimed && self.request.outcome().is_some()
     }
 
-    fn claim(&mut self) -> bool {
+    fn unmark_cancelable(&mut self) -> bool {
         let mut stage = self.request.0.0.lock().unwrap();
         if matches!(*stage, Stage::Cancellable) {
             (*stage, self.claimed) = (Stage::Claimed, true);
@@ -84,7 +84,7 @@ impl PendedRequest for Pended {
 
     fn complete(&mut self, status: NtStatus, output: &[u8]) {
         assert!(output.len() <= self.output_len, "the output does not fit the request's buffer");
-        if self.claim() {
+        if self.unmark_cancelable() {
             self.request.finish(status, output);
         }
     }
@@ -92,7 +92,7 @@ impl PendedRequest for Pended {
 
 impl Drop for Pended {
     fn drop(&mut self) {
-        if self.claim() && self.request.outcome().is_none() {
+        if self.unmark_cancelable() && self.request.outcome().is_none() {
             self.request.finish(ntstatus::CANCELLED, &[]);
         }
     }

@@ -4,16 +4,17 @@ use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use complib_kmode::mem::{Arc, Tag, Vec};
 use complib_kmode::sync::{Once, SpinLock};
+use complib_kmode::{OrBug, bug_on};
 use verbs::{OrNoMemory, Result, Status};
 
 use super::{Charge, Object, ObjectType, Quotas, Resource};
 
 const TAG: Tag = Tag::new(b"IbHd");
 
-/// Slots in a page, and pages in a book.
+/// Slots in a page, and pages in a directory.
 const FANOUT: usize = 256;
-const BOOKS: usize = 64;
-const CAPACITY: u32 = (BOOKS * FANOUT * FANOUT) as u32;
+const DIRECTORIES: usize = 64;
+const CAPACITY: u32 = (DIRECTORIES * FANOUT * FANOUT) as u32;
 const NO_SLOT: u32 = u32::MAX;
 
 /// One counter serves all tables, so that a handle means nothing to another instance either.
@@ -61,11 +62,11 @@ impl Handle {
 /// It grows by pages that never move, and each slot has its own lock, so lookups of different objects share
 /// nothing that is written. It never shrinks, so its memory counts against the quota for as long as it exists.
 pub(super) struct HandleTable {
-    books: Vec<Once<Book>>,
+    directories: Vec<Once<Directory>>,
     free: SpinLock<FreeSlots>,
 }
 
-type Book = Vec<Once<Page>>;
+type Directory = Vec<Once<Page>>;
 
 /// The two parts of a slot lie apart, because together they would need padding.
 struct Page {
@@ -84,7 +85,7 @@ struct FreeSlots {
     head: u32,
     /// This slot and those above have never been used.
     untouched: u32,
-    /// For the books and pages.
+    /// For the directories and pages.
     charge: Charge,
 }
 
@@ -92,7 +93,7 @@ impl HandleTable {
     pub(super) fn try_new(quotas: &Arc<Quotas>) -> Result<Self> {
         let charge = Charge::new(quotas, Resource::QueueBytes, 0)?;
         Ok(Self {
-            books: filled(BOOKS, Once::new)?,
+            directories: filled(DIRECTORIES, Once::new)?,
             free: SpinLock::new(FreeSlots { head: NO_SLOT, untouched: 0, charge }),
         })
     }
@@ -121,29 +122,39 @@ impl HandleTable {
 
     fn grow(&self, slot: u32) -> Result<()> {
         let page = slot as usize / FANOUT;
-        let book = self.books.get(page / FANOUT).ok_or(Status::InsufficientResources)?;
-        if book.get().is_none() {
-            let pages: Book = filled(FANOUT, Once::new)?;
-            self.install(book, size_of_val(&*pages), pages)?;
+        let directory = self
+            .directories
+            .get(page / FANOUT)
+            .or_bug("a slot is beyond the table")
+            .ok_or(Status::Error)?;
+        if directory.get().is_none() {
+            let pages: Directory = filled(FANOUT, Once::new)?;
+            self.install(directory, size_of_val(&*pages), pages)?;
         }
-        let place = book.get().and_then(|book| book.get(page % FANOUT));
+        let place = directory.get().and_then(|directory| directory.get(page % FANOUT));
         let page = Page {
             objects: filled(FANOUT, || SpinLock::new(None))?,
             next_free: filled(FANOUT, || AtomicU32::new(NO_SLOT))?,
         };
         let bytes = size_of_val(&*page.objects) + size_of_val(&*page.next_free);
-        self.install(place.ok_or(Status::InsufficientResources)?, bytes, page)
+        self.install(
+            place.or_bug("a handle table lacks a directory").ok_or(Status::Error)?,
+            bytes,
+            page,
+        )
     }
 
     /// Puts `part` in its place and charges for it, unless another thread has come first.
     ///
-    /// The lock keeps a DPC from interrupting this, and then waiting for ever for a place that is half set.
+    /// It takes the spin lock, or a DPC could interrupt it and then loop for ever in `reserve`.
     fn install<T: Send + Sync>(&self, place: &Once<T>, bytes: usize, part: T) -> Result<()> {
         let mut spare = Some(part);
         self.free.with(|free| {
             if place.get().is_none() {
                 free.charge.set(free.charge.amount() + bytes as u64)?;
-                spare = spare.take().and_then(|part| place.set(part).err());
+                if let Some(part) = spare.take() {
+                    spare = place.set(part).err();
+                }
             }
             Ok(())
         })
@@ -153,16 +164,23 @@ impl HandleTable {
         /// Odd, so it permutes a page. It puts objects that were made in a row on different cache lines.
         const STRIDE: usize = 37;
         let (page, within) = (slot as usize / FANOUT, slot as usize % FANOUT);
-        let book = self.books.get(page / FANOUT)?.get()?;
-        let page = book.get(page % FANOUT)?.get()?;
+        let directory = self.directories.get(page / FANOUT)?.get()?;
+        let page = directory.get(page % FANOUT)?.get()?;
         let object = page.objects.get(within * STRIDE % FANOUT)?;
         Some(Slot { object, next_free: page.next_free.get(within)? })
     }
 
+    /// The slot of a handle that [`reserve`](Self::reserve) has given.
+    fn reserved(&self, handle: Handle) -> Option<Slot<'_>> {
+        self.slot(handle.slot()).or_bug("an object's handle has no slot")
+    }
+
+    /// Makes the object's handle lead to it.
     pub(super) fn publish(&self, object: Arc<Object>) {
-        if let Some(slot) = self.slot(object.handle.slot()) {
-            slot.object.with(|entry| *entry = Some(object));
-        }
+        let handle = object.handle;
+        let Some(slot) = self.reserved(handle) else { return };
+        let previous = slot.object.with(|entry| entry.replace(object));
+        bug_on!(previous.is_some(), "the slot of {:#x} is in use", handle.to_raw());
     }
 
     pub(super) fn get(&self, handle: Handle) -> Option<Arc<Object>> {
@@ -179,17 +197,20 @@ impl HandleTable {
 
     /// Empties the handle's slot, unless that has been done. [`free`](Self::free) must follow.
     pub(super) fn withdraw(&self, handle: Handle) -> Option<Arc<Object>> {
-        self.slot(handle.slot())?
-            .object
-            .with(|entry| entry.take_if(|object| object.handle == handle))
+        self.reserved(handle)?.object.with(|entry| entry.take_if(|object| object.handle == handle))
     }
 
+    /// Lets an empty slot be used again.
     pub(super) fn free(&self, handle: Handle) {
-        if let Some(slot) = self.slot(handle.slot()) {
-            self.free.with(|free| {
-                slot.next_free.store(core::mem::replace(&mut free.head, handle.slot()), Relaxed)
-            });
+        let Some(slot) = self.reserved(handle) else { return };
+        let is_full = slot.object.with(|entry| entry.is_some());
+        if bug_on!(is_full, "{:#x} is freed while it leads to an object", handle.to_raw()) {
+            return;
         }
+        self.free.with(|free| {
+            slot.next_free.store(free.head, Relaxed);
+            free.head = handle.slot();
+        });
     }
 
     /// The objects in slot `first` and above, with their slots.

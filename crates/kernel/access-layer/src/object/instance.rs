@@ -31,9 +31,7 @@ impl Kind for Instance {
 impl Instance {
     /// Opens an instance whose objects count against `quotas`.
     pub fn open(layer: &Arc<AccessLayer>, quotas: Arc<Quotas>) -> Result<Ref<Self>> {
-        let handles = HandleTable::try_new(&quotas)?;
-        let owner = Arc::try_new(TAG, Owner { handles, quotas }).or_no_memory()?;
-        Object::create(&owner, None, |this| {
+        Object::create(&Owner::try_new(quotas)?, None, |this| {
             Ok(Self {
                 layer: layer.clone(),
                 _root: Some(Root::try_new::<Object>(TAG, this).or_no_memory()?),
@@ -84,6 +82,11 @@ pub(super) struct Owner {
 }
 
 impl Owner {
+    pub(super) fn try_new(quotas: Arc<Quotas>) -> Result<Arc<Self>> {
+        let handles = HandleTable::try_new(&quotas)?;
+        Arc::try_new(TAG, Self { handles, quotas }).or_no_memory()
+    }
+
     pub(super) fn reserve<K: Kind>(&self) -> Result<Reservation<'_>> {
         self.quotas.add_object(K::TYPE, K::QUOTA)?;
         let handle = self

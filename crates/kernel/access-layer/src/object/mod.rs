@@ -10,11 +10,13 @@
 //! call, so teardown, which waits for the holds, never waits for a process. For the same reason a process's
 //! pages are locked under no hold: it can map a file that takes any time to page in.
 
+mod async_destroy;
 mod handles;
 mod instance;
-mod late_destroy;
 mod quota;
 mod teardown;
+#[cfg(test)]
+mod tests;
 mod users;
 
 use core::any::Any;
@@ -25,14 +27,14 @@ use complib_kmode::list::{ListItem, QList};
 use complib_kmode::mem::{Arc, Box, Tag};
 use complib_kmode::sync::{Mutex, Rundown, RundownGuard, SpinLock};
 use complib_kmode::trace::AL_DBG_AL_OBJ;
-use complib_kmode::{Passive, list_adapter, trace_info, trace_verbose, unsize};
+use complib_kmode::{Passive, bug, bug_on, list_adapter, trace_info, trace_verbose, unsize};
 pub use verbs::ObjectType;
 use verbs::{OrNoMemory, Result, Status};
 
+pub use self::async_destroy::{AsyncDestroy, Destroyed};
 pub use self::handles::Handle;
 pub use self::instance::Instance;
 use self::instance::Owner;
-pub use self::late_destroy::{Destroyed, LateDestroy};
 pub use self::quota::{Charge, Quotas, Resource};
 pub use self::teardown::Doomed;
 pub use self::users::{Usage, Users};
@@ -75,7 +77,7 @@ pub struct Object {
     handle: Handle,
     owner: Arc<Owner>,
     links: SpinLock<Links>,
-    /// Makes a second ender wait until the first has finished. Taken from parent to child, and from used to user.
+    /// Held for a teardown, so that a second one waits for the first. Taken from parent to child, and from used to user.
     ending: Mutex<()>,
     body: Rundown<Box<dyn Body>>,
 }
@@ -84,7 +86,7 @@ struct Links {
     parent: Option<Arc<Object>>,
     /// Oldest first.
     children: Option<QList<Sibling>>,
-    annex: Option<Arc<dyn Any + Send + Sync>>,
+    client_data: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 list_adapter!(Sibling = Object { sibling });
@@ -102,7 +104,7 @@ impl Object {
             sibling: ListItem::new(),
             handle: reservation.handle(),
             owner: owner.clone(),
-            links: SpinLock::new(Links { parent: None, children, annex: None }),
+            links: SpinLock::new(Links { parent: None, children, client_data: None }),
             ending: Mutex::new(()),
             body: Rundown::empty(),
         };
@@ -111,7 +113,10 @@ impl Object {
         let room = Box::try_new_uninit(TAG).or_no_memory()?;
         let body = Box::write(room, make(&new)?);
         // Nobody can have closed it: the object has no handle or parent yet, and what it uses is held.
-        drop(new.object.body.fill(unsize!(body => dyn Body)));
+        if new.object.body.fill(unsize!(body => dyn Body)).is_err() {
+            bug!("an object is destroyed while it is being made");
+            return Err(Status::Error);
+        }
         if let Some(parent) = parent {
             Self::link(&new.object, parent);
         }
@@ -122,15 +127,26 @@ impl Object {
 
     fn link(this: &Arc<Self>, parent: &Arc<Self>) {
         this.links.with(|links| links.parent = Some(parent.clone()));
-        parent
-            .links
-            .with(|links| links.children.as_mut().map(|children| children.claim_tail(this)));
+        let linked = parent.links.with(|links| Some(links.children.as_mut()?.claim_tail(this)));
+        bug_on!(
+            linked != Some(true),
+            "{:#x} cannot join its parent's children",
+            this.handle.to_raw()
+        );
     }
 
     fn unlink(&self) {
-        if let Some(parent) = self.links.with(|links| links.parent.take()) {
-            parent.links.with(|links| links.children.as_mut()?.remove_item(self));
-        }
+        let Some(parent) = self.links.with(|links| links.parent.take()) else { return };
+        let removed = parent.links.with(|links| links.children.as_mut()?.remove_item(self));
+        bug_on!(
+            removed.is_none(),
+            "{:#x} is not among its parent's children",
+            self.handle.to_raw()
+        );
+    }
+
+    fn child_count(&self) -> usize {
+        self.links.with(|links| links.children.as_ref().map_or(0, |children| children.count()))
     }
 
     /// The object's handle, whether or not that is still valid.
@@ -154,15 +170,20 @@ impl Object {
         self.body.is_open()
     }
 
-    /// Gives the object its owner's own record, which lasts as long as its memory and so must not refer to it.
-    pub fn set_annex<T: Any + Send + Sync>(&self, annex: Arc<T>) {
-        let annex = unsize!(annex => dyn Any + Send + Sync);
-        self.links.with(|links| _ = links.annex.get_or_insert_with(|| annex.clone()));
+    /// Attaches a front end's data, unless there is some. It lasts as long as the object's memory, and so
+    /// must not refer to the object.
+    pub fn set_client_data<T: Any + Send + Sync>(&self, data: Arc<T>) {
+        let data = unsize!(data => dyn Any + Send + Sync);
+        self.links.with(|links| {
+            if links.client_data.is_none() {
+                links.client_data = Some(data.clone());
+            }
+        });
     }
 
-    /// The first record that was given to [`set_annex`](Self::set_annex), if it is a `T`.
-    pub fn annex<T: Any>(&self) -> Option<Arc<T>> {
-        self.links.with(|links| links.annex.clone())?.downcast().ok()
+    /// The data that was attached with [`set_client_data`](Self::set_client_data), if it is a `T`.
+    pub fn client_data<T: Any>(&self) -> Option<Arc<T>> {
+        self.links.with(|links| links.client_data.clone())?.downcast().ok()
     }
 
     /// What the object's owner has used.
@@ -235,12 +256,6 @@ impl<K: Kind> Held<'_, K> {
     pub(crate) fn adopt<C: Kind>(&self, child: &Held<'_, C>, _old_parent: &Self) {
         child.object.unlink();
         Object::link(child.object, self.object);
-    }
-
-    /// A counted reference to the object.
-    #[track_caller]
-    pub fn to_ref(&self) -> Ref<K> {
-        Ref::new(self.object.clone())
     }
 }
 

@@ -4,7 +4,7 @@ use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use complib_kmode::mem::Arc;
 use complib_kmode::trace::AL_DBG_ERROR;
-use complib_kmode::trace_error;
+use complib_kmode::{OrBug, bug_on, trace_error};
 use verbs::{OrNoMemory, Result, Status};
 
 use super::{ObjectType, TAG};
@@ -41,9 +41,12 @@ impl Quotas {
         Arc::try_new(TAG, quotas).or_no_memory()
     }
 
+    fn count(&self, type_number: u8) -> Option<&AtomicU32> {
+        self.objects.get(usize::from(type_number)).or_bug("a type of object has no quota")
+    }
+
     pub(super) fn add_object(&self, object_type: ObjectType, limit: u32) -> Result<()> {
-        let count =
-            self.objects.get(usize::from(object_type.to_raw())).ok_or(Status::InvalidParameter)?;
+        let count = self.count(object_type.to_raw()).ok_or(Status::Error)?;
         count
             .fetch_update(Relaxed, Relaxed, |count| (count < limit).then(|| count + 1))
             .map(drop)
@@ -59,9 +62,9 @@ impl Quotas {
     }
 
     pub(super) fn remove_object(&self, type_number: u8) {
-        if let Some(count) = self.objects.get(usize::from(type_number)) {
-            count.fetch_sub(1, Relaxed);
-        }
+        let Some(count) = self.count(type_number) else { return };
+        let lowered = count.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+        bug_on!(lowered.is_err(), "an object ends that was not counted");
     }
 
     fn account(&self, resource: Resource) -> (&AtomicU64, u64, &'static str) {

@@ -2,17 +2,17 @@
 
 use complib_kmode::mem::Arc;
 use complib_kmode::trace::AL_DBG_AL_OBJ;
-use complib_kmode::{Passive, trace_info};
+use complib_kmode::{Passive, bug_on, trace_info};
 use verbs::{Result, Status};
 
-use super::{Body, Kind, Object, Ref};
+use super::{Body, Kind, Object, Ref, Users};
 
 /// Why an object ends.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Reason {
     /// Its owner destroys it or an object that it depends on, and is told if the adapter refuses.
     Destroy,
-    /// The same where nobody would try again. What the adapter refuses is left to the adapter.
+    /// As `Destroy`, but nobody will try again, so an object that the adapter refuses is left to the adapter.
     Discard,
     /// Its adapter is leaving. The handle and the place in the tree stay, so the owner can still destroy it.
     Revoke,
@@ -34,20 +34,21 @@ impl Doomed {
 
     /// Tries the rest of [`Ref::destroy`], and says whether the object is gone. It stays unreachable if not.
     pub fn attempt(&self, passive: Passive) -> bool {
-        let end = |object: &Arc<Object>| object.end(passive, Reason::Destroy, None);
-        self.0.as_ref().is_none_or(|object| end(object) != End::Refused)
+        let Some(object) = &self.0 else { return true };
+        object.end(passive, Reason::Destroy, None) != End::Refused
     }
 
     /// Does the rest of [`Ref::destroy`].
     pub fn conclude(self, passive: Passive) -> Result<()> {
-        match self.0.clone().map(|object| object.end(passive, Reason::Destroy, Some(self))) {
-            Some(End::Refused) => Err(Status::ResourceBusy),
-            _ => Ok(()),
+        let Some(object) = self.0.clone() else { return Ok(()) };
+        match object.end(passive, Reason::Destroy, Some(self)) {
+            End::Refused => Err(Status::ResourceBusy),
+            End::First | End::Later => Ok(()),
         }
     }
 
     /// Gives the owner its handle back, which is then good only for another destroy.
-    fn spare(mut self) {
+    fn restore_handle(mut self) {
         if let Some(object) = self.0.take() {
             object.owner.restore(object.clone());
         }
@@ -93,7 +94,7 @@ impl<K: Kind> Ref<K> {
         }
     }
 
-    /// Destroys the object, for a caller to whom it is all one whether another came first or the adapter refuses.
+    /// Destroys the object and reports nothing: neither that another destroy came first, nor a refusal.
     pub fn discard(&self, passive: Passive) {
         self.end(passive, Reason::Discard, None);
     }
@@ -114,7 +115,7 @@ impl Object {
     fn end(&self, passive: Passive, reason: Reason, doomed: Option<Doomed>) -> End {
         let doom = || if reason == Reason::Revoke { None } else { self.doom() };
         let doomed = doomed.or_else(doom);
-        let _turn = self.ending.lock(passive);
+        let _ending = self.ending.lock(passive);
         // A destroy that was refused meanwhile has given the handle back.
         let doomed = doomed.or_else(doom);
         // Children and users are added only under a hold, so none can appear after this.
@@ -126,10 +127,11 @@ impl Object {
         }
         if remains && reason == Reason::Destroy {
             if let Some(doomed) = doomed {
-                doomed.spare();
+                doomed.restore_handle();
             }
             return End::Refused;
         }
+        self.check_no_dependants(reason, body.as_ref().and_then(|body| body.users()));
         drop(body);
         if let Some(body) = self.body.take(passive) {
             drop(body);
@@ -158,13 +160,20 @@ impl Object {
                 remains |= user.end(passive, reason, None) == End::Refused;
             }
         }
-        let children =
-            self.links.with(|links| links.children.as_ref().map_or(0, |children| children.count()));
-        for _ in 0..children {
+        for _ in 0..self.child_count() {
             let Some(child) = self.rotate_children() else { break };
             remains |= child.end(passive, reason, None) == End::Refused;
         }
         remains
+    }
+
+    /// A revoked object keeps its children, whose bodies have ended. Nothing else may be left.
+    fn check_no_dependants(&self, reason: Reason, users: Option<&Users>) {
+        let handle = self.handle.to_raw();
+        let has_children = reason != Reason::Revoke && self.child_count() != 0;
+        bug_on!(has_children, "an object outlives its parent {:#x}", handle);
+        let has_users = users.is_some_and(|users| users.count() != 0);
+        bug_on!(has_users, "an object outlives what it uses, {:#x}", handle);
     }
 
     /// Gives the newest child and moves it to the front.

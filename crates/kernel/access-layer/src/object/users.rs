@@ -1,9 +1,9 @@
 //! Dependence that is not parenthood, such as that of a QP on its CQs.
 
 use complib_kmode::list::{ListItem, QList};
-use complib_kmode::list_adapter;
 use complib_kmode::mem::Arc;
 use complib_kmode::sync::SpinLock;
+use complib_kmode::{bug_on, list_adapter};
 use verbs::{OrNoMemory, Result};
 
 use super::{Object, Ref, TAG};
@@ -39,7 +39,7 @@ impl Users {
         Ok(Usage { list: self.0.clone(), entry })
     }
 
-    /// Whether there is a user whose destroy has not begun. Only a few are tried, since destroys end soon.
+    /// Whether there is a user whose destroy has not begun. Only the newest 256 are tried, to bound the time under the lock.
     pub fn any_usable(&self) -> bool {
         self.0.with(|list| list.iter().rev().take(256).any(|user| user.object.is_usable()))
     }
@@ -61,6 +61,7 @@ impl Users {
 
 impl Drop for Usage {
     fn drop(&mut self) {
-        self.list.with(|list| list.remove_item(&self.entry));
+        let removed = self.list.with(|list| list.remove_item(&self.entry));
+        bug_on!(removed.is_none(), "a user is not in its list");
     }
 }

@@ -12,7 +12,7 @@ use crate::object::{Body, Held, Instance, Kind, ObjectType, Ref};
 
 /// Hears PnP events, on the PnP thread.
 ///
-/// A callback may register, and may end any registration with a [`LateDestroy`](crate::object::LateDestroy).
+/// A callback may register, and may end any registration with a [`AsyncDestroy`](crate::object::AsyncDestroy).
 /// It may not add or remove an adapter.
 pub trait Listener: Any + Send + Sync {
     /// Takes the next event.

@@ -10,7 +10,7 @@ use verbs::{Guid, OrNoMemory, Result, Status};
 use super::{Answer, Client, TAG};
 use crate::AccessLayer;
 use crate::mad::{Prepared, Retry, SendId};
-use crate::object::{Body, Instance, Kind, LateDestroy, ObjectType, Ref};
+use crate::object::{AsyncDestroy, Body, Instance, Kind, ObjectType, Ref};
 
 /// What an object and the callback of its request share.
 pub(super) struct RequestState {
@@ -19,7 +19,7 @@ pub(super) struct RequestState {
     stage: SpinLock<Stage>,
     /// Set once the callback has returned, or never will run.
     callback_done: Event,
-    destroy: LateDestroy<()>,
+    destroy: AsyncDestroy<()>,
 }
 
 #[derive(Clone, Copy)]
@@ -40,7 +40,7 @@ impl RequestState {
             client: client.clone(),
             stage: SpinLock::new(Stage::Unsent),
             callback_done: Event::new(),
-            destroy: LateDestroy::prepare(object)?,
+            destroy: AsyncDestroy::prepare(object)?,
         };
         Arc::try_new(TAG, state).or_no_memory()
     }

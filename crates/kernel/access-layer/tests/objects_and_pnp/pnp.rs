@@ -3,7 +3,7 @@
 use std::sync::{Arc as StdArc, Mutex, OnceLock, mpsc};
 use std::time::Duration;
 
-use access_layer::object::{Destroyed, Held, Instance, LateDestroy, Quotas, Ref};
+use access_layer::object::{AsyncDestroy, Destroyed, Held, Instance, Quotas, Ref};
 use access_layer::pnp::{Interest, Listener, Notice, Registration};
 use access_layer::{AccessLayer, Config};
 use complib_kmode::host::passive;
@@ -192,10 +192,12 @@ fn a_callback_may_end_its_own_registration_and_is_not_called_again() {
     let (rig, _) = rig();
     let watcher = Watcher::new(&rig.layer);
     let (gone, wait) = mpsc::channel();
-    let (layer, first) = (rig.layer.clone(), OnceLock::new());
+    let (layer, instance, first) = (rig.layer.clone(), watcher.instance.clone(), OnceLock::new());
     watcher.listen(PnpClass::Port, move |registration, notice| {
         assert_eq!(first.set(notice.event), Ok(()), "a second callback");
-        let destroy = LateDestroy::prepare(&registration.to_ref()).unwrap();
+        let own: Ref<Registration> =
+            instance.lookup(registration.object().handle().to_raw()).unwrap();
+        let destroy = AsyncDestroy::prepare(&own).unwrap();
         assert!(destroy.start(&layer, Tell(gone.clone())).is_ok());
         assert!(matches!(
             destroy.start(&layer, Tell(gone.clone())),

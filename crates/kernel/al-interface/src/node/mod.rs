@@ -86,7 +86,7 @@ impl Node {
 
     /// Makes this the node of `object`, and gives the handle. It may be repeated.
     pub(crate) fn bind<K: Kind>(this: &Arc<Self>, object: &Ref<K>) -> u64 {
-        object.set_annex(this.clone());
+        object.set_client_data(this.clone());
         let handle = object.handle();
         if this.handle.set(handle).is_err() {
             let first = this.handle.get();

@@ -7,8 +7,8 @@ use ibal_abi::{VERSION, ntstatus};
 use verbs::Status;
 
 use crate::call::Call;
+use crate::callback_queue::{CallbackQueue, Record};
 use crate::file::Role;
-use crate::mailbox::{Mailbox, Record};
 use crate::shape::{Reply, done, refuse};
 use crate::{Buffers, File, Outcome};
 
@@ -74,7 +74,11 @@ pub(crate) fn wait_for_misc(call: &mut Call<'_>, _: &(), buffers: Buffers<'_>) -
     wait_on(&call.session.misc, call, &buffers)
 }
 
-fn wait_on<R: Record>(queue: &Mailbox<R>, call: &mut Call<'_>, buffers: &Buffers<'_>) -> Reply {
+fn wait_on<R: Record>(
+    queue: &CallbackQueue<R>,
+    call: &mut Call<'_>,
+    buffers: &Buffers<'_>,
+) -> Reply {
     let thread = thread::current();
     // Before anything can fail, or a destroy would wait for a callback that has returned.
     if buffers.input() == READ_AHEAD {

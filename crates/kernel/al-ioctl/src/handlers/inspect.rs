@@ -1,6 +1,7 @@
 //! The administrators' view into the driver.
 
 use access_layer::object::{Handle, Object};
+use complib_kmode::OrBug;
 use complib_kmode::defer::budget;
 use complib_kmode::mem::{Arc, tracker};
 use complib_kmode::trace::{self, Text};
@@ -24,8 +25,10 @@ impl<'a> Listing<'a> {
     }
 
     /// Adds a record, after which the listing would go on at `next`, and says whether there was room.
+    #[must_use]
     fn add<T: Plain>(&mut self, record: &T, next: Cursor) -> bool {
-        let room = self.buffers.after::<ListOut>().get_mut(self.length..).unwrap_or_default();
+        let room = self.buffers.after::<ListOut>().get_mut(self.length..);
+        let room = room.or_bug("a listing is longer than its buffer").unwrap_or_default();
         if self.head.more != 0 || record.write_to_prefix(room).is_err() {
             self.head.more = 1;
             return false;
@@ -42,10 +45,11 @@ impl<'a> Listing<'a> {
         records: impl Iterator<Item = T>,
     ) -> Reply {
         let mut listing = Self::new(start, buffers);
-        (1..)
-            .zip(records)
-            .skip(start.position as usize)
-            .all(|(position, record)| listing.add(&record, Cursor { group: 0, position }));
+        for (position, record) in (1..).zip(records).skip(start.position as usize) {
+            if !listing.add(&record, Cursor { group: 0, position }) {
+                break;
+            }
+        }
         listing.finish()
     }
 
@@ -73,14 +77,11 @@ pub(crate) fn objects(call: &mut Call<'_>, start: &Cursor, buffers: Buffers<'_>)
         } else {
             0
         };
-        let mut objects = session.instance.objects(first);
-        if !objects.all(|(slot, object)| {
-            listing.add(
-                &describe(session.process.0, &object),
-                Cursor { group, position: u64::from(slot) + 1 },
-            )
-        }) {
-            break;
+        for (slot, object) in session.instance.objects(first) {
+            let next = Cursor { group, position: u64::from(slot) + 1 };
+            if !listing.add(&describe(session.process.0, &object), next) {
+                return listing.finish();
+            }
         }
         lowest = group + 1;
     }

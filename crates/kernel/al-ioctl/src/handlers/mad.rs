@@ -19,9 +19,9 @@ use verbs::{CompletionStatus, OrNoMemory, PortNumber, QpType, Result, Status, Ve
 use zerocopy::{IntoBytes, transmute_mut, transmute_ref};
 
 use crate::call::{Call, guid};
+use crate::received_mad::{BacklogSlot, ReceivedMad, footprint};
 use crate::session::Session;
 use crate::shape::{Reply, conclude, done};
-use crate::unfetched::{Place, Unfetched, footprint};
 use crate::{Buffers, TAG};
 
 /// Only Get is served. As in the original, another method or a bad handle gets no output at all.
@@ -92,9 +92,9 @@ pub(crate) fn register(
         wanted.claim(),
         wanted.mad_svc_context,
         move |service, incoming| {
-            let place = Place::take(&unfetched);
+            let slot = BacklogSlot::take(&unfetched);
             if let Err(status) =
-                place.and_then(|place| announce(&session, service, incoming, (0, 0), Some(place)))
+                slot.and_then(|slot| announce(&session, service, incoming, (0, 0), Some(slot)))
             {
                 let handle = service.handle().to_raw();
                 trace_error!(
@@ -120,10 +120,10 @@ fn announce(
     service: &Ref<Service>,
     incoming: Incoming,
     send: (u64, u64),
-    place: Option<Place>,
+    slot: Option<BacklogSlot>,
 ) -> Result<()> {
     let held = service.hold()?;
-    let (h_mad, elem_size) = Unfetched::keep(&held, incoming, send, place)?;
+    let (h_mad, elem_size) = ReceivedMad::keep(&held, incoming, send, slot)?;
     let (mad_svc_context, p_send_mad) = (held.context, send.0);
     let record =
         raw::MadRecvRec { h_mad, elem_size, mad_svc_context, p_send_mad, ..Default::default() };
@@ -212,12 +212,12 @@ pub(crate) fn cancel(call: &Call<'_>, input: &CancelMadIn, _: &mut StatusOut) ->
 }
 
 pub(crate) fn fetch(call: &Call<'_>, input: &MadRecvCompIn, _: &mut StatusOut) -> Result<()> {
-    let message = call.lookup::<Unfetched>(input.h_mad)?;
+    let message = call.lookup::<ReceivedMad>(input.h_mad)?;
     let copied = copy_out(call, input, &message);
     message.destroy(call.passive).and(copied)
 }
 
-fn copy_out(call: &Call<'_>, input: &MadRecvCompIn, message: &Ref<Unfetched>) -> Result<()> {
+fn copy_out(call: &Call<'_>, input: &MadRecvCompIn, message: &Ref<ReceivedMad>) -> Result<()> {
     // The copies may wait for pages, so the message leaves its object first.
     let received = message.hold()?.take().ok_or(Status::InvalidHandle)?;
     let (incoming, (send_context1, send_context2)) = (&received.incoming, received.send);

@@ -1,6 +1,6 @@
 //! PnP registration.
 
-use access_layer::object::{Destroyed, LateDestroy, Ref};
+use access_layer::object::{AsyncDestroy, Destroyed, Ref};
 use access_layer::pnp::{Interest, Listener, Registration};
 use complib_kmode::mem::Box;
 use complib_kmode::{Passive, unsize};
@@ -10,7 +10,7 @@ use verbs::{OrNoMemory, PnpClass, Result, Status};
 
 use crate::call::Call;
 use crate::shape::{Reply, Results, done};
-use crate::subscription::{Answer, Shown, Subscription};
+use crate::subscription::{Answer, CurrentEvent, Subscription};
 use crate::{Buffers, Outcome, PendedRequest, TAG};
 
 /// The classes of I/O units and their controllers.
@@ -64,7 +64,7 @@ pub(crate) fn rearm(call: &mut Call<'_>, input: &RearmPnpIn, _: Buffers<'_>) -> 
 }
 
 pub(crate) fn poll(call: &mut Call<'_>, input: &PollPnpIn, mut buffers: Buffers<'_>) -> Reply {
-    let size = call.lookup::<Shown>(input.evt_hdl).and_then(|event| {
+    let size = call.lookup::<CurrentEvent>(input.evt_hdl).and_then(|event| {
         let event = event.hold()?;
         event.write(buffers.output())?;
         Ok(event.size())
@@ -80,7 +80,7 @@ pub(crate) fn deregister(call: &mut Call<'_>, input: &DeregPnpIn, _: Buffers<'_>
     };
     let registration =
         call.lookup(input.h_pnp).ok().filter(own).ok_or(ntstatus::INVALID_PARAMETER)?;
-    let destroy = LateDestroy::prepare(&registration).map_err(|_| ntstatus::NO_MEMORY)?;
+    let destroy = AsyncDestroy::prepare(&registration).map_err(|_| ntstatus::NO_MEMORY)?;
     if let Err((_, Deregistering(mut request))) =
         destroy.start(&call.file.server.layer, Deregistering(call.caller.pend(call.passive)?))
     {

@@ -11,8 +11,8 @@ use verbs::{OrNoMemory, Result, Status};
 use zerocopy::IntoBytes;
 
 use crate::call::{Call, guid};
+use crate::received_mad::ReceivedMad;
 use crate::shape::{Reply, Results, done};
-use crate::unfetched::Unfetched;
 use crate::{Buffers, Outcome, PendedRequest, TAG};
 
 /// The ioctl that waits for an answer.
@@ -25,11 +25,11 @@ impl Waiter {
     fn answer(&self, Answer { mut result, response }: Answer) {
         let Some(mut request) = self.request.with(Option::take) else { return };
         // A process that has cancelled the ioctl would never fetch the response.
-        if !request.claim() {
+        if !request.unmark_cancelable() {
             return;
         }
         let mut output = SendSaReqOut::default();
-        let keep = |response| Unfetched::keep(&self.instance.hold()?, response, (0, 0), None);
+        let keep = |response| ReceivedMad::keep(&self.instance.hold()?, response, (0, 0), None);
         match response.map(keep) {
             Some(Ok(kept)) => (output.h_resp, output.resp_size) = kept,
             Some(Err(status)) => result = Err(status),

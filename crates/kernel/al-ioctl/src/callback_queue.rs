@@ -5,11 +5,11 @@ use complib_kmode::mem::{Box, Fifo};
 use complib_kmode::sync::SpinLock;
 use complib_kmode::thread::ThreadId;
 use complib_kmode::trace::AL_DBG_ERROR;
-use complib_kmode::trace_error;
+use complib_kmode::{OrBug, trace_error};
 use ibal_abi::{Plain, ntstatus};
-use verbs::Result;
+use verbs::{OrNoMemory, Result};
 
-use super::running::{Obstacle, Running, Ticket};
+use super::in_flight::{Blocker, DestroyId, InFlight};
 use super::{NtStatus, PendedRequest, TAG};
 
 const MAX_RECORDS: usize = 1 << 18;
@@ -18,61 +18,64 @@ const MAX_WAITERS: usize = 256;
 /// What a queue carries.
 pub(super) trait Record: Plain + Send + Sync {
     /// Whether the process needs it even when it destroys the record's object, which then waits for it.
-    fn is_owed(&self) -> bool {
+    fn is_mandatory(&self) -> bool {
         false
     }
 
-    /// An owed record, as it is delivered once its object's destroy has begun.
-    fn cut_short(self) -> Self {
+    /// A mandatory record, as it is delivered once its object's destroy has begun.
+    fn after_destroy(self) -> Self {
         self
     }
 }
 
 /// Delivers one record per request, in order. Where records were lost, one request fails with `DATA_OVERRUN`.
-pub(super) struct Mailbox<R> {
+pub(super) struct CallbackQueue<R> {
     instance: Ref<Instance>,
     state: SpinLock<State<R>>,
 }
 
 struct State<R> {
-    records: Fifo<Letter<R>>,
+    records: Fifo<Entry<R>>,
     charge: Charge,
     /// Records were lost after the newest one in the queue.
     gap: bool,
     /// Each with the thread that sent it.
     waiters: Fifo<(Box<dyn PendedRequest>, ThreadId)>,
-    running: Running,
+    in_flight: InFlight,
     closed: bool,
 }
 
-struct Letter<R> {
+struct Entry<R> {
     source: Option<Handle>,
     after_gap: bool,
     record: R,
 }
 
-/// What one turn of the lock has found to do outside it.
+/// What is to be done once the lock is released.
 enum Step<R> {
     Deliver(Box<dyn PendedRequest>, Result<R, NtStatus>),
     DropWaiter(Box<dyn PendedRequest>),
     DroppedRecord,
 }
 
-impl<R: Record> Mailbox<R> {
-    pub(super) fn new(instance: &Ref<Instance>) -> Result<Self> {
+impl<R: Record> CallbackQueue<R> {
+    /// An empty queue. It is boxed and not inlined, to keep it off the stack that builds a session.
+    #[inline(never)]
+    pub(super) fn try_new(instance: &Ref<Instance>) -> Result<Box<Self>> {
         let charge = Charge::new(instance.quotas(), Resource::QueueBytes, 0)?;
         let state = State {
             records: Fifo::new(TAG),
             charge,
             gap: false,
             waiters: Fifo::new(TAG),
-            running: Running::new(),
+            in_flight: InFlight::new(),
             closed: false,
         };
-        Ok(Self { instance: instance.clone(), state: SpinLock::new(state) })
+        let queue = Self { instance: instance.clone(), state: SpinLock::new(state) };
+        Box::try_new(TAG, queue).or_no_memory()
     }
 
-    /// Queues a record, at any IRQL. It is withheld if `source` is destroyed before its turn, unless it is owed.
+    /// Queues a record, at any IRQL. Unless it is mandatory, it is withheld if `source` is destroyed first.
     pub(super) fn post(&self, source: Option<Handle>, record: R) {
         if !self.state.with(|state| state.closed || state.push(source, record)) {
             trace_error!(
@@ -81,18 +84,19 @@ impl<R: Record> Mailbox<R> {
                 self.instance.handle().to_raw()
             );
         }
-        // A request meets withheld records only while its `wait` is dropping them, and that goes on to the end.
+        // One drop bounds the time at dispatch level. Further withheld records can lie before a waiting request
+        // only while that request's `wait` is still dropping them.
         self.deliver(1);
     }
 
     /// Notes that `thread` is back from a callback.
     pub(super) fn callback_returned(&self, thread: ThreadId, has_completion_port: bool) {
-        self.state.with(|state| state.running.asked(thread, has_completion_port));
+        self.state.with(|state| state.in_flight.request_arrived(thread, has_completion_port));
     }
 
     /// Lets no destroy wait for this queue, until the next [`callback_returned`](Self::callback_returned).
     pub(super) fn forget_reader(&self) {
-        self.state.with(|state| state.running.forget_reader());
+        self.state.with(|state| state.in_flight.forget_reader());
     }
 
     /// Gives the next record to `request`, which `thread` has sent, now or later.
@@ -107,12 +111,13 @@ impl<R: Record> Mailbox<R> {
             }
             let waiters = state.waiters.len() + 1;
             if waiters > MAX_WAITERS
-                || state.running.reserve(waiters).is_err()
+                || state.in_flight.reserve(waiters).is_err()
                 || state.waiters.try_reserve_one().is_err()
             {
                 return Some(ntstatus::INSUFFICIENT_RESOURCES);
             }
-            request = state.waiters.push_within_capacity(request.take()?).err();
+            let pushed = state.waiters.push_within_capacity(request.take()?);
+            request = pushed.or_bug("no room is reserved for a waiting request").err();
             request.as_ref().map(|_| ntstatus::INSUFFICIENT_RESOURCES)
         });
         if let (Some(status), Some((mut request, _))) = (refusal, request) {
@@ -150,58 +155,59 @@ impl<R: Record> Mailbox<R> {
     }
 
     fn next_step(&self, state: &mut State<R>) -> Option<Step<R>> {
-        let (waiter, asker) = state.waiters.front_mut()?;
-        let (asker, next) = (*asker, state.records.front_mut());
-        let gap = next.as_ref().map_or(state.gap, |letter| letter.after_gap);
+        let (waiter, reader) = state.waiters.front_mut()?;
+        let (reader, next) = (*reader, state.records.front_mut());
+        let gap = next.as_ref().map_or(state.gap, |entry| entry.after_gap);
         let mut is_late = false;
         if !gap {
-            let Letter { source, record, .. } = next.as_ref()?;
+            let Entry { source, record, .. } = next.as_ref()?;
             if let Some(source) = source.filter(|source| !self.instance.owns(*source)) {
-                if !record.is_owed() || !state.running.owes(source) {
+                if !record.is_mandatory() || !state.in_flight.has_mandatory(source) {
                     return state.pop().map(|_| Step::DroppedRecord);
                 }
                 is_late = true;
             }
         }
-        if !waiter.claim() {
+        if !waiter.unmark_cancelable() {
             return state.waiters.pop().map(|(request, _)| Step::DropWaiter(request));
         }
         let answer = if gap {
-            *next.map_or(&mut state.gap, |letter| &mut letter.after_gap) = false;
-            state.running.delivered(None, asker, None);
+            *next.map_or(&mut state.gap, |entry| &mut entry.after_gap) = false;
+            state.in_flight.delivered(None, reader, None);
             Err(ntstatus::DATA_OVERRUN)
         } else {
-            let Letter { source, record, .. } = state.pop()?;
-            let owed = source.filter(|_| record.is_owed());
-            let awaited = owed.and_then(|source| state.running.repay(source));
-            state.running.delivered(source, asker, awaited);
-            Ok(if is_late { record.cut_short() } else { record })
+            let Entry { source, record, .. } = state.pop()?;
+            let mandatory = source.filter(|_| record.is_mandatory());
+            let awaited = mandatory.and_then(|source| state.in_flight.remove_mandatory(source));
+            state.in_flight.delivered(source, reader, awaited);
+            Ok(if is_late { record.after_destroy() } else { record })
         };
         Some(Step::Deliver(state.waiters.pop()?.0, answer))
     }
 
-    /// Has a destroy wait for the callbacks and the owed records of the objects that it has just ended.
-    pub(super) fn claim(&self, ticket: Ticket) {
-        self.state.with(|state| state.running.claim(ticket, |source| !self.instance.owns(source)));
+    /// Has a destroy wait for the callbacks and the mandatory records of the objects that it has just ended.
+    pub(super) fn assign(&self, destroy: DestroyId) {
+        self.state
+            .with(|state| state.in_flight.assign(destroy, |source| !self.instance.owns(source)));
     }
 
     /// What still holds up a destroy that `thread` has sent, and how many records that concerns.
-    pub(super) fn obstacle(&self, ticket: Ticket, thread: ThreadId) -> (Option<Obstacle>, usize) {
-        self.state.with(|state| state.running.obstacle(ticket, thread))
+    pub(super) fn blocker(&self, destroy: DestroyId, thread: ThreadId) -> (Option<Blocker>, usize) {
+        self.state.with(|state| state.in_flight.blocker(destroy, thread))
     }
 
     /// Withholds the records that a destroy has waited for in vain.
-    pub(super) fn give_up(&self, ticket: Ticket) {
-        self.state.with(|state| state.running.give_up(ticket));
+    pub(super) fn give_up(&self, destroy: DestroyId) {
+        self.state.with(|state| state.in_flight.give_up(destroy));
     }
 
     /// Cancels the waiting requests and all later ones.
     pub(super) fn close(&self) {
         let (records, waiters) = self.state.with(|state| {
             state.closed = true;
-            state.running.forget_reader();
+            state.in_flight.forget_reader();
             let records = state.records.take();
-            state.settle();
+            state.update_charge();
             (records, state.waiters.take())
         });
         drop((records, waiters));
@@ -210,29 +216,36 @@ impl<R: Record> Mailbox<R> {
 
 impl<R: Record> State<R> {
     fn push(&mut self, source: Option<Handle>, record: R) -> bool {
-        let owed = source.filter(|_| record.is_owed());
-        let queued = self.records.len() < MAX_RECORDS
-            && self.charge.set(Self::bytes(self.records.len() + 1)).is_ok()
-            && self.records.try_reserve_one().is_ok()
-            && owed.is_none_or(|source| self.running.owe(source).is_ok())
-            && self
-                .records
-                .push_within_capacity(Letter { source, after_gap: self.gap, record })
-                .is_ok();
+        let queued = self.append(source, record).is_some();
         self.gap = !queued;
-        self.settle();
+        self.update_charge();
         queued
     }
 
-    fn pop(&mut self) -> Option<Letter<R>> {
-        self.records.pop().inspect(|_| self.settle())
+    fn append(&mut self, source: Option<Handle>, record: R) -> Option<()> {
+        if self.records.len() >= MAX_RECORDS {
+            return None;
+        }
+        self.charge.set(Self::bytes(self.records.len() + 1)).ok()?;
+        self.records.try_reserve_one().ok()?;
+        if let Some(source) = source.filter(|_| record.is_mandatory()) {
+            self.in_flight.add_mandatory(source).ok()?;
+        }
+        let entry = Entry { source, after_gap: self.gap, record };
+        self.records.push_within_capacity(entry).or_bug("no room is reserved for a record").ok()
     }
 
-    fn settle(&mut self) {
+    fn pop(&mut self) -> Option<Entry<R>> {
+        let entry = self.records.pop();
+        self.update_charge();
+        entry
+    }
+
+    fn update_charge(&mut self) {
         self.charge.lower_to(Self::bytes(self.records.len()));
     }
 
     const fn bytes(records: usize) -> u64 {
-        (records * size_of::<Letter<R>>()) as u64
+        (records * size_of::<Entry<R>>()) as u64
     }
 }

@@ -22,7 +22,7 @@ impl Destroyed for () {
 /// The means to destroy one object from a callback or at dispatch level.
 ///
 /// It is made beforehand, so that the destroy itself needs no memory.
-pub struct LateDestroy<D: Destroyed>(Arc<Job<D>>);
+pub struct AsyncDestroy<D: Destroyed>(Arc<Job<D>>);
 
 struct Job<D> {
     item: WorkItem,
@@ -31,7 +31,7 @@ struct Job<D> {
     started: SpinLock<Option<(Doomed, D)>>,
 }
 
-impl<D: Destroyed> LateDestroy<D> {
+impl<D: Destroyed> AsyncDestroy<D> {
     /// Prepares to destroy `object`, which is unaffected until [`start`](Self::start).
     pub fn prepare<K: Kind>(object: &Ref<K>) -> Result<Self> {
         let job = Job {

@@ -13,37 +13,37 @@ use verbs::{Result, Status};
 /// How many requests a service may leave unfetched. Any peer can send them, so the quota alone is too much.
 const MAX_UNSOLICITED: u32 = 16_384;
 
-pub(super) struct Unfetched(SpinLock<Option<Received>>);
+pub(super) struct ReceivedMad(SpinLock<Option<Received>>);
 
 pub(super) struct Received {
     pub(super) incoming: Incoming,
     /// The element of the send that it answers, and that element's second context.
     pub(super) send: (u64, u64),
-    _place: Option<Place>,
+    _slot: Option<BacklogSlot>,
     _charge: Charge,
 }
 
-impl Body for Unfetched {
+impl Body for ReceivedMad {
     fn release(&self, _: Passive) {}
 }
 
-impl Kind for Unfetched {
+impl Kind for ReceivedMad {
     const TYPE: ObjectType = ObjectType::Mad;
     const INVALID: Status = Status::InvalidHandle;
     const QUOTA: u32 = 262_144;
 }
 
-impl Unfetched {
+impl ReceivedMad {
     /// Keeps a message as a child of `parent`, and gives its handle and size. This works at dispatch level.
     pub(super) fn keep<P: Kind>(
         parent: &Held<'_, P>,
         incoming: Incoming,
         send: (u64, u64),
-        place: Option<Place>,
+        slot: Option<BacklogSlot>,
     ) -> Result<(u64, u32)> {
         let size = incoming.bytes().len();
         let charge = Charge::new(parent.object().quotas(), Resource::QueueBytes, footprint(size))?;
-        let received = Received { incoming, send, _place: place, _charge: charge };
+        let received = Received { incoming, send, _slot: slot, _charge: charge };
         let kept = parent.create(|_| Ok(Self(SpinLock::new(Some(received)))))?;
         Ok((kept.handle().to_raw(), size as u32))
     }
@@ -59,19 +59,19 @@ pub(super) fn footprint(size: usize) -> u64 {
     size.max(MAD_SIZE) as u64 + 512
 }
 
-/// One of a service's places for unfetched requests.
-pub(super) struct Place(Arc<AtomicU32>);
+/// Counts one unfetched request against its service's backlog.
+pub(super) struct BacklogSlot(Arc<AtomicU32>);
 
-impl Place {
+impl BacklogSlot {
     pub(super) fn take(count: &Arc<AtomicU32>) -> Result<Self> {
-        let place = Self(count.clone());
-        (count.fetch_add(1, Relaxed) < MAX_UNSOLICITED)
-            .then_some(place)
-            .ok_or(Status::InsufficientResources)
+        let before = count.fetch_add(1, Relaxed);
+        // Its drop lowers the count again, also after a refusal.
+        let slot = Self(count.clone());
+        if before < MAX_UNSOLICITED { Ok(slot) } else { Err(Status::InsufficientResources) }
     }
 }
 
-impl Drop for Place {
+impl Drop for BacklogSlot {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Relaxed);
     }
