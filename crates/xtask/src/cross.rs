@@ -188,7 +188,7 @@ rustc-cfg = ['driver_model__driver_type="KMDF"']
         let folder = self.sh.create_dir(format!("link/{:016x}", hasher.finish()))?;
         let mut arguments = vec![format!("/LIBPATH:{}", folder.display())];
         for list in lists {
-            let name = Path::new(list).file_name().unwrap_or_default();
+            let name = Path::new(list).file_name().context("an import list has no name")?;
             let library = folder.join(name).with_extension("lib");
             if !library.exists() {
                 let linker = &self.toolchain.linker;

@@ -140,13 +140,24 @@ pub trait HasStatus: Plain {
 /// A member of a C union, whose bytes start `union`.
 fn read_member<T: Plain, const N: usize>(union: &[u8; N]) -> T {
     const { assert!(size_of::<T>() <= N) };
-    T::read_from_prefix(union).map(|(member, _)| member).unwrap_or_default()
+    let mut member = T::default();
+    copy_prefix(member.as_mut_bytes(), union);
+    member
 }
 
 /// The bytes of a C union that holds `member`.
 fn union_of<T: Plain, const N: usize>(member: &T) -> [u8; N] {
     const { assert!(size_of::<T>() <= N) };
     let mut union = [0; N];
-    union.iter_mut().zip(member.as_bytes()).for_each(|(to, from)| *to = *from);
+    copy_prefix(&mut union, member.as_bytes());
     union
+}
+
+/// Copies as many bytes as both slices have, and says how many.
+#[inline]
+pub fn copy_prefix(to: &mut [u8], from: &[u8]) -> usize {
+    for (to, from) in to.iter_mut().zip(from) {
+        *to = *from;
+    }
+    to.len().min(from.len())
 }

@@ -56,9 +56,16 @@ impl Access {
         // SAFETY: the call checks the value, and the copy is new.
         unsafe {
             let here = GetCurrentProcess();
-            (DuplicateHandle(source, value as _, here, &mut copy, 0, FALSE, DUPLICATE_SAME_ACCESS)
-                != 0)
-                .then(|| OwnedHandle::from_raw_handle(copy))
+            let ok = DuplicateHandle(
+                source,
+                value as _,
+                here,
+                &mut copy,
+                0,
+                FALSE,
+                DUPLICATE_SAME_ACCESS,
+            );
+            if ok == FALSE { None } else { Some(OwnedHandle::from_raw_handle(copy)) }
         }
     }
 

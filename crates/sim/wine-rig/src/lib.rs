@@ -89,7 +89,7 @@ fn boot(driver: &mut DriverObject, service_key: &str) -> Status {
     let path = String::from_utf16_lossy(&path[..length as usize]);
     let config = Config::new(Driver::mapped(&path, driver.start)).without_device();
     match Machine::boot(&registry::with_parameters(config, service_key)) {
-        Ok(machine) => _ = MACHINE.set(machine),
+        Ok(machine) => assert!(MACHINE.set(machine).is_ok(), "the driver is bound twice"),
         Err(error) => {
             log(&error);
             return error.status();

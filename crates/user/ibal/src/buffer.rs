@@ -59,27 +59,25 @@ impl Buffer {
         let (head, rest) = bytes.split_at(head_length(skip, bytes.len()));
         let (whole, tail) = rest.as_chunks();
         let body = &words[usize::from(!head.is_empty())..];
-        merge(words.first(), skip, head);
-        body.iter()
-            .zip(whole)
-            .for_each(|(word, bytes)| word.store(u64::from_ne_bytes(*bytes), Relaxed));
-        merge(body.get(whole.len()), 0, tail);
+        merge(words, skip, head);
+        for (word, bytes) in body.iter().zip(whole) {
+            word.store(u64::from_ne_bytes(*bytes), Relaxed);
+        }
+        merge(&body[whole.len()..], 0, tail);
     }
 
     /// Fills `bytes` with a copy of what lies from `offset` on.
     #[track_caller]
     pub fn read(&self, offset: usize, bytes: &mut [u8]) {
         let (skip, words) = self.words_from(offset, bytes.len());
-        let load =
-            |word: Option<&AtomicU64>| word.map_or(0, |word| word.load(Relaxed)).to_ne_bytes();
         let (head, rest) = bytes.split_at_mut(head_length(skip, bytes.len()));
         let (whole, tail) = rest.as_chunks_mut();
         let body = &words[usize::from(!head.is_empty())..];
-        head.copy_from_slice(&load(words.first())[skip..][..head.len()]);
-        body.iter()
-            .zip(&mut *whole)
-            .for_each(|(word, bytes)| *bytes = word.load(Relaxed).to_ne_bytes());
-        tail.copy_from_slice(&load(body.get(whole.len()))[..tail.len()]);
+        extract(words, skip, head);
+        for (word, bytes) in body.iter().zip(&mut *whole) {
+            *bytes = word.load(Relaxed).to_ne_bytes();
+        }
+        extract(&body[whole.len()..], 0, tail);
     }
 
     /// A copy of a range.
@@ -134,10 +132,17 @@ fn head_length(skip: usize, length: usize) -> usize {
     ((WORD - skip) % WORD).min(length)
 }
 
-/// Replaces part of a word, leaving the rest to whoever else may be writing it.
-fn merge(word: Option<&AtomicU64>, skip: usize, bytes: &[u8]) {
-    if let Some(word) = word.filter(|_| !bytes.is_empty()) {
-        word.update(Relaxed, Relaxed, |old| {
+/// Copies out part of the first word.
+fn extract(words: &[AtomicU64], skip: usize, bytes: &mut [u8]) {
+    if !bytes.is_empty() {
+        bytes.copy_from_slice(&words[0].load(Relaxed).to_ne_bytes()[skip..][..bytes.len()]);
+    }
+}
+
+/// Replaces part of the first word, leaving the rest to whoever else may be writing it.
+fn merge(words: &[AtomicU64], skip: usize, bytes: &[u8]) {
+    if !bytes.is_empty() {
+        words[0].update(Relaxed, Relaxed, |old| {
             let mut new = old.to_ne_bytes();
             new[skip..][..bytes.len()].copy_from_slice(bytes);
             u64::from_ne_bytes(new)

@@ -119,7 +119,7 @@ impl Server {
     fn step(&mut self) -> Result<()> {
         let mut control = Control::new_zeroed();
         let received = socket::receive(&self.socket, control.as_mut_bytes())?;
-        // A program that was killed says nothing, and must not keep its successor from its claims.
+        // A killed program sends no disconnect, and its MAD classes must be free for the next one.
         self.programs.retain(|_, program| program.is_alive());
         let Some(Datagram { size, user, sender }) = received else { return Ok(()) };
         if !socket::is_served(user) {

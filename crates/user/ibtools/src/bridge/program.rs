@@ -30,11 +30,11 @@ const RETRIES: u32 = 2;
 
 pub struct Program {
     /// Stops first, since it uses the others.
-    _uplink: Task,
-    _downlinks: Vec<Task>,
-    /// The downlinks of a subnet manager's claims, while the program is one.
+    _sender: Task,
+    _receivers: Vec<Task>,
+    /// The receivers of a subnet manager's claims, while the program is one.
     manager: Vec<Task>,
-    link: Arc<Link>,
+    relay: Arc<Relay>,
     adapter: Adapter,
     port: PortNumber,
     /// The program's control socket.
@@ -42,7 +42,7 @@ pub struct Program {
 }
 
 /// What the threads of a program share.
-struct Link {
+struct Relay {
     socket: UnixDatagram,
     state: Mutex<State>,
     problems: Sender<String>,
@@ -91,28 +91,28 @@ impl Program {
         )?;
         ensure!(socket::is_served(user), "its data socket belongs to user {user}");
         socket.set_write_timeout(Some(TIMEOUT))?;
-        let link = Arc::new(Link { socket, state: Mutex::default(), problems });
+        let relay = Arc::new(Relay { socket, state: Mutex::default(), problems });
 
-        let mut downlinks = Vec::new();
+        let mut receivers = Vec::new();
         for interface in [Interface::Subnet, Interface::General] {
             let service = Arc::new(adapter.mad_service(port, interface, MadMode::Default, None)?);
-            link.lock().interfaces.insert(interface.qp(), service.clone());
-            downlinks.push(link.start_downlink(service)?);
+            relay.lock().interfaces.insert(interface.qp(), service.clone());
+            receivers.push(relay.start_receiver(service)?);
         }
         for class in classes {
-            downlinks.push(link.claim(
+            receivers.push(relay.claim(
                 &adapter,
                 port,
                 Claim::new(class, 1, &[Method::GET, Method::SET, Method::SEND]),
             )?);
         }
-        let uplink = link.clone();
-        let uplink = Task::spawn(link.problems.clone(), move || uplink.carry_up())?;
+        let sender = relay.clone();
+        let sender = Task::spawn(relay.problems.clone(), move || sender.send_one())?;
         Ok(Self {
-            _uplink: uplink,
-            _downlinks: downlinks,
+            _sender: sender,
+            _receivers: receivers,
             manager: Vec::new(),
-            link,
+            relay,
             adapter,
             port,
             control,
@@ -124,7 +124,7 @@ impl Program {
     }
 
     pub fn is_alive(&self) -> bool {
-        !matches!(socket::peer_user(&self.link.socket), Ok(None))
+        !matches!(socket::peer_user(&self.relay.socket), Ok(None))
     }
 
     /// Gives the payload of the reply to a control message.
@@ -179,10 +179,10 @@ impl Program {
         let wanted = claims
             .into_iter()
             .filter(|_| on)
-            .map(|claim| self.link.claim(&self.adapter, self.port, claim));
+            .map(|claim| self.relay.claim(&self.adapter, self.port, claim));
         let claimed = wanted.collect::<Result<Vec<_>>>();
         if !on || claimed.is_err() {
-            self.link.lock().claimants.retain(|class, _| !CLASSES.contains(class));
+            self.relay.lock().claimants.retain(|class, _| !CLASSES.contains(class));
         }
         self.manager = claimed.context("cannot make the program its port's subnet manager")?;
         let capabilities = if on { PortCapabilities::SM } else { PortCapabilities::empty() };
@@ -196,12 +196,12 @@ impl Program {
 impl Drop for Program {
     fn drop(&mut self) {
         if let Err(error) = self.set_manager(false) {
-            report(&self.link.problems, &error);
+            report(&self.relay.problems, &error);
         }
     }
 }
 
-impl Link {
+impl Relay {
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -213,16 +213,16 @@ impl Link {
             service.with_context(|| format!("cannot claim class {:#04x}", claim.class.0))?,
         );
         self.lock().claimants.insert(claim.class, service.clone());
-        self.start_downlink(service)
+        self.start_receiver(service)
     }
 
-    fn start_downlink(self: &Arc<Self>, service: Arc<MadService>) -> Result<Task> {
-        let link = self.clone();
-        Task::spawn(self.problems.clone(), move || link.carry_down(&service))
+    fn start_receiver(self: &Arc<Self>, service: Arc<MadService>) -> Result<Task> {
+        let relay = self.clone();
+        Task::spawn(self.problems.clone(), move || relay.receive_one(&service))
     }
 
     /// Passes one datagram from the program to the driver.
-    fn carry_up(&self) -> Result<()> {
+    fn send_one(&self) -> Result<()> {
         let mut envelope = Envelope::default();
         // Anyone can send to the socket before it is connected, and after its program has gone.
         let received = socket::receive(&self.socket, envelope.as_mut_bytes())?;
@@ -266,7 +266,7 @@ impl Link {
                     &anyhow::Error::from(error).context("cannot send a datagram"),
                 );
                 if awaits {
-                    self.bounce(envelope);
+                    self.time_out(envelope);
                 }
             }
         }
@@ -274,7 +274,7 @@ impl Link {
     }
 
     /// Passes one event of `service` to the program.
-    fn carry_down(&self, service: &Arc<MadService>) -> Result<()> {
+    fn receive_one(&self, service: &Arc<MadService>) -> Result<()> {
         match service.next(POLL)? {
             Some(MadEvent::Received(request)) => {
                 self.deliver(&request, request.mad().header.transaction_id.get())
@@ -282,11 +282,12 @@ impl Link {
             Some(MadEvent::Finished { id, response, .. }) => {
                 let request = self.lock().requests.remove(&(Arc::as_ptr(service).addr(), id));
                 match (request, response) {
-                    // The preload library finds the program's agent in the half of the ID that the driver takes.
+                    // The preload library finds the program's agent in the transaction ID's high half, which the driver replaces.
                     (Some(request), Some(response)) => {
                         self.deliver(&response, request.mad.header.transaction_id.get())
                     }
-                    (Some(request), None) => self.bounce(request),
+                    (Some(request), None) => self.time_out(request),
+                    // Only requests that await a response are on record.
                     (None, _) => {}
                 }
             }
@@ -311,7 +312,7 @@ impl Link {
     }
 
     /// Returns a request that got no answer. The program would otherwise wait for ever.
-    fn bounce(&self, mut request: Envelope) {
+    fn time_out(&self, mut request: Envelope) {
         request.status.set(NOT_DELIVERED);
         (request.slid, request.source_qp) = (request.dlid, request.destination_qp);
         self.write(&request);

@@ -89,7 +89,7 @@ struct Header {
 /// The header, and `unix_diag_req`.
 #[derive(Default, IntoBytes, Immutable)]
 #[repr(C)]
-struct Question {
+struct DiagRequest {
     header: Header,
     family: u8,
     padding: [u8; 3],
@@ -103,15 +103,15 @@ struct Question {
 fn describe(inode: u32, (show, attribute): Attribute) -> io::Result<Option<u32>> {
     const UNIX_DIAG_MSG_SIZE: usize = 16;
     let header = Header {
-        length: size_of::<Question>() as u32,
+        length: size_of::<DiagRequest>() as u32,
         kind: SOCK_DIAG_BY_FAMILY,
         flags: NLM_F_REQUEST as u16,
         ..Default::default()
     };
     let (family, cookie) = (AF_UNIX as u8, [u32::MAX; 2]);
-    let question = Question { header, family, inode, show, cookie, ..Default::default() };
+    let request = DiagRequest { header, family, inode, show, cookie, ..Default::default() };
     let netlink = open(AddressFamily::Netlink, Some(SockProtocol::NetlinkSockDiag))?;
-    socket::send(netlink.as_raw_fd(), question.as_bytes(), MsgFlags::empty())?;
+    socket::send(netlink.as_raw_fd(), request.as_bytes(), MsgFlags::empty())?;
     let mut answer = [0; 256];
     let size = socket::recv(netlink.as_raw_fd(), &mut answer, MsgFlags::empty())?;
 

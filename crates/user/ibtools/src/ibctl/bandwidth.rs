@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result, ensure};
 use ibal::Work;
 
 use super::Context;
-use super::link::{self, Side};
+use super::traffic::{self, Side};
 use crate::table::{self, Column};
 use crate::{parse, stop};
 
@@ -37,16 +37,16 @@ pub struct Options {
     #[arg(short = 't', long, default_value_t = 64, value_parser = parse::count(1..=4096))]
     depth: u32,
     #[command(flatten)]
-    link: link::Options,
+    traffic: traffic::Options,
 }
 
-pub fn run(context: &mut Context<'_>, Options { op, depth, link }: &Options) -> Result<()> {
+pub fn run(context: &mut Context<'_>, Options { op, depth, traffic }: &Options) -> Result<()> {
     let (mut rows, mut ports) = (Vec::new(), String::new());
-    let ending = link.sizes(64 << 10).into_iter().try_for_each(|size| {
+    let ending = traffic.sizes(64 << 10).into_iter().try_for_each(|size| {
         let depth = (*depth as usize).min(MAX_IN_FLIGHT / size).max(1);
-        let mut sides = link.connect(context.instance, size, depth)?;
+        let mut sides = traffic.connect(context.instance, size, depth)?;
         ports = format!("{} to port {}", sides[0].port.place, sides[1].port.place);
-        let (iterations, progress) = (link.iters as usize, link.progress(size)?);
+        let (iterations, progress) = (traffic.iters as usize, traffic.progress(size)?);
         let (mut moved, mut total, mut peak) = (0, Duration::ZERO, 0_f64);
         let ending = (0..iterations.div_ceil(depth)).try_for_each(|round| {
             stop::check()?;
@@ -70,7 +70,7 @@ pub fn run(context: &mut Context<'_>, Options { op, depth, link }: &Options) -> 
         }
         ending
     });
-    if link::has_results(&ending, &rows) {
+    if traffic::has_results(&ending, &rows) {
         if !context.json {
             let name = match op {
                 Operation::Write => "RDMA write",

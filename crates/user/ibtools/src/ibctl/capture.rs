@@ -127,7 +127,9 @@ fn record(
     loop {
         let packets = capture.read()?;
         records.clear();
-        packets.iter().for_each(|packet| append_record(&mut records, packet, epoch));
+        for packet in &packets {
+            append_record(&mut records, packet, epoch);
+        }
         if !sink.write(&records)? {
             break;
         }

@@ -4,14 +4,14 @@ mod bandwidth;
 #[cfg(target_os = "linux")]
 mod bridge;
 mod capture;
+mod diagnostics;
 mod fabric;
-mod inside;
-mod link;
 mod partition;
 mod pingpong;
 mod script;
 mod subnet;
 mod trace;
+mod traffic;
 mod watch;
 
 use std::io::Write;
@@ -53,7 +53,7 @@ enum Command {
     /// Ask the subnet administrator for the path to a port
     Path(subnet::PathOptions),
     /// List the nodes of the subnet
-    Nodes(subnet::Asker),
+    Nodes(subnet::SourcePort),
     /// List multicast groups, or join one
     Mcast(subnet::McastOptions),
     /// Let OpenSM and the Linux diagnostic programs use the ports, as if they were ibsim's
@@ -109,10 +109,10 @@ impl Command {
             }
             Self::Mcast(options) => return subnet::mcast(context, options),
             Self::Path(options) => subnet::path(context, options)?,
-            Self::Nodes(asker) => subnet::nodes(context, asker)?,
-            Self::Objects => inside::objects(context)?,
-            Self::Leaks => inside::leaks(context)?,
-            Self::Budget => inside::budget(context)?,
+            Self::Nodes(source) => subnet::nodes(context, source)?,
+            Self::Objects => diagnostics::objects(context)?,
+            Self::Leaks => diagnostics::leaks(context)?,
+            Self::Budget => diagnostics::budget(context)?,
             Self::Pingpong(options) => pingpong::run(context, options)?,
             Self::Bw(options) => bandwidth::run(context, options)?,
             Self::Port(options) => fabric::port(context, options)?,

@@ -7,7 +7,7 @@ use ibal::{CompletionType, Work};
 use serde_json::Value;
 
 use super::Context;
-use super::link::{self, Side};
+use super::traffic::{self, Side};
 use crate::stop;
 use crate::table::{self, Column};
 
@@ -26,20 +26,20 @@ const COLUMNS: [Column; 9] = [
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    link: link::Options,
+    traffic: traffic::Options,
 }
 
-pub fn run(context: &mut Context<'_>, Options { link }: &Options) -> Result<()> {
+pub fn run(context: &mut Context<'_>, Options { traffic }: &Options) -> Result<()> {
     let (mut rows, mut title) = (Vec::new(), String::new());
-    let ending = link.sizes(64).into_iter().try_for_each(|size| {
-        let [mut near, far] = link.connect(context.instance, size, 1)?;
+    let ending = traffic.sizes(64).into_iter().try_for_each(|size| {
+        let [mut near, far] = traffic.connect(context.instance, size, 1)?;
         let how = near.connection.as_ref().map_or("", |_| ", joined by the connection manager");
         title = format!(
             "RC send latency between ports {} and {}{how}: half of each round trip",
             near.port.place, far.port.place
         );
-        let (progress, mut times) = (link.progress(size)?, Vec::new());
-        let ending = (0..link.iters).try_for_each(|round| {
+        let (progress, mut times) = (traffic.progress(size)?, Vec::new());
+        let ending = (0..traffic.iters).try_for_each(|round| {
             stop::check()?;
             times.push(round_trip(&mut near, &far, round)? / 2.0);
             progress.inc(1);
@@ -51,7 +51,7 @@ pub fn run(context: &mut Context<'_>, Options { link }: &Options) -> Result<()> 
         ending?;
         Ok(near.connection.iter().try_for_each(ibal::cm::Connection::disconnect)?)
     });
-    if link::has_results(&ending, &rows) {
+    if traffic::has_results(&ending, &rows) {
         if !context.json {
             writeln!(context.out, "{title}, every payload verified")?;
         }

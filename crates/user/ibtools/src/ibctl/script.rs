@@ -107,7 +107,7 @@ struct Running {
     follower: Box<dyn Follower>,
     limit: Limit,
     start: Instant,
-    /// Whether it was the last command, and so has nothing to outlast.
+    /// Whether it was the last command. With no time limit it then runs until it is stopped.
     is_last: bool,
 }
 

@@ -1,4 +1,4 @@
-//! `ibctl path`, `nodes` and `mcast`: questions to the subnet administrator.
+//! `ibctl path`, `nodes` and `mcast`: queries to the subnet administrator.
 
 use std::time::Duration;
 
@@ -15,16 +15,16 @@ use super::{Context, Follower, Limit};
 use crate::port::{self, FoundPort, PortName};
 use crate::{parse, table};
 
-/// The port that asks.
+/// The local port that sends the queries.
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
-pub struct Asker {
+pub struct SourcePort {
     /// The port that asks: one of the first adapter, HCA_IDX/PORT, or a GUID [default: the first active one]
     #[arg(long, value_name = "PORT", global = true)]
     from: Option<PortName>,
 }
 
-impl Asker {
+impl SourcePort {
     fn open(&self, context: &Context<'_>) -> Result<(FoundPort, SubnetAdministrator)> {
         const ADVICE: &str = "is the cable in, and a subnet manager running?";
         let is_active = |port: &FoundPort| port.info.attr.link_state >= LinkState::Active;
@@ -125,11 +125,11 @@ pub struct PathOptions {
     #[arg(long, conflicts_with = "to", value_parser = parse::number::<u16>)]
     lid: Option<u16>,
     #[command(flatten)]
-    asker: Asker,
+    source: SourcePort,
 }
 
 pub fn path(context: &mut Context<'_>, options: &PathOptions) -> Result<()> {
-    let (port, administrator) = options.asker.open(context)?;
+    let (port, administrator) = options.source.open(context)?;
     let own = administrator.gid();
     let to = |gid: Gid| (Query::PathByGids(own, gid).request(), gid.to_string());
     let (request, name) = match (options.to, options.lid) {
@@ -183,8 +183,8 @@ pub fn path(context: &mut Context<'_>, options: &PathOptions) -> Result<()> {
     Ok(table::write(context.out, context.json, columns, &rows)?)
 }
 
-pub fn nodes(context: &mut Context<'_>, asker: &Asker) -> Result<()> {
-    let mut nodes = asker.open(context)?.1.nodes().map_err(explain)?;
+pub fn nodes(context: &mut Context<'_>, source: &SourcePort) -> Result<()> {
+    let mut nodes = source.open(context)?.1.nodes().map_err(explain)?;
     nodes.sort_by_key(|node| node.lid.get());
     let guid = |guid: u64| Guid::new(guid).map(|guid| guid.to_string()).into();
     let row = |node: &sa::NodeRecord| {
@@ -226,7 +226,7 @@ pub struct McastOptions {
     #[command(subcommand)]
     action: Option<Action>,
     #[command(flatten)]
-    asker: Asker,
+    source: SourcePort,
 }
 
 #[derive(clap::Subcommand)]
@@ -259,7 +259,7 @@ pub fn mcast(
     context: &mut Context<'_>,
     options: &McastOptions,
 ) -> Result<Option<(Box<dyn Follower>, Limit)>> {
-    let (_, administrator) = options.asker.open(context)?;
+    let (_, administrator) = options.source.open(context)?;
     let Some(Action::Join(join)) = &options.action else {
         let any = SaMad::request(Method::GET_TABLE, 0, &McMemberRecord::default());
         let mut groups: Vec<McMemberRecord> = administrator.request(&any).map_err(explain)?;

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::{Context, Follower, Limit};
 use crate::parse;
 
-/// Ends a reading that the driver keeps ahead of. It is far more than the driver keeps.
+/// Bounds one reading, since the driver may add lines faster than they are read. Its ring holds far fewer.
 const MAX_PAGES: usize = 1024;
 
 #[derive(clap::Args)]

@@ -64,7 +64,7 @@ impl Follower for Watcher {
         Ok(false)
     }
 
-    /// Changes that were counted on may still be on their way when the last command ends.
+    /// Waits for the rest of the changes that were asked for, which may come after the last command has ended.
     fn finish(mut self: Box<Self>, context: &mut Context<'_>) -> Result<()> {
         let start = Instant::now();
         while self.follow(context, stop::STEP)? && !self.is_timed {

@@ -101,7 +101,9 @@ fn add_limits(fields: &mut Fields, attributes: &Attributes) {
         ("max_ee_ous_rd_atom", 0),
         ("max_ee_init_rd_atom", 0),
     ];
-    limits.into_iter().for_each(|(key, limit)| fields.hex(key, limit));
+    for (key, limit) in limits {
+        fields.hex(key, limit);
+    }
     let atomicity = match ca.atomicity {
         Atomicity::None => "NONE",
         Atomicity::Local => "LOCAL",

@@ -110,9 +110,10 @@ fn add_link(fields: &mut Fields, port: &PortAttr, more: bool) {
         .find(|(bit, _)| *bit == port.active_width)
         .filter(|_| port.link_state != LinkState::Down);
     let Some(&(_, lanes)) = lanes else {
-        return [speed_key, width_key, rate_key]
-            .into_iter()
-            .for_each(|key| fields.add(key, "NA", Value::Null));
+        for key in [speed_key, width_key, rate_key] {
+            fields.add(key, "NA", Value::Null);
+        }
+        return;
     };
     let rate = active_speed(port) * f64::from(lanes);
     fields.gbps(speed_key, active_speed(port));

@@ -24,7 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
-#[group(id = "link")]
+#[group(id = "traffic")]
 pub struct Options {
     /// Bytes in a message, such as 64 or 4K [default: 64 for pingpong, 64K for bw]
     #[arg(short, long, value_parser = parse::size)]
