@@ -9,7 +9,7 @@ use complib_kmode::{Passive, unsize};
 use ibal_abi::request::PkeyArray;
 
 use crate::machine::Machine;
-use crate::wire::Victim;
+use crate::wire::with_victim;
 use crate::{Reached, ioctls, ioctls_on, packets, registry, wire};
 
 const TAG: Tag = Tag::new(b"Test");
@@ -56,17 +56,13 @@ fn seeded_bytes_on_the_wire_go_deep_and_break_nothing() {
 #[test]
 #[should_panic(expected = "guarded memory has changed")]
 fn a_planted_write_past_a_key_is_found() {
-    let victim = Victim::start();
-    victim.guarded[2].view().slice(8191, 1).unwrap().write(&[1]).unwrap();
-    victim.finish();
+    with_victim(|victim| victim.guarded[2].write(8191, &[1]));
 }
 
 #[test]
 #[should_panic(expected = "requests never completed")]
 fn a_planted_lost_request_is_found() {
-    let mut victim = Victim::start();
-    victim.outstanding.insert(u64::MAX);
-    victim.finish();
+    with_victim(|victim| assert!(victim.outstanding.insert(u64::MAX)));
 }
 
 #[test]

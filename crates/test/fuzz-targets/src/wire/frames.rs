@@ -1,5 +1,6 @@
 //! Packets that are nearly right for a QP of the victim.
 
+use host_rig::direct::QKEY;
 use iba::packet::{
     Aeth, AtomicEth, Bth, Grh, Headers, Lrh, MULTICAST_QP, Nak, Opcode, Operation, Psn, Reth,
     Syndrome, Transport, write_crcs,
@@ -7,7 +8,7 @@ use iba::packet::{
 use soft_transport::Packet;
 use verbs::QpType;
 
-use super::victim::{ADDRESS, GROUP, GROUP_LID, MTU, PEER_QP, QKEY, Victim};
+use super::victim::{GROUP, GROUP_LID, MTU, PEER_QP, Victim};
 use crate::input::Input;
 
 const SYNDROMES: [Syndrome; 8] = [
@@ -27,7 +28,7 @@ pub fn length(input: &mut Input) -> u32 {
 }
 
 /// The bytes of a packet for the QP at `index`, in which a few words may then be overwritten.
-pub fn build(victim: &Victim, index: usize, input: &mut Input) -> Vec<u8> {
+pub fn build(victim: &Victim<'_>, index: usize, input: &mut Input) -> Vec<u8> {
     let qp = victim.query(index);
     let (service, operation) = match qp.create.qp_type {
         QpType::ReliableConnected => (Transport::RC, input.below(0x15)),
@@ -44,7 +45,8 @@ pub fn build(victim: &Victim, index: usize, input: &mut Input) -> Vec<u8> {
     let awaited = if operation.is_response() { qp.sq_psn.wrapping_sub(1) } else { qp.rq_psn };
     let psn = Psn::new(awaited.wrapping_add_signed(input.pick(&[0, 0, 0, 0, 0, 1, -1, -2, -3])));
     let (size, rkey) = (length(input), input.pick(&victim.rkeys));
-    let address = ADDRESS + u64::from(input.mostly(0));
+    // Every region has the same addresses.
+    let address = victim.open.region.address + u64::from(input.mostly(0));
     let mut headers = Headers {
         lrh: Lrh::new(dlid, victim.peer_lid, 0, is_multicast || input.one_in(4)),
         grh: Grh::new(victim.gid, dgid),

@@ -5,17 +5,21 @@ mod victim;
 
 use iba::packet::write_crcs;
 
-pub use self::victim::Victim;
+use self::victim::Victim;
+pub use self::victim::with_victim;
 use crate::Reached;
 use crate::input::Input;
 
 /// A stranger on the wire sends any bytes. Gives the kinds of work that it has made succeed.
 pub fn wire(data: &[u8]) -> Reached {
-    let (mut victim, mut input) = (Victim::start(), Input::new(data));
+    with_victim(|victim| play(victim, Input::new(data)))
+}
+
+fn play(victim: &mut Victim<'_>, mut input: Input) {
     while !input.is_empty() {
         let qp = usize::from(input.below(victim::QPS));
         match input.byte() {
-            ..168 => victim.inject(&frames::build(&victim, qp, &mut input)),
+            ..168 => victim.inject(&frames::build(victim, qp, &mut input)),
             168..176 => {
                 let length = input.byte().into();
                 let mut bytes = input.bytes(length).to_vec();
@@ -31,5 +35,4 @@ pub fn wire(data: &[u8]) -> Reached {
             victim.reconnect(qp, &mut input);
         }
     }
-    victim.finish()
 }
