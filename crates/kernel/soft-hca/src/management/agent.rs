@@ -23,11 +23,11 @@ pub const REVISION: u16 = 1;
 pub const RESPONSE_TIME: u8 = 16;
 
 /// A MAD status other than success.
-pub type Refusal = u16;
+pub type MadStatus = u16;
 
 /// Where a request has arrived.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct ArrivalPort {
     /// The end port whose agent answers.
     pub agent: LinkId,
     /// The number of the node's port that the request came in by.
@@ -35,7 +35,7 @@ pub struct Place {
 }
 
 /// Whether a Get or a Set, in a version that the agent speaks, is a Set.
-pub fn is_set(header: &Header, class_version: u8) -> Result<bool, Refusal> {
+pub fn is_set(header: &Header, class_version: u8) -> Result<bool, MadStatus> {
     match header.method {
         _ if header.base_version != BASE_VERSION || header.class_version != class_version => {
             Err(status::BAD_VERSION)
@@ -70,27 +70,27 @@ impl Write for Text<'_> {
 impl Agents<'_> {
     /// Turns `mad` into the answer of the agents of the adapter's port on `link`. Says whether there is one.
     pub fn answer_for_adapter(&mut self, link: LinkId, mad: &mut Mad, trusted: bool) -> bool {
-        self.answer(self.place_of(link), mad, trusted)
+        self.answer(self.arrival_at(link), mad, trusted)
     }
 
     /// The end port on `link` as its own agent sees it.
-    pub(super) fn place_of(&self, link: LinkId) -> Place {
-        Place {
+    pub(super) fn arrival_at(&self, link: LinkId) -> ArrivalPort {
+        ArrivalPort {
             agent: link,
             local_port: self.subnet.config.end_of(link).map_or(0, |(_, port)| port.get()),
         }
     }
 
-    pub(super) fn answer(&mut self, place: Place, mad: &mut Mad, trusted: bool) -> bool {
+    pub(super) fn answer(&mut self, arrival: ArrivalPort, mad: &mut Mad, trusted: bool) -> bool {
         let outcome = match mad.header.class {
             _ if !wants_answer(&mad.header) => return false,
-            Class::PERFORMANCE => self.answer_performance(place, mad.view_mut()),
+            Class::PERFORMANCE => self.answer_performance(arrival, mad.view_mut()),
             class if class.is_subnet() => {
                 let smp: &mut Smp = mad.view_mut();
-                let Some(may_see_key) = self.check_m_key(place.agent, smp, trusted) else {
+                let Some(may_see_key) = self.check_m_key(arrival.agent, smp, trusted) else {
                     return false;
                 };
-                let outcome = self.answer_smp(place, smp);
+                let outcome = self.answer_smp(arrival, smp);
                 if !may_see_key && smp.header.attribute_id == PortInfo::ID {
                     overlay_mut::<PortInfo, _>(&mut smp.data).m_key.set(0);
                 }
@@ -127,19 +127,19 @@ impl Agents<'_> {
         None
     }
 
-    fn answer_smp(&mut self, place: Place, smp: &mut Smp) -> Result<(), Refusal> {
+    fn answer_smp(&mut self, arrival: ArrivalPort, smp: &mut Smp) -> Result<(), MadStatus> {
         let set = is_set(&smp.header, smp::CLASS_VERSION)?;
         let (modifier, data) = (smp.header.attribute_modifier.get(), &mut smp.data);
-        let end = self.subnet.switch.link(place.agent);
+        let end = self.subnet.switch.link(arrival.agent);
         match smp.header.attribute_id.get() {
-            NodeDescription::ID if !set => put(data, self.node_description(place.agent)),
-            NodeInfo::ID if !set => put(data, self.node_info(place)),
+            NodeDescription::ID if !set => put(data, self.node_description(arrival.agent)),
+            NodeInfo::ID if !set => put(data, self.node_info(arrival)),
             // The one entry is the port's own GUID, which a Set leaves as it is.
             GuidInfo::ID | PkeyTable::ID if modifier as u16 != 0 => {
                 return Err(status::INVALID_FIELD);
             }
             // The switch enforces no partition, so only its own port has a table.
-            PkeyTable::ID if place.agent == LinkId::SWITCH && modifier != 0 => {
+            PkeyTable::ID if arrival.agent == LinkId::SWITCH && modifier != 0 => {
                 return Err(status::INVALID_FIELD);
             }
             GuidInfo::ID => {
@@ -151,19 +151,19 @@ impl Agents<'_> {
                 let table: &mut PkeyTable = overlay_mut(data);
                 for (entry, wanted) in end.pkeys.iter().zip(&mut table.pkeys) {
                     if set && entry.swap(wanted.get(), Relaxed) != wanted.get() {
-                        self.queue_event(place.agent, EventCode::PkeyChange);
+                        self.queue_event(arrival.agent, EventCode::PkeyChange);
                     }
                     wanted.set(entry.load(Relaxed));
                 }
             }
             PortInfo::ID => {
                 // The top bit only says that the manager knows of extended speeds.
-                let (link, side) = self.select_port(place.agent, modifier & !(1 << 31))?;
+                let (link, side) = self.select_port(arrival.agent, modifier & !(1 << 31))?;
                 let accepted = !set || self.set_port_info(link, side, overlay(data));
-                put(data, self.port_info(link, side, place.local_port));
+                put(data, self.port_info(link, side, arrival.local_port));
                 return accepted.then_some(()).ok_or(status::INVALID_FIELD);
             }
-            attribute if place.agent == LinkId::SWITCH => {
+            attribute if arrival.agent == LinkId::SWITCH => {
                 return self.answer_switch_smp(attribute, set, modifier, data);
             }
             _ => return Err(status::UNSUPPORTED_ATTRIBUTE),
@@ -176,7 +176,7 @@ impl Agents<'_> {
         &self,
         agent: LinkId,
         number: u32,
-    ) -> Result<(LinkId, Side), Refusal> {
+    ) -> Result<(LinkId, Side), MadStatus> {
         let number = u8::try_from(number).map_err(|_| status::INVALID_FIELD)?;
         let found = match (PortNumber::new(number), self.subnet.config.end_of(agent)) {
             (None, _) => Some((agent, Side::End)),
@@ -199,9 +199,9 @@ impl Agents<'_> {
         description
     }
 
-    pub(super) fn node_info(&self, place: Place) -> NodeInfo {
+    pub(super) fn node_info(&self, arrival: ArrivalPort) -> NodeInfo {
         let config = &self.subnet.config;
-        let adapter = config.end_of(place.agent).map(|(adapter, _)| adapter);
+        let adapter = config.end_of(arrival.agent).map(|(adapter, _)| adapter);
         let (node_type, port_count, device_id) = match adapter {
             Some(_) => (NodeType::CHANNEL_ADAPTER, config.ports, DEVICE_ID),
             None => (NodeType::SWITCH, config.cables(), SWITCH_DEVICE_ID),
@@ -211,11 +211,11 @@ impl Agents<'_> {
         (info.node_type, info.port_count) = (node_type, port_count);
         info.node_guid.set(config.guid(adapter, 0).get());
         info.system_image_guid = info.node_guid;
-        info.port_guid.set(config.port_guid(place.agent).get());
+        info.port_guid.set(config.port_guid(arrival.agent).get());
         info.partition_capacity.set(MAX_PKEYS as u16);
         info.device_id.set(device_id);
         info.revision.set(REVISION.into());
-        info.set_local_port(place.local_port);
+        info.set_local_port(arrival.local_port);
         info.set_vendor_id(VENDOR_ID);
         info
     }

@@ -4,12 +4,12 @@ use iba::mad::perf::{self, PerfMad, PortCounters, PortCountersExtended};
 use iba::mad::{Attribute, BASE_VERSION, ClassPortInfo, overlay, status};
 
 use super::Agents;
-use super::agent::{Place, RESPONSE_TIME, Refusal, is_set, put};
+use super::agent::{ArrivalPort, MadStatus, RESPONSE_TIME, is_set, put};
 use super::port::Side;
 use crate::network::{Count, Totals};
 
 /// One port's counters, over the counts of its link.
-struct Meter<'a> {
+struct CounterView<'a> {
     now: Totals,
     origin: &'a mut Totals,
     side: Side,
@@ -17,7 +17,7 @@ struct Meter<'a> {
     clear: u16,
 }
 
-impl Meter<'_> {
+impl CounterView<'_> {
     /// The counter that `bit` of the select mask clears, given what it counts at an end port and at a switch port.
     fn read(&mut self, bit: u32, [at_end, at_switch]: [Option<Count>; 2]) -> u64 {
         let Some(count) = (if self.side == Side::End { at_end } else { at_switch }) else {
@@ -91,9 +91,9 @@ impl Meter<'_> {
 impl Agents<'_> {
     pub(super) fn answer_performance(
         &mut self,
-        place: Place,
+        arrival: ArrivalPort,
         mad: &mut PerfMad,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), MadStatus> {
         let set = is_set(&mad.header, perf::CLASS_VERSION)?;
         let extended = match mad.header.attribute_id.get() {
             PortCounters::ID => false,
@@ -109,17 +109,21 @@ impl Agents<'_> {
         };
         // Both attributes begin alike.
         let request: PortCounters = *overlay(&mad.data);
-        let (link, side) = self.select_port(place.agent, request.port_select.into())?;
+        let (link, side) = self.select_port(arrival.agent, request.port_select.into())?;
         let now = Totals::read(&self.subnet.counters, link);
         let port = self.cable(link).port(side);
         let origin = if extended { &mut port.extended_origin } else { &mut port.origin };
-        let mut meter =
-            Meter { now, origin, side, clear: if set { request.counter_select.get() } else { 0 } };
+        let mut view = CounterView {
+            now,
+            origin,
+            side,
+            clear: if set { request.counter_select.get() } else { 0 },
+        };
         if extended {
-            let counters = meter.extended(overlay(&mad.data));
+            let counters = view.extended(overlay(&mad.data));
             put(&mut mad.data, counters);
         } else {
-            put(&mut mad.data, meter.counters(&request));
+            put(&mut mad.data, view.counters(&request));
         }
         Ok(())
     }

@@ -6,8 +6,7 @@ use complib_kmode::OrBug;
 use complib_kmode::mem::{AllocError, Vec};
 use complib_kmode::time::Instant;
 use complib_kmode::trace::{AL_DBG_CA, trace_info};
-use iba::mad::smp::FIRST_MULTICAST_LID;
-use iba::mad::smp::{PortInfo, capability};
+use iba::mad::smp::{FIRST_MULTICAST_LID, PortInfo, capability};
 use verbs::{
     EventCode, Gid, LinkState, Mtu, PortAttr, PortCapabilities, PortModify, PortModifyMask,
     PortNumber, Result, Transport,

@@ -6,7 +6,7 @@ use iba::packet::{Bth, Headers, Lrh, MANAGEMENT_LANE, Opcode, Operation, Psn, Tr
 use soft_transport::Packet;
 use zerocopy::IntoBytes;
 
-use super::agent::{Place, wants_answer};
+use super::agent::{ArrivalPort, wants_answer};
 use super::{Agents, Sender};
 use crate::network::{LinkId, Transit};
 
@@ -68,10 +68,10 @@ fn headers(dlid: u16, slid: u16, qp: u32, service_level: u8, mad: &Mad) -> Heade
 
 impl Agents<'_> {
     pub(super) fn process_mad(&mut self, sender: Sender, mad: &mut Mad) {
-        let place = Place { agent: LinkId::SWITCH, local_port: sender.link.0 };
+        let arrival = ArrivalPort { agent: LinkId::SWITCH, local_port: sender.link.0 };
         match mad.header.class {
             class if class.is_subnet() != (sender.qp == 0) => {}
-            Class::SUBNET_DIRECTED => self.direct(place, mad),
+            Class::SUBNET_DIRECTED => self.direct(arrival, mad),
             Class::SUBNET_ADMINISTRATION if self.state.administrator.is_some() => {
                 self.administer(sender, mad.view_mut())
             }
@@ -79,7 +79,7 @@ impl Agents<'_> {
             class => {
                 if !matches!(class, Class::SUBNET | Class::PERFORMANCE) {
                     mad.header.respond(status::UNSUPPORTED_ATTRIBUTE);
-                } else if !self.answer(place, mad, false) {
+                } else if !self.answer(arrival, mad, false) {
                     return;
                 }
                 self.reply(sender, mad);
@@ -87,9 +87,9 @@ impl Agents<'_> {
         }
     }
 
-    fn direct(&mut self, place: Place, mad: &mut Mad) {
-        let mut hop = step(mad.view_mut(), place.local_port);
-        if hop == Some(Hop::Agent) && self.answer(place, mad, false) {
+    fn direct(&mut self, arrival: ArrivalPort, mad: &mut Mad) {
+        let mut hop = step(mad.view_mut(), arrival.local_port);
+        if hop == Some(Hop::Agent) && self.answer(arrival, mad, false) {
             hop = step(mad.view_mut(), LinkId::SWITCH.0);
         }
         match hop {

@@ -2,15 +2,14 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use iba::mad::smp::FIRST_MULTICAST_LID;
 use iba::mad::smp::{
-    self, LinearForwardingTable, MulticastForwardingTable, NodeType, Notice, SmInfo, Smp,
-    SwitchInfo,
+    self, FIRST_MULTICAST_LID, LinearForwardingTable, MulticastForwardingTable, NodeType, Notice,
+    SmInfo, Smp, SwitchInfo,
 };
 use iba::mad::{Attribute, Method, overlay, overlay_mut, status};
 
 use super::Agents;
-use super::agent::{Refusal, put};
+use super::agent::{MadStatus, put};
 use crate::limits::MAX_GROUPS;
 use crate::network::LinkId;
 
@@ -33,7 +32,7 @@ impl Agents<'_> {
         set: bool,
         modifier: u32,
         data: &mut [u8; 64],
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), MadStatus> {
         match attribute {
             SwitchInfo::ID => {
                 let accepted = !set || self.set_switch_info(overlay(data));
@@ -78,7 +77,7 @@ impl Agents<'_> {
         set: bool,
         modifier: u32,
         table: &mut MulticastForwardingTable,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), MadStatus> {
         let (block, first_port) = (modifier & 0x1ff, (modifier >> 28) * PORTS_PER_MASK);
         let entries =
             self.subnet.switch.multicast.chunks(table.port_masks.len()).nth(block as usize);

@@ -186,9 +186,9 @@ impl Context {
                 return Err(RequestError::Invalid);
             }
             Message::Other if operation == Operation::READ_REQUEST => {
-                packets = self.execute_read(keys, packet.headers)?
+                packets = self.execute_read(packet.headers, keys)?
             }
-            Message::Other if operation.is_atomic() => self.execute_atomic(keys, packet.headers)?,
+            Message::Other if operation.is_atomic() => self.execute_atomic(packet.headers, keys)?,
             Message::Other => return Err(RequestError::Invalid),
         }
         self.responder.received += length;
@@ -252,36 +252,26 @@ impl Context {
             return Err(RequestError::NoReceive);
         }
         // The whole range is checked, so a write that would not fit changes nothing.
-        keys.remote(
-            &self.transport.keys,
-            self.pd,
-            target,
-            Access::RDMA_WRITE,
-            |bytes: SharedBytesMut<'_>| bytes.slice(0, payload.len())?.copy_from(payload),
-        )
-        .flatten()
-        .ok_or(RequestError::Access)?;
+        let store = |bytes: SharedBytesMut<'_>| bytes.slice(0, payload.len())?.copy_from(payload);
+        let stored = keys.remote(&self.transport.keys, self.pd, target, Access::RDMA_WRITE, store);
+        stored.flatten().ok_or(RequestError::Access)?;
         self.responder.target = target.after(length);
         Ok(())
     }
 
     fn execute_read(
         &mut self,
-        keys: &mut KeyCache,
         headers: &Headers,
+        keys: &mut KeyCache,
     ) -> Result<u32, RequestError> {
         let range = reth_range(headers);
         if range.length > MAX_MESSAGE || !self.settings.access.contains(Access::RDMA_READ) {
             return Err(RequestError::Invalid);
         }
-        keys.remote(
-            &self.transport.keys,
-            self.pd,
-            range,
-            Access::RDMA_READ,
-            |_: SharedBytes<'_>| (),
-        )
-        .ok_or(RequestError::Access)?;
+        // The bytes are read when their response is made.
+        let only_check = |_: SharedBytes<'_>| ();
+        keys.remote(&self.transport.keys, self.pd, range, Access::RDMA_READ, only_check)
+            .ok_or(RequestError::Access)?;
         let packets = self.settings.mtu.packets(range.length);
         self.responses.add(headers.bth.psn(), packets, Response::Read(range), self.responder.msn);
         Ok(packets)
@@ -289,8 +279,8 @@ impl Context {
 
     fn execute_atomic(
         &mut self,
-        keys: &mut KeyCache,
         headers: &Headers,
+        keys: &mut KeyCache,
     ) -> Result<(), RequestError> {
         let request = &headers.atomic;
         let range = RemoteRange {
@@ -303,20 +293,15 @@ impl Context {
         {
             return Err(RequestError::Invalid);
         }
-        let original = keys.remote(
-            &self.transport.keys,
-            self.pd,
-            range,
-            Access::ATOMIC,
-            |bytes: SharedBytesMut<'_>| {
-                let (word, operand) = (bytes.atomic_u64(0)?, request.swap_or_add.get());
-                Some(if headers.bth.opcode.operation() == Operation::FETCH_ADD {
-                    word.fetch_add(operand)
-                } else {
-                    word.compare_swap(request.compare.get(), operand)
-                })
-            },
-        );
+        let operate = |bytes: SharedBytesMut<'_>| {
+            let (word, operand) = (bytes.atomic_u64(0)?, request.swap_or_add.get());
+            Some(if headers.bth.opcode.operation() == Operation::FETCH_ADD {
+                word.fetch_add(operand)
+            } else {
+                word.compare_swap(request.compare.get(), operand)
+            })
+        };
+        let original = keys.remote(&self.transport.keys, self.pd, range, Access::ATOMIC, operate);
         let original = original.ok_or(RequestError::Access)?.ok_or(RequestError::Invalid)?;
         self.responses.add(headers.bth.psn(), 1, Response::Atomic(original), self.responder.msn);
         Ok(())

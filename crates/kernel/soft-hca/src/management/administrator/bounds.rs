@@ -2,7 +2,7 @@
 
 use iba::mad::sa::{Selected, Selector, rate_mbps, status};
 
-use crate::management::agent::Refusal;
+use crate::management::agent::MadStatus;
 use crate::management::manager::PACKET_LIFE;
 use crate::management::port::MTU;
 
@@ -36,7 +36,7 @@ impl Property {
     }
 
     /// Refuses a bound whose code is reserved.
-    pub fn check(self, wanted: Option<Selected>) -> Result<(), Refusal> {
+    pub fn check(self, wanted: Option<Selected>) -> Result<(), MadStatus> {
         match wanted {
             Some(wanted) if !self.is_defined(wanted.value()) => Err(status::INVALID_REQUEST),
             _ => Ok(()),

@@ -12,7 +12,7 @@ use super::{Administrator, Query, Records};
 use crate::TAG;
 use crate::limits::MAX_GROUPS;
 use crate::management::Agents;
-use crate::management::agent::Refusal;
+use crate::management::agent::MadStatus;
 use crate::management::manager::PACKET_LIFE;
 use crate::network::LinkId;
 
@@ -65,7 +65,7 @@ fn bounds(request: &Request<'_>) -> [Option<Selected>; 3] {
 }
 
 /// Refuses a request that lacks one of the components `needed`, or has a reserved MTU or rate.
-fn check(request: &Request<'_>, needed: u64) -> Result<(), Refusal> {
+fn check(request: &Request<'_>, needed: u64) -> Result<(), MadStatus> {
     if !request.has(needed) {
         return Err(status::INSUFFICIENT_COMPONENTS);
     }
@@ -130,7 +130,7 @@ impl Group {
         record
     }
 
-    fn join(&mut self, link: LinkId, request: &Request<'_>) -> Result<McMemberRecord, Refusal> {
+    fn join(&mut self, link: LinkId, request: &Request<'_>) -> Result<McMemberRecord, MadStatus> {
         let (gid, state) = (request.record.port_gid, request.record.join_state());
         let mut member = Member { link, gid, state, by_proxy: link != request.requester };
         if state == 0 || !self.is_within_bounds(request) {
@@ -181,7 +181,7 @@ impl Administrator {
         &self,
         request: &Request<'_>,
         records: &mut Records,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), MadStatus> {
         check(request, 0)?;
         let of_group = request.mask & (M::MGID | M::MLID | M::SCOPE);
         let of_member = request.mask & (M::PORT_GID | M::JOIN_STATE | M::PROXY_JOIN);
@@ -247,7 +247,7 @@ impl Administrator {
     }
 
     /// A group with no members yet, as `request` describes it.
-    fn new_group(&self, request: &Request<'_>) -> Result<Group, Refusal> {
+    fn new_group(&self, request: &Request<'_>) -> Result<Group, MadStatus> {
         let mut record = *request.record;
         if record.join_state() & FULL == 0 {
             return Err(status::INVALID_REQUEST);
@@ -280,7 +280,7 @@ impl Administrator {
 
 impl Agents<'_> {
     /// The port that a join or a leave is for.
-    fn member_of(&self, request: &Request<'_>) -> Result<LinkId, Refusal> {
+    fn member_of(&self, request: &Request<'_>) -> Result<LinkId, MadStatus> {
         check(request, M::TO_JOIN)?;
         let gid = request.record.port_gid;
         let is_of_subnet = gid.prefix() == Gid::DEFAULT_PREFIX;
@@ -292,7 +292,7 @@ impl Agents<'_> {
     }
 
     /// Joins a group, after creating it if it does not exist.
-    pub(super) fn join(&mut self, request: &Request<'_>) -> Result<McMemberRecord, Refusal> {
+    pub(super) fn join(&mut self, request: &Request<'_>) -> Result<McMemberRecord, MadStatus> {
         let (link, wanted) = (self.member_of(request)?, request.record);
         if request.given(M::PKEY, wanted.pkey.get() & !PkeyTable::FULL_MEMBER) == Some(0) {
             return Err(status::INVALID_REQUEST);
@@ -317,7 +317,7 @@ impl Agents<'_> {
         Ok(record)
     }
 
-    pub(super) fn leave(&mut self, request: &Request<'_>) -> Result<McMemberRecord, Refusal> {
+    pub(super) fn leave(&mut self, request: &Request<'_>) -> Result<McMemberRecord, MadStatus> {
         let link = self.member_of(request)?;
         let group = self.administrator()?.group_mut(request.record.mgid);
         let record =

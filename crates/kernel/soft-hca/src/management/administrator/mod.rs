@@ -23,7 +23,7 @@ use iba::mad::{Attribute, BASE_VERSION, ClassPortInfo, Method, overlay, status};
 use soft_transport::PkeyTable;
 use verbs::{Gid, Guid};
 
-use super::agent::{Refusal, wants_answer};
+use super::agent::{MadStatus, wants_answer};
 use super::manager::SM_KEY;
 use super::performance::class_port_info;
 use super::{Agents, Sender};
@@ -111,7 +111,7 @@ struct Records {
 }
 
 impl Records {
-    fn push<R: Attribute>(&mut self, record: &R) -> Result<(), Refusal> {
+    fn push<R: Attribute>(&mut self, record: &R) -> Result<(), MadStatus> {
         self.stride = size_of::<R>().next_multiple_of(8);
         let end = self.bytes.len() + self.stride;
         let added = self
@@ -133,7 +133,7 @@ fn query<R: Attribute>(sender: Sender, mad: &SaMad) -> Query<'_, R> {
 
 impl Agents<'_> {
     /// For serving a request, which is routed here only if the subnet has an administrator.
-    fn administrator(&mut self) -> Result<&mut Administrator, Refusal> {
+    fn administrator(&mut self) -> Result<&mut Administrator, MadStatus> {
         let administrator = self.state.administrator.as_mut();
         administrator
             .or_bug("an SA request is served without an SA")
@@ -200,7 +200,12 @@ impl Agents<'_> {
         self.resend_segments().into_iter().chain(self.resend_reports()).min()
     }
 
-    fn serve(&mut self, sender: Sender, mad: &SaMad, records: &mut Records) -> Result<(), Refusal> {
+    fn serve(
+        &mut self,
+        sender: Sender,
+        mad: &SaMad,
+        records: &mut Records,
+    ) -> Result<(), MadStatus> {
         let header = &mad.header;
         if header.base_version != BASE_VERSION || header.class_version != sa::CLASS_VERSION {
             return Err(status::BAD_VERSION);
@@ -236,7 +241,7 @@ impl Agents<'_> {
     }
 
     /// Serves a Get or a GetTable.
-    fn find(&mut self, from: Sender, mad: &SaMad, records: &mut Records) -> Result<(), Refusal> {
+    fn find(&mut self, from: Sender, mad: &SaMad, records: &mut Records) -> Result<(), MadStatus> {
         let header = &mad.header;
         match header.attribute_id.get() {
             NodeRecord::ID => self.find_nodes(&query(from, mad), records),

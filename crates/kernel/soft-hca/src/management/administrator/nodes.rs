@@ -4,7 +4,7 @@ use iba::mad::sa::{NodeRecord, PortInfoRecord, Record};
 
 use super::{Query, Records};
 use crate::management::Agents;
-use crate::management::agent::Refusal;
+use crate::management::agent::MadStatus;
 use crate::management::port::Side;
 use crate::network::LinkId;
 
@@ -16,12 +16,12 @@ impl Agents<'_> {
         &self,
         query: &Query<'_, NodeRecord>,
         records: &mut Records,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), MadStatus> {
         let lid = query.given(NodeRecord::LID, query.record.lid.get());
         for link in self.end_ports().filter(|&link| !self.lacks_lid(lid, link)) {
             let record = NodeRecord {
                 lid: self.state.cables[link].end.info.lid,
-                info: self.node_info(self.place_of(link)),
+                info: self.node_info(self.arrival_at(link)),
                 description: self.node_description(link),
                 ..NodeRecord::default()
             };
@@ -37,7 +37,7 @@ impl Agents<'_> {
         query: &Query<'_, PortInfoRecord>,
         modifier: u32,
         records: &mut Records,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), MadStatus> {
         let lid = query.given(PortInfoRecord::LID, query.record.lid.get());
         // These say what the requester understands, and come back as they are.
         let options = query.given(PortInfoRecord::OPTIONS, query.record.options).unwrap_or(0);
@@ -57,7 +57,7 @@ impl Agents<'_> {
             .chain(ports.skip(1).map(|link| (link, Side::Switch)))
         {
             let (owner, port) = if side == Side::End {
-                (link, self.place_of(link).local_port)
+                (link, self.arrival_at(link).local_port)
             } else {
                 (LinkId::SWITCH, link.0)
             };

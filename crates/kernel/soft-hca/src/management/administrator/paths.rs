@@ -9,7 +9,7 @@ use super::groups::LINK_LOCAL;
 use super::{Query, Records};
 use crate::limits::MAX_PKEYS;
 use crate::management::Agents;
-use crate::management::agent::Refusal;
+use crate::management::agent::MadStatus;
 use crate::network::{Link, LinkId};
 
 type Request<'a> = Query<'a, PathRecord>;
@@ -50,7 +50,7 @@ fn shared_pkey(source: &Link, destination: &Link, wanted: Option<u16>) -> Option
 }
 
 /// What every path between ports has in common. `None` if no such path can be as `query` asks.
-fn common_part(query: &Request<'_>) -> Result<Option<PathRecord>, Refusal> {
+fn common_part(query: &Request<'_>) -> Result<Option<PathRecord>, MadStatus> {
     type P = PathRecord;
     let wanted = query.record;
     let mtu = query.given(P::MTU_SELECTOR | P::MTU, wanted.mtu);
@@ -117,7 +117,7 @@ impl Agents<'_> {
         query: &Request<'_>,
         one: bool,
         records: &mut Records,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), MadStatus> {
         type P = PathRecord;
         let (wanted, common) = (query.record, common_part(query)?);
         let end = |gid_bit, gid, lid_bit, lid| End {
@@ -161,7 +161,7 @@ impl Agents<'_> {
     }
 
     /// Refuses an end whose GID is one port's and whose LID is another's. An unknown end is no error: it has no path.
-    fn check_ends(&self, ends: [End; 2]) -> Result<(), Refusal> {
+    fn check_ends(&self, ends: [End; 2]) -> Result<(), MadStatus> {
         let exists = |end: End| self.ports_at(end).next().is_some();
         let all_known = ends
             .iter()
@@ -177,7 +177,7 @@ impl Agents<'_> {
         &self,
         query: &Query<'_, MultiPathRecord>,
         records: &mut Records,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), MadStatus> {
         let wanted = query.record;
         if !query.has(MultiPathRecord::SOURCE_COUNT | MultiPathRecord::DESTINATION_COUNT) {
             return Err(status::INSUFFICIENT_COMPONENTS);

@@ -9,7 +9,7 @@ use iba::mad::sa::{DATA_SIZE, SaHeader, SaMad, status};
 use zerocopy::transmute_mut;
 
 use super::Records;
-use crate::management::agent::Refusal;
+use crate::management::agent::MadStatus;
 use crate::management::{Agents, Sender};
 
 /// How many tables may be on their way at once. One that fits in a segment does not count.
@@ -66,7 +66,7 @@ impl Agents<'_> {
         receiver: Sender,
         request: &SaMad,
         records: &Records,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), MadStatus> {
         let transfers = &mut self.administrator()?.transfers;
         transfers.retain(|transfer| !transfer.is_for(receiver, request));
         let room = records.bytes.len() <= DATA_SIZE

@@ -10,7 +10,7 @@ use super::{Query, Records, has_pkey};
 use crate::TAG;
 use crate::limits::MAX_SERVICES;
 use crate::management::Agents;
-use crate::management::agent::Refusal;
+use crate::management::agent::MadStatus;
 
 const FOR_EVER: u32 = u32::MAX;
 
@@ -63,7 +63,7 @@ impl Services {
         &mut self,
         query: &Query<'_, ServiceRecord>,
         records: &mut Records,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), MadStatus> {
         self.expire();
         let all = self.services.iter().map(|service| &service.record);
         all.filter(|record| record.matches(query.record, query.mask))
@@ -71,7 +71,7 @@ impl Services {
     }
 
     /// Adds a service, or replaces the one with the same identity.
-    fn register(&mut self, query: &Query<'_, ServiceRecord>) -> Result<ServiceRecord, Refusal> {
+    fn register(&mut self, query: &Query<'_, ServiceRecord>) -> Result<ServiceRecord, MadStatus> {
         if !query.has(ServiceRecord::SERVICE_ID | ServiceRecord::GID) {
             return Err(status::INVALID_REQUEST);
         }
@@ -101,7 +101,7 @@ impl Services {
         Ok(shown(&record, query))
     }
 
-    fn deregister(&mut self, query: &Query<'_, ServiceRecord>) -> Result<ServiceRecord, Refusal> {
+    fn deregister(&mut self, query: &Query<'_, ServiceRecord>) -> Result<ServiceRecord, MadStatus> {
         let index = self.position_of(query.record).or(Err(status::NO_RECORDS))?;
         let service = self.services.remove(index).or_bug("a service is found outside its list");
         Ok(shown(&service.ok_or(status::NO_RESOURCES)?.record, query))
@@ -110,7 +110,7 @@ impl Services {
 
 impl Agents<'_> {
     /// Refuses a service in a partition that its port, or the requester's, is not in.
-    fn check_partition(&self, query: &Query<'_, ServiceRecord>) -> Result<(), Refusal> {
+    fn check_partition(&self, query: &Query<'_, ServiceRecord>) -> Result<(), MadStatus> {
         let Some(pkey) = query.given(ServiceRecord::PKEY, query.record.pkey.get()) else {
             return Ok(());
         };
@@ -130,7 +130,7 @@ impl Agents<'_> {
     pub(super) fn register(
         &mut self,
         query: &Query<'_, ServiceRecord>,
-    ) -> Result<ServiceRecord, Refusal> {
+    ) -> Result<ServiceRecord, MadStatus> {
         self.check_partition(query)?;
         self.administrator()?.services.register(query)
     }
@@ -138,7 +138,7 @@ impl Agents<'_> {
     pub(super) fn deregister(
         &mut self,
         query: &Query<'_, ServiceRecord>,
-    ) -> Result<ServiceRecord, Refusal> {
+    ) -> Result<ServiceRecord, MadStatus> {
         self.check_partition(query)?;
         self.administrator()?.services.deregister(query)
     }

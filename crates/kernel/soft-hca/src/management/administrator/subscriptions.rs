@@ -8,7 +8,7 @@ use verbs::Gid;
 
 use super::{Administrator, Query, Records};
 use crate::limits::MAX_SUBSCRIPTIONS;
-use crate::management::agent::Refusal;
+use crate::management::agent::MadStatus;
 use crate::management::{Agents, Sender};
 
 /// In a filter of sixteen bits.
@@ -58,7 +58,7 @@ impl Administrator {
         &self,
         query: &Query<'_, InformInfoRecord>,
         records: &mut Records,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), MadStatus> {
         for &Subscription { mut record, .. } in &self.subscriptions {
             if !query.trusted {
                 record.info.set_qp(0);
@@ -85,7 +85,7 @@ impl Agents<'_> {
         &mut self,
         subscriber: Sender,
         request: &Query<'_, InformInfo>,
-    ) -> Result<InformInfo, Refusal> {
+    ) -> Result<InformInfo, MadStatus> {
         let mut info = *request.record;
         let is_secret = info.is_generic != 0 && SECURITY_TRAPS.contains(&info.trap_number.get());
         let begins = info.subscribe == 1;

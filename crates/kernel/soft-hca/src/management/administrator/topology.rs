@@ -11,7 +11,7 @@ use iba::mad::{Attribute, overlay};
 
 use super::{Query, Records};
 use crate::management::Agents;
-use crate::management::agent::Refusal;
+use crate::management::agent::MadStatus;
 use crate::network::LinkId;
 
 const LIDS_PER_BLOCK: u16 = 64;
@@ -26,7 +26,7 @@ impl Records {
         &mut self,
         record: &R,
         query: &Query<'_, R>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), MadStatus> {
         if record.matches(query.record, query.mask & !LID) { self.push(record) } else { Ok(()) }
     }
 }
@@ -42,7 +42,7 @@ impl Agents<'_> {
     }
 
     /// An attribute as the switch's agent gives it.
-    fn read_switch<A: Attribute>(&mut self, modifier: u32) -> Result<A, Refusal> {
+    fn read_switch<A: Attribute>(&mut self, modifier: u32) -> Result<A, MadStatus> {
         let mut data = [0; 64];
         self.answer_switch_smp(A::ID, false, modifier, &mut data)?;
         Ok(*overlay(&data))
@@ -52,12 +52,13 @@ impl Agents<'_> {
         &self,
         query: &Query<'_, LinkRecord>,
         records: &mut Records,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), MadStatus> {
         let from_lid = query.given(LinkRecord::FROM_LID, query.record.from_lid.get());
         let to_lid = query.given(LinkRecord::TO_LID, query.record.to_lid.get());
         let by_ports = query.about(query.record, query.mask & !LinkRecord::TO_LID);
         for link in self.end_ports().filter(|&link| link != LinkId::SWITCH) {
-            let (end, switch) = ((link, self.place_of(link).local_port), (LinkId::SWITCH, link.0));
+            let (end, switch) =
+                ((link, self.arrival_at(link).local_port), (LinkId::SWITCH, link.0));
             for ((from, from_port), (to, to_port)) in [(switch, end), (end, switch)] {
                 if !self.lacks_lid(from_lid, from) && !self.lacks_lid(to_lid, to) {
                     let [from_lid, to_lid] = [from, to].map(|owner| self.lid_of(owner).into());
@@ -73,7 +74,7 @@ impl Agents<'_> {
         &mut self,
         query: &Query<'_, SwitchInfoRecord>,
         records: &mut Records,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), MadStatus> {
         let Some(lid) = self.switch_at(query.given(LID, query.record.lid.get())) else {
             return Ok(());
         };
@@ -89,7 +90,7 @@ impl Agents<'_> {
         &mut self,
         query: &Query<'_, LinearForwardingTableRecord>,
         records: &mut Records,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), MadStatus> {
         let Some(lid) = self.switch_at(query.given(LID, query.record.lid.get())) else {
             return Ok(());
         };
@@ -106,7 +107,7 @@ impl Agents<'_> {
         &mut self,
         query: &Query<'_, MulticastForwardingTableRecord>,
         records: &mut Records,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), MadStatus> {
         let Some(lid) = self.switch_at(query.given(LID, query.record.lid.get())) else {
             return Ok(());
         };
@@ -129,7 +130,7 @@ impl Agents<'_> {
         &self,
         query: &Query<'_, SmInfoRecord>,
         records: &mut Records,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), MadStatus> {
         let Some(lid) = self.switch_at(query.given(LID, query.record.lid.get())) else {
             return Ok(());
         };
@@ -143,7 +144,7 @@ impl Agents<'_> {
         &self,
         query: &Query<'_, GuidInfoRecord>,
         records: &mut Records,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), MadStatus> {
         let lid = query.given(LID, query.record.lid.get());
         for link in self.end_ports().filter(|&link| !self.lacks_lid(lid, link)) {
             let mut record = GuidInfoRecord { lid: self.lid_of(link).into(), ..Default::default() };
@@ -158,13 +159,13 @@ impl Agents<'_> {
         &self,
         query: &Query<'_, PkeyTableRecord>,
         records: &mut Records,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), MadStatus> {
         if !query.trusted {
             return Err(status::INVALID_REQUEST);
         }
         let lid = query.given(LID, query.record.lid.get());
         for link in self.end_ports().filter(|&link| !self.lacks_lid(lid, link)) {
-            let (lid, port) = (self.lid_of(link).into(), self.place_of(link).local_port);
+            let (lid, port) = (self.lid_of(link).into(), self.arrival_at(link).local_port);
             let mut record = PkeyTableRecord { lid, port, ..Default::default() };
             for (entry, pkey) in
                 self.subnet.switch.link(link).pkeys.iter().zip(&mut record.table.pkeys)
