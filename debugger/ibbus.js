@@ -402,7 +402,8 @@ function formatLine(site, kinds, words) {
 }
 
 /**
- * !ibtrace [count]: the newest records of all processors in time order, printed or not.
+ * !ibtrace [count]: the newest records of all processors in time order, printed or not, after the
+ * number of bugs that the driver has reported.
  * @param {*} [count] 100 unless given; 0 for all
  */
 function ibtrace(count = 100) {
@@ -423,7 +424,8 @@ function ibtrace(count = 100) {
     }
     records.sort((a, b) => a.words[TIME].number() - b.words[TIME].number() || a.order - b.order);
     const [level, flags] = ["g_al_dbg_level", "g_al_dbg_flags"].map((name) => read(Place.addressOf(name), 1, 4)[0]);
-    print(`Level ${level}, flags 0x${flags.toString(16)}: ${written} written, ${records.length} kept`);
+    const bugs = new Wide(read(Place.addressOf("g_cl_bug_count"), 2, 4)).number();
+    print(`Level ${level}, flags 0x${flags.toString(16)}: ${written} written, ${records.length} kept, ${bugs} bugs`);
     const widths = [15, 3, 8];
     printRow(["Seconds", "CPU", "Thread", "Line"], widths);
     for (const { words } of records.slice(-Number(count))) {
@@ -437,15 +439,15 @@ function ibtrace(count = 100) {
 function ibbudget() {
     const BAR = 40;
     const budget = Place.global("g_cl_budget", "complib_kmode::defer::budget::Budget");
-    const lanes = budget.at("statistics").elements().map((lane) => lane.elements());
+    const queues = budget.at("statistics").elements().map((queue) => queue.elements());
     const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
     print(`Budget ${budget.at("budget_ns").number() / 1000} us`);
     budget.at("names.data.value").elements().forEach((name, routine) => {
         if (name.word().number() === 0) {
             return;
         }
-        const each = (field) => lanes.map((lane) => lane[routine].at(field).number());
-        const histograms = lanes.map((lane) => lane[routine].at("histogram").words());
+        const each = (field) => queues.map((queue) => queue[routine].at(field).number());
+        const histograms = queues.map((queue) => queue[routine].at("histogram").words());
         const buckets = histograms[0].map((_, at) => sum(histograms.map((histogram) => histogram[at].number())));
         print(
             `${name.text()}: ${sum(buckets)} runs, ${sum(each("overruns"))} overruns, ` +

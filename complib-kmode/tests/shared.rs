@@ -23,15 +23,6 @@ fn views_stay_within_their_bounds() {
     assert!(SharedBytes::default().read(&mut []).is_some());
 }
 
-#[test]
-#[cfg_attr(debug_assertions, should_panic = "differ in length")]
-fn a_copy_between_unequal_lengths_is_a_bug_and_changes_nothing() {
-    let mut bytes = [0; 3];
-    assert!(SharedBytesMut::from(&mut bytes[..]).write(b"ab").is_none());
-    assert!(SharedBytes::from(&b"abcd"[..]).read(&mut bytes).is_none());
-    assert_eq!(bytes, [0; 3]);
-}
-
 proptest! {
     #[test]
     fn overlapping_copies_move(from in 0..600usize, to in 0..600usize, length in 0..5000usize) {

@@ -21,6 +21,8 @@ pub(crate) struct Image {
     /// The `RUNTIME_FUNCTION` table.
     pub unwind_table: Range<u64>,
     pub symbols: Symbols,
+    /// The address of `g_cl_bug_count`, if the driver exports it.
+    bug_count: Option<u64>,
 }
 
 fn malformed(reason: impl ToString) -> BootError {
@@ -60,6 +62,9 @@ impl Image {
             entry: base + u64::from(header.address_of_entry_point()),
             unwind_table: unwind_start..unwind_start + u64::from(unwind_size),
             symbols: Symbols::new(path.with_extension("pdb")),
+            bug_count: export(&file, b"g_cl_bug_count")
+                .map_err(malformed)?
+                .map(|offset| base + u64::from(offset)),
         };
 
         if mapped_at.is_some() {
@@ -145,6 +150,11 @@ impl Image {
         Ok(())
     }
 
+    /// How many broken invariants complib has counted. A driver without complib counts none.
+    pub fn bug_count(&self) -> u64 {
+        self.bug_count.and_then(guarded::read).unwrap_or(0)
+    }
+
     /// Makes any later use of the unloaded driver's code or data a fault.
     pub fn retire(&self) {
         let Range { start, end } = self.range();
@@ -173,6 +183,17 @@ impl Image {
                     || [0, 1, 3, 4, 5].iter().any(|&at| is_indirect_call(&before[at..]))
             })
     }
+}
+
+/// The offset of an export. Unlike a symbol, it needs no PDB.
+fn export(file: &PeFile64<'_>, name: &[u8]) -> object::Result<Option<u32>> {
+    let Some(table) = file.export_table()? else { return Ok(None) };
+    for (pointer, index) in table.name_iter() {
+        if table.name_from_pointer(pointer)? == name {
+            return table.address_by_index(index).map(Some);
+        }
+    }
+    Ok(None)
 }
 
 /// Each import's slot in the address table, its module and its name.

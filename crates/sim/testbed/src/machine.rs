@@ -13,8 +13,8 @@ use crate::nt::{Kernel, dpc};
 use crate::pnp::RootDevice;
 use crate::wdf::BUS_DRIVER;
 use crate::{
-    Account, Child, Config, DeviceId, EtwEvent, LogEntry, Pnp, Process, Report, Status, Violation,
-    wdf,
+    Account, Child, Config, DeviceId, EtwEvent, LogEntry, Pnp, Process, Report, Rule, Status,
+    Violation, wdf,
 };
 
 /// Why a machine did not boot.
@@ -281,6 +281,13 @@ impl Machine {
     }
 
     fn power_off(&self) -> Report {
+        let bugs = self.kernel.images[BUS_DRIVER].as_ref().map_or(0, Image::bug_count);
+        if bugs != 0 {
+            let detail = format!(
+                "g_cl_bug_count is {bugs}; the driver's trace says where, after \"BUG at\""
+            );
+            self.kernel.record(Rule::Invariant, detail);
+        }
         self.kernel.halt();
         let report = Report { violations: self.violations() };
         // After a violation, a thread may be stuck in the driver.

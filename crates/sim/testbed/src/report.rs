@@ -52,6 +52,8 @@ pub enum Rule {
     Exception,
     /// The driver called `KeBugCheckEx`, as it does when it panics.
     BugCheck,
+    /// The driver has counted a broken invariant in `g_cl_bug_count`, and has gone on.
+    Invariant,
     /// An argument or an order of calls that the reference pages forbid.
     Parameter,
     /// Bug check 0xCA: a child device with a malformed or duplicate ID.

@@ -155,6 +155,16 @@ fn ibtrace_shows_the_lines_that_the_driver_prints() {
 
 #[test]
 #[ignore = "needs node"]
+fn ibtrace_shows_the_bug_count() {
+    let bed = Bed::boot();
+    let mut dump = Dump::capture(&bed, "bugs");
+    assert!(dump.run(&["ibtrace"])[0].ends_with(", 0 bugs"));
+    dump.damage(bed.symbol("g_cl_bug_count").unwrap(), 3);
+    assert!(dump.run(&["ibtrace"])[0].ends_with(", 3 bugs"));
+}
+
+#[test]
+#[ignore = "needs node"]
 fn every_kind_of_trace_argument_reads_as_in_rust() {
     let output = node("formats.js", &[]);
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
