@@ -254,7 +254,10 @@ fn an_overrun_is_in_the_statistics() {
         done
     });
     let report = budget::routines().find(|routine| routine.name == "overrunner").unwrap();
-    assert_eq!((report.runs(), report.overruns, report.deferrals), (1, 1, 1));
+    assert_eq!(
+        (report.histogram.iter().sum::<u64>(), report.overruns, report.deferrals),
+        (1, 1, 1)
+    );
     assert!(report.max >= Duration::from_millis(2));
     assert_eq!(report.histogram[11..].iter().sum::<u64>(), 1);
 }

@@ -145,7 +145,7 @@ fn a_full_ring_keeps_the_newest_and_counts_the_rest() {
     assert_eq!((lines.len(), after.written - before.written), (512, 5000));
     assert_eq!((after.printed - before.printed, after.dropped - before.dropped), (512, 5000 - 512));
     let newest = recent(passive()).last().unwrap();
-    assert_eq!((&newest.to_string(), newest.source().0), (lines.last().unwrap(), file!()));
+    assert_eq!(&newest.to_string(), lines.last().unwrap());
 }
 
 #[test]

@@ -53,7 +53,7 @@ struct Budget {
     /// Zero stands for the default, until the library starts.
     budget_ns: AtomicU64,
     names: SpinLock<[Name; ROUTINES]>,
-    /// By lane, then by routine. Only the DPC of a lane writes to its row.
+    /// By DPC queue, then by routine. Only the DPC of a queue writes to its row.
     statistics: [[Statistics; ROUTINES]; PROCESSOR_SLOTS],
 }
 
@@ -109,8 +109,8 @@ pub(super) fn register(name: &'static str) -> u8 {
     })
 }
 
-pub(super) fn statistics(lane: usize, routine: usize) -> &'static Statistics {
-    table::entry(table::entry(&g_cl_budget.statistics, lane), routine)
+pub(super) fn statistics(queue: usize, routine: usize) -> &'static Statistics {
+    table::entry(table::entry(&g_cl_budget.statistics, queue), routine)
 }
 
 impl Statistics {
@@ -145,19 +145,12 @@ pub struct RoutineReport {
     pub deferrals: u64,
 }
 
-impl RoutineReport {
-    /// The number of runs.
-    pub fn runs(&self) -> u64 {
-        self.histogram.iter().sum()
-    }
-}
-
 /// Every DPC and timer routine that has run at dispatch level.
 pub fn routines() -> impl Iterator<Item = RoutineReport> {
     (0..ROUTINES).map_while(|routine| {
         let name = g_cl_budget.names.with(|names| names.get(routine)?.get())?;
         let mut report = RoutineReport { name, ..RoutineReport::default() };
-        for part in (0..PROCESSOR_SLOTS).map(|lane| statistics(lane, routine)) {
+        for part in (0..PROCESSOR_SLOTS).map(|queue| statistics(queue, routine)) {
             for (sum, count) in report.histogram.iter_mut().zip(&part.histogram) {
                 *sum += count.load(Relaxed);
             }

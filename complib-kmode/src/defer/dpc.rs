@@ -5,7 +5,7 @@
 use core::marker::PhantomData;
 
 use super::job::{self, Job, Routine, Task};
-use super::{Progress, lane};
+use super::{Progress, dpc_queue};
 use crate::mem::Arc;
 
 /// A routine that a [`Dpc`] runs.
@@ -48,7 +48,7 @@ impl<Id> Dpc<Id> {
         let ticket =
             unsafe { owner.dpc().0.request(|| Task::new(Arc::into_raw(reference), routine)) };
         if let Some(ticket) = ticket {
-            lane::submit(ticket);
+            dpc_queue::submit(ticket);
         }
     }
 }

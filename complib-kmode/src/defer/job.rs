@@ -6,6 +6,7 @@ use core::cell::Cell;
 use core::ptr::NonNull;
 
 use super::Progress;
+use crate::OrBug;
 use crate::mem::{Arc, RawArc};
 use crate::sync::atomic::AtomicU32;
 use crate::sync::atomic::Ordering::{AcqRel, Relaxed};
@@ -90,10 +91,11 @@ impl Job {
     /// The job stays valid and in place for as long as the task exists.
     #[inline]
     pub(crate) unsafe fn request(&self, task: impl FnOnce() -> Task) -> Option<Ticket> {
-        (self.state.fetch_or(REQUESTED, AcqRel) == 0).then(|| {
-            self.task.set(Some(task()));
-            Ticket(NonNull::from(self))
-        })
+        if self.state.fetch_or(REQUESTED, AcqRel) != 0 {
+            return None;
+        }
+        self.task.set(Some(task()));
+        Some(Ticket(NonNull::from(self)))
     }
 }
 
@@ -111,7 +113,8 @@ impl Ticket {
 
     pub(crate) fn name(&self) -> &'static str {
         let task = self.job().task.take();
-        let name = task.as_ref().map_or("", |task| task.routine.name);
+        let name =
+            task.as_ref().or_bug("a queued job has no task").map_or("", |task| task.routine.name);
         self.job().task.set(task);
         name
     }
@@ -129,7 +132,7 @@ impl Ticket {
     pub(crate) fn step(self) -> Option<Self> {
         let job = self.job();
         job.state.swap(RUNNING, AcqRel);
-        let task = job.task.take()?;
+        let task = job.task.take().or_bug("a queued job has no task")?;
         // SAFETY: The routine is for this owner, and the task has its reference.
         let progress = unsafe { (task.routine.step)(task.owner) };
         if progress == Progress::Done

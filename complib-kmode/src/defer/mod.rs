@@ -8,8 +8,8 @@
 
 pub mod budget;
 mod dpc;
+mod dpc_queue;
 mod job;
-mod lane;
 mod timer;
 mod worker;
 
@@ -30,11 +30,11 @@ pub enum Progress {
 }
 
 pub(crate) fn start(passive: Passive) -> Result<(), AllocError> {
-    lane::start(passive).and_then(|()| timer::start()).inspect_err(|_| stop(passive))
+    dpc_queue::start(passive).and_then(|()| timer::start()).inspect_err(|_| stop(passive))
 }
 
 pub(crate) fn stop(passive: Passive) {
     timer::stop(passive);
-    lane::stop(passive);
+    dpc_queue::stop(passive);
     os::flush_dpcs(passive);
 }

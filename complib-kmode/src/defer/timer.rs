@@ -10,7 +10,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
 
 use super::job::{self, Job, Routine, Task};
-use super::{Progress, lane};
+use super::{Progress, dpc_queue};
 use crate::Passive;
 use crate::map::{MapItem, RawMap};
 use crate::mem::{AllocError, Arc, Hold, RawArc, table};
@@ -122,9 +122,10 @@ impl<Id> Default for Timer<Id> {
 impl Entry {
     fn home(&self) -> &'static Clock {
         if self.home.load(Relaxed) == 0 {
-            let _ = self.home.compare_exchange(0, os::processor_slot() as u8 + 1, Relaxed, Relaxed);
+            // Another processor may win. Its choice is as good.
+            _ = self.home.compare_exchange(0, os::processor_slot() as u8 + 1, Relaxed, Relaxed);
         }
-        clock(usize::from(self.home.load(Relaxed).wrapping_sub(1)))
+        clock(usize::from(self.home.load(Relaxed) - 1))
     }
 
     /// # Safety
@@ -149,7 +150,7 @@ impl Entry {
                 key += 1 + state.skew;
             }
             self.armed.set(Some(task));
-            clock.ring_by(state, key, now);
+            clock.fire_by(state, key, now);
             replaced
         });
         drop(unused);
@@ -163,8 +164,8 @@ const MAX_SKEW: u64 = 1 << 16;
 
 struct State {
     armed: RawMap,
-    /// When the system timer will ring. It is not put off when the first timer is stopped, since
-    /// one needless ring costs less than reprogramming it each time.
+    /// When the system timer will fire. It is not put off when the first timer is stopped, since
+    /// firing once in vain costs less than reprogramming it each time.
     alarm: Option<u64>,
     skew: u64,
     open: bool,
@@ -213,7 +214,7 @@ fn clock(index: usize) -> &'static Clock {
 }
 
 impl Clock {
-    fn ring_by(&'static self, state: &mut State, deadline: u64, now: Instant) {
+    fn fire_by(&'static self, state: &mut State, deadline: u64, now: Instant) {
         if state.open && state.alarm.is_none_or(|alarm| deadline < alarm) {
             state.alarm = Some(deadline);
             // SAFETY: The clock is open.
@@ -226,7 +227,7 @@ impl Clock {
         let due = self.state.with(|state| {
             let (_, deadline) = state.first()?;
             if deadline > now.as_nanos() {
-                self.ring_by(state, deadline, now);
+                self.fire_by(state, deadline, now);
                 return None;
             }
             state.disarm_first()
@@ -237,13 +238,13 @@ impl Clock {
         // SAFETY: The task keeps the entry, and is taken at most once.
         let ticket = unsafe { entry.as_ref().job.request(|| task.take().unwrap_unchecked()) };
         if let Some(ticket) = ticket {
-            lane::submit(ticket);
+            dpc_queue::submit(ticket);
         }
         Progress::More
     }
 }
 
-fn ring(index: usize) {
+fn fired(index: usize) {
     static EXPIRY: Routine = Routine {
         name: "timer expiry",
         // SAFETY: The task below points to a static clock.
@@ -255,14 +256,14 @@ fn ring(index: usize) {
     let owner = RawArc { value: NonNull::from(clock).cast(), hold: Hold::NONE };
     // SAFETY: The routine is for a clock, which is static.
     if let Some(ticket) = unsafe { clock.expiry.request(|| Task::new(owner, &EXPIRY)) } {
-        lane::submit(ticket);
+        dpc_queue::submit(ticket);
     }
 }
 
 pub(super) fn start() -> Result<(), AllocError> {
     for (index, clock) in CLOCKS.iter().enumerate() {
         // SAFETY: The clock is closed, and the last `stop` has flushed its DPC.
-        unsafe { clock.timer.open(os::Callback { function: ring, context: index }) }?;
+        unsafe { clock.timer.open(os::Callback { function: fired, context: index }) }?;
         clock.state.with(|state| {
             // SAFETY: The map is in a static.
             unsafe { state.armed.init() };

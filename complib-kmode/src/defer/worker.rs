@@ -8,10 +8,10 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use super::Progress;
 use super::job::{self, Job, Queue, Routine, Task, Ticket};
-use crate::Passive;
 use crate::mem::{AllocError, Arc, Tag, Vec};
 use crate::sync::{Mutex, SpinLock, parking};
 use crate::thread::{self, Thread, ThreadId};
+use crate::{Passive, bug_on};
 
 const TAG: Tag = Tag::new(b"ClWk");
 
@@ -81,7 +81,18 @@ impl Shared {
             state.queue.push(ticket);
             Ok(state.idle > 0)
         });
-        accepted.map(|idle| idle.then(|| self.wake(1))).map_err(Ticket::cancel).is_ok()
+        match accepted {
+            Ok(has_idle_thread) => {
+                if has_idle_thread {
+                    self.wake(1);
+                }
+                true
+            }
+            Err(ticket) => {
+                ticket.cancel();
+                false
+            }
+        }
     }
 
     fn serve(&self, passive: Passive) {
@@ -140,7 +151,8 @@ impl Worker {
             let shared = worker.shared.clone();
             let thread = Thread::spawn(passive, name, move |passive| {
                 let id = thread::current();
-                shared.ids.with(|ids| ids.push_within_capacity(id).ok());
+                let listed = shared.ids.with(|ids| ids.push_within_capacity(id).is_ok());
+                bug_on!(!listed, "a worker has more threads than it has room for");
                 shared.serve(passive);
                 shared.ids.with(|ids| ids.retain(|&other| other != id));
             });
@@ -190,8 +202,10 @@ impl Worker {
             // The caller's own work may keep this worker alive until the driver has gone.
             return drop(self.threads.with(Vec::take));
         }
-        let _turn = self.joining.lock(passive);
-        self.threads.with(Vec::take).into_iter().for_each(|thread| thread.join(passive));
+        let _joining = self.joining.lock(passive);
+        for thread in self.threads.with(Vec::take) {
+            thread.join(passive);
+        }
     }
 }
 

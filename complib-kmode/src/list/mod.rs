@@ -156,7 +156,9 @@ impl<A: Adapter> QList<A> {
     /// Claims `value` and inserts it last. Returns `false` if it is already claimed.
     #[track_caller]
     pub fn claim_tail(&mut self, value: &Arc<A::Value>) -> bool {
-        ListArc::claim(value.clone()).map(|value| self.insert_tail(value)).is_ok()
+        let Ok(value) = ListArc::claim(value.clone()) else { return false };
+        self.insert_tail(value);
+        true
     }
 
     /// Inserts `value` before `anchor`, or hands it back if that is not on this list.

@@ -220,7 +220,9 @@ impl RawList {
 
     #[inline]
     pub(crate) fn remove_head(&self) -> Option<Item> {
+        let head = self.head()?;
         // SAFETY: The head is on this list.
-        self.head().inspect(|&head| unsafe { self.remove(head) })
+        unsafe { self.remove(head) };
+        Some(head)
     }
 }

@@ -10,6 +10,7 @@ use core::ptr::NonNull;
 pub use raw::MapItem;
 pub(crate) use raw::RawMap;
 
+use crate::bug_on;
 use crate::list::{Adapter, Iter, ListArc, item_of, lend};
 pub use crate::map_adapter;
 use crate::mem::{AllocError, ArcRef, Box, Tag};
@@ -204,7 +205,7 @@ impl<A: MapAdapter> QMap<A> {
                 let key = RawMap::key(item.cast());
                 if !stays(destination, key) {
                     let moved = destination.insert(key, self.take(item.cast()));
-                    debug_assert!(moved.is_ok());
+                    bug_on!(moved.is_err(), "a value is moved to a key that is taken");
                 }
             }
         }

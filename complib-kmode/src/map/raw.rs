@@ -217,7 +217,9 @@ impl RawMap {
             Some(parent) => parent.adopt(parent.p_right.get() == Some(old), new),
             None => {
                 self.root.set(new);
-                new.inspect(|new| new.p_up.set(None));
+                if let Some(new) = new {
+                    new.p_up.set(None);
+                }
             }
         }
     }

@@ -10,7 +10,7 @@ use core::mem::{ManuallyDrop, offset_of};
 use core::ops::Deref;
 use core::ptr::NonNull;
 
-use super::holders::{Hold, Holder, Holders};
+use super::holders::{Hold, Holders};
 use super::{AllocError, Tag, Unsize, block};
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::atomic::{AtomicU32, fence};
@@ -55,7 +55,7 @@ fn decrement(count: &AtomicU32) -> bool {
 /// A counted reference to a value in non-paged pool. The last one drops the value, at whatever
 /// IRQL it is dropped.
 ///
-/// The value never moves, and is never borrowed mutably, while any strong reference is left. Lists,
+/// The value never moves, and is never borrowed mutably, until it is dropped. Lists,
 /// DPCs, timers and work items rely on that: each keeps a pointer into the value beside a
 /// reference to it. So there must be no `get_mut`.
 ///
@@ -106,16 +106,6 @@ impl<T> Arc<T> {
             ManuallyDrop::new(weak).counts().strong.store(1, Release);
             Ok(Self::adopt(inner))
         }
-    }
-
-    /// Moves the value out if this is the last reference, and otherwise just drops the reference.
-    pub fn into_inner(this: Self) -> Option<T> {
-        let this = ManuallyDrop::new(this);
-        this.release().then(|| {
-            let _memory = Weak { inner: this.inner };
-            // SAFETY: That was the last strong reference, so the value is ours.
-            unsafe { (&raw const (*this.inner.as_ptr()).value).read() }
-        })
     }
 
     /// Gives up the reference in a form that has no type.
@@ -181,11 +171,6 @@ impl<T: ?Sized> Arc<T> {
     /// The number of strong references just now.
     pub fn strong_count(this: &Self) -> usize {
         this.counts().strong.load(Acquire) as usize
-    }
-
-    /// The source lines that made the current references. Empty in release builds.
-    pub fn holders(this: &Self) -> impl Iterator<Item = Holder> {
-        this.counts().holders.iter()
     }
 
     /// Makes a weak reference.

@@ -69,7 +69,9 @@ impl<T> Fifo<T> {
     /// Appends `value` without allocating, or hands it back.
     pub fn push_within_capacity(&mut self, value: T) -> Result<(), T> {
         let Some(last) = self.chunk(self.last) else { return Err(value) };
-        last.elements.push(value).inspect(|()| self.len += 1)
+        last.elements.push(value)?;
+        self.len += 1;
+        Ok(())
     }
 
     /// Appends `value`, which is dropped on failure.

@@ -93,11 +93,6 @@ impl<T> Ring<T> {
         self.element(index).map(|element| unsafe { &mut *element })
     }
 
-    /// The oldest element.
-    pub fn front(&self) -> Option<&T> {
-        self.get(0)
-    }
-
     /// The oldest element, to change it.
     pub fn front_mut(&mut self) -> Option<&mut T> {
         self.get_mut(0)

@@ -139,16 +139,17 @@ impl<T> Vec<T> {
 
     /// Removes the element at `index`, if there is one, and closes the gap.
     pub fn remove(&mut self, index: usize) -> Option<T> {
-        (index < self.len).then(|| {
-            self.len -= 1;
-            // SAFETY: The element exists. It is moved out, and those after it move down.
-            unsafe {
-                let gap = self.buffer.slot(index);
-                let value = gap.read();
-                gap.copy_from(gap.add(1), self.len - index);
-                value
-            }
-        })
+        if index >= self.len {
+            return None;
+        }
+        self.len -= 1;
+        // SAFETY: The element exists. It is moved out, and those after it move down.
+        unsafe {
+            let gap = self.buffer.slot(index);
+            let value = gap.read();
+            gap.copy_from(gap.add(1), self.len - index);
+            Some(value)
+        }
     }
 
     /// Removes the element at `index`, if there is one, and puts the last in its place.

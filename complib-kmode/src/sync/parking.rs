@@ -61,7 +61,11 @@ pub(crate) fn park(
     os::Signal::with(|signal| {
         let waiter = Waiter { key, signal, next: Cell::new(ptr::null()) };
         let linked = bucket(key).with_unchecked(|bucket| {
-            must_wait().then(|| waiter.next.set(bucket.0.replace(&waiter))).is_some()
+            let must_wait = must_wait();
+            if must_wait {
+                waiter.next.set(bucket.0.replace(&waiter));
+            }
+            must_wait
         });
         if linked {
             signal.wait(passive, timeout);
@@ -75,8 +79,12 @@ pub(crate) fn park(
 pub(crate) fn unpark(key: usize, limit: usize) {
     bucket(key).with(|bucket| {
         bucket.unlink(limit, |waiter| {
+            if waiter.key != key {
+                return false;
+            }
             // SAFETY: The signal outlives its waiter.
-            (waiter.key == key).then(|| unsafe { &*waiter.signal }.raise()).is_some()
+            unsafe { &*waiter.signal }.raise();
+            true
         });
     });
 }

@@ -79,7 +79,6 @@ macro_rules! trace_site {
         static SITE: $crate::trace::Site = $crate::trace::Site::new(
             ($crate::trace::Level::$level, $flags),
             ($crate::trace::Shape::$shape, $format),
-            (::core::file!(), ::core::line!()),
             f,
         );
         &SITE

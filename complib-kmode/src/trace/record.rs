@@ -8,7 +8,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicU64};
 
 use super::arg::{Arg, Kind, TraceArg, Value};
-use super::ring::{Claim, Missing, Ring};
+use super::ring::{Missing, Reservation, Ring};
 use super::{Level, format};
 use crate::mem::table;
 use crate::os::{self, PROCESSOR_SLOTS};
@@ -66,10 +66,8 @@ pub struct Site {
     unhindered: AtomicBool,
     level: Level,
     shape: Shape,
-    line: u32,
     flags: u32,
     format: &'static str,
-    file: &'static str,
     /// A function's path is not available to a `const`.
     function_path: fn() -> &'static str,
     /// Its address and length, kept from the first call on for the debugger.
@@ -83,12 +81,11 @@ impl Site {
     pub const fn new(
         (level, flags): (Level, u32),
         (shape, format): (Shape, &'static str),
-        (file, line): (&'static str, u32),
         function_path: fn() -> &'static str,
     ) -> Self {
         let (unhindered, limit) = (AtomicBool::new(false), AtomicU64::new(0));
         let function = [const { AtomicU64::new(0) }; 2];
-        Self { unhindered, level, shape, line, flags, format, file, function_path, function, limit }
+        Self { unhindered, level, shape, flags, format, function_path, function, limit }
     }
 
     /// Stores a record, unless it is an error beyond the rate limit. Inlining lets the arguments
@@ -110,13 +107,13 @@ impl Site {
 
     #[cold]
     #[inline(never)]
-    fn begin(&'static self, kinds: u32) -> Option<Claim<'static, WORDS>> {
+    fn begin(&'static self, kinds: u32) -> Option<Reservation<'static, WORDS>> {
         if !self.unhindered.load(Acquire) && !self.prepare() {
             return None;
         }
         let (processor, thread) = (os::processor(), os::thread_id());
         let origin = u64::from(processor) << 32 | u64::from(kinds);
-        let record = table::entry(&g_cl_trace.rings, processor as usize).claim(os::now)?;
+        let record = table::entry(&g_cl_trace.rings, processor as usize).reserve(os::now)?;
         record.set(SITE, ptr::from_ref(self).expose_provenance() as u64);
         record.set(KINDS, origin);
         record.set(THREAD, thread as u64);
@@ -196,11 +193,6 @@ impl Record {
         (self.0[KINDS] >> 32) as u32
     }
 
-    /// The id of the thread that made it, or that its DPC interrupted.
-    pub fn thread(&self) -> u64 {
-        self.0[THREAD]
-    }
-
     /// The message's level.
     pub fn level(&self) -> Level {
         self.site().level
@@ -209,11 +201,6 @@ impl Record {
     /// The message's `AL_DBG_` flags.
     pub fn flags(&self) -> u32 {
         self.site().flags
-    }
-
-    /// The source file and line of the call.
-    pub fn source(&self) -> (&'static str, u32) {
-        (self.site().file, self.site().line)
     }
 }
 

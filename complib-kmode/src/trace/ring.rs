@@ -28,12 +28,12 @@ pub(crate) struct Ring<const SLOTS: usize, const WORDS: usize> {
 
 /// A record that is being written.
 #[must_use = "the ring takes nothing beyond a record that is never committed"]
-pub(crate) struct Claim<'a, const WORDS: usize> {
+pub(crate) struct Reservation<'a, const WORDS: usize> {
     slot: &'a Slot<WORDS>,
     lap: u64,
 }
 
-impl<const WORDS: usize> Claim<'_, WORDS> {
+impl<const WORDS: usize> Reservation<'_, WORDS> {
     #[inline]
     pub(crate) fn set(&self, word: usize, value: u64) {
         table::entry(&self.slot.words, word).store(value, Relaxed);
@@ -80,7 +80,7 @@ impl<const SLOTS: usize, const WORDS: usize> Ring<SLOTS, WORDS> {
 
     /// Begins a record. Word 0 is a reading of `clock`, which therefore ascends with the position.
     #[inline]
-    pub(crate) fn claim(&self, clock: impl Fn() -> u64) -> Option<Claim<'_, WORDS>> {
+    pub(crate) fn reserve(&self, clock: impl Fn() -> u64) -> Option<Reservation<'_, WORDS>> {
         loop {
             let (position, time) = (self.head.load(Acquire), clock());
             let (slot, lap) = (self.slot(position), position / SLOTS as u64);
@@ -94,7 +94,7 @@ impl<const SLOTS: usize, const WORDS: usize> Ring<SLOTS, WORDS> {
                 slot.stamp.store(WRITING, Release);
                 fence(Release);
                 table::entry(&slot.words, 0).store(time, Relaxed);
-                return Some(Claim { slot, lap });
+                return Some(Reservation { slot, lap });
             }
         }
     }

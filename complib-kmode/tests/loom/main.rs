@@ -10,6 +10,7 @@ mod model;
 use std::rc::Rc;
 use std::time::Duration;
 
+use complib_kmode::OrBug;
 use loom::cell::UnsafeCell;
 use loom::thread::spawn;
 
@@ -241,7 +242,7 @@ fn a_job_serves_every_request_and_never_runs_beside_itself() {
 fn lapped_ring() {
     let ring = Rc::new(Ring::<1, 2>::new());
     let write = |ring: &Ring<1, 2>, value| {
-        if let Some(record) = ring.claim(|| value) {
+        if let Some(record) = ring.reserve(|| value) {
             record.set(1, value);
             record.commit();
         }

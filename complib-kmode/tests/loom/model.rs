@@ -182,7 +182,6 @@ pub mod block {
 
 #[path = "../../src/mem/holders"]
 pub mod holders {
-    pub use complib_kmode::mem::Holder;
     pub(crate) use unrecorded::{Hold, Holders};
 
     mod unrecorded;

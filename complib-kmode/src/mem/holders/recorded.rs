@@ -38,12 +38,12 @@ impl Holders {
         let site = TRACKER.holder_sites.index_of(Tag::new(b"Hold"), Location::caller()) as u64;
         let same = |slot: u64| (slot >> 32 == site).then_some(slot + 1);
         let free = |slot: u64| (slot as u32 == 0).then_some(site << 32 | 1);
-        let claim = |update: &dyn Fn(u64) -> Option<u64>| {
+        let count_in = |update: &dyn Fn(u64) -> Option<u64>| {
             (1..SLOTS).find(|&at| {
                 table::entry(&self.slots, at).fetch_update(Relaxed, Relaxed, update).is_ok()
             })
         };
-        let slot = claim(&same).or_else(|| claim(&free)).unwrap_or_else(|| {
+        let slot = count_in(&same).or_else(|| count_in(&free)).unwrap_or_else(|| {
             self.slots[0].fetch_add(1, Relaxed);
             0
         });

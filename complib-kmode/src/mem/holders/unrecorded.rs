@@ -21,8 +21,4 @@ impl Holders {
 
     #[inline]
     pub(crate) fn remove(&self, _: Hold) {}
-
-    pub(crate) fn iter(&self) -> impl Iterator<Item = super::Holder> {
-        core::iter::empty()
-    }
 }

@@ -67,8 +67,8 @@ fn width(rust_type: &str) -> Option<usize> {
         .map(|power| 1 << power)
 }
 
-fn layout_claims() -> Vec<String> {
-    let mut claims = Vec::new();
+fn layout_assertions() -> Vec<String> {
+    let mut assertions = Vec::new();
     for declaration in LAYOUTS.iter().flat_map(|source| source.split("pub struct ").skip(1)) {
         let (rust, rest) = declaration.split_once('[').unwrap();
         let (size, fields) = rest.split_once("] {").unwrap();
@@ -80,7 +80,7 @@ fn layout_claims() -> Vec<String> {
             "" => ("0".into(), String::new()),
             _ => (format!("offsetof({c}, {member})"), format!("{member}.")),
         };
-        claims.extend(member.is_empty().then(|| format!("sizeof({c}) == {size}")));
+        assertions.extend(member.is_empty().then(|| format!("sizeof({c}) == {size}")));
         for line in fields.split_once('}').unwrap().0.lines().map(str::trim) {
             let Some((offset, field)) = line.split_once(' ').filter(|_| !line.starts_with('/'))
             else {
@@ -89,23 +89,23 @@ fn layout_claims() -> Vec<String> {
             let (field, rust_type) = field.trim_end_matches(',').split_once(": ").unwrap();
             if !field.starts_with("_pad") {
                 let field = prefix.clone() + &c_field(rust, field);
-                claims.push(format!("offsetof({c}, {field}) == {base} + {offset}"));
-                claims.extend(
+                assertions.push(format!("offsetof({c}, {field}) == {base} + {offset}"));
+                assertions.extend(
                     width(rust_type).map(|size| format!("sizeof((({c} *)0)->{field}) == {size}")),
                 );
             }
         }
     }
-    claims.push(format!("sizeof(ib_path_rec_t) == {}", size_of::<PathRecord>()));
-    claims.push(format!("sizeof(ib_service_record_t) == {}", size_of::<ServiceRecord>()));
-    claims
+    assertions.push(format!("sizeof(ib_path_rec_t) == {}", size_of::<PathRecord>()));
+    assertions.push(format!("sizeof(ib_service_record_t) == {}", size_of::<ServiceRecord>()));
+    assertions
 }
 
 /// Each slot's place, and that it can be called with as many arguments as it has in Rust.
-fn slot_claims() -> Vec<String> {
-    let mut claims = vec![format!("sizeof(ib_al_ifc_t) == {}", size_of::<al_abi::Interface>())];
+fn slot_assertions() -> Vec<String> {
+    let mut assertions = vec![format!("sizeof(ib_al_ifc_t) == {}", size_of::<al_abi::Interface>())];
     for (name, offset) in al_abi::SLOTS {
-        claims.push(format!("offsetof(ib_al_ifc_t, {name}) == {offset}"));
+        assertions.push(format!("offsetof(ib_al_ifc_t, {name}) == {offset}"));
         if let Some((_, rest)) =
             include_str!("../src/table.rs").split_once(&format!("\n    {name}: slot!("))
         {
@@ -113,14 +113,14 @@ fn slot_claims() -> Vec<String> {
             let arguments: Vec<_> = types
                 .map(|name| if name == "CmHandle" { "*(ib_cm_handle_t *)8" } else { "0" })
                 .collect();
-            claims
+            assertions
                 .push(format!("sizeof((((ib_al_ifc_t *)8)->{name}({}), 1))", arguments.join(", ")));
         }
     }
-    claims
+    assertions
 }
 
-fn constant_claims() -> Vec<String> {
+fn constant_assertions() -> Vec<String> {
     let mut values = vec![
         ("AL_INTERFACE_VERSION".to_owned(), al_abi::VERSION.into()),
         ("IPOIB_INTERFACE_DATA_VERSION".into(), al_abi::IPOIB_DATA_VERSION.into()),
@@ -142,12 +142,12 @@ fn constant_claims() -> Vec<String> {
     values.iter().map(|(name, value)| format!("{name} == {value}u")).collect()
 }
 
-/// The compiler's complaints about the header and about `claims`.
-fn complaints(claims: &[String]) -> String {
+/// The compiler's complaints about the header and about `assertions`.
+fn complaints(assertions: &[String]) -> String {
     let mut source = String::from("#include <ddk/wdm.h>\n#include \"ib_al_ifc.h\"\n");
-    claims
-        .iter()
-        .for_each(|claim| writeln!(source, "_Static_assert({claim}, \"{claim}\");").unwrap());
+    assertions.iter().for_each(|assertion| {
+        writeln!(source, "_Static_assert({assertion}, \"{assertion}\");").unwrap()
+    });
     let mut compiler = Command::new("x86_64-w64-mingw32-gcc")
         .args([
             "-std=c11",
@@ -173,9 +173,9 @@ fn complaints(claims: &[String]) -> String {
 #[test]
 #[ignore = "needs mingw-w64"]
 fn the_header_agrees_with_the_rust_side() {
-    let claims = [layout_claims(), slot_claims(), constant_claims()].concat();
-    assert!(claims.len() > 1200, "only {} claims were found", claims.len());
-    let complaints = complaints(&claims);
+    let assertions = [layout_assertions(), slot_assertions(), constant_assertions()].concat();
+    assert!(assertions.len() > 1200, "only {} assertions were found", assertions.len());
+    let complaints = complaints(&assertions);
     assert!(complaints.is_empty(), "{complaints}");
 }
 

@@ -14,7 +14,9 @@ pub fn ipoib_data(
     let mut port_guid =
         PortGuidPkey { guid: port.get().into(), pkey: pkey.into(), ..Default::default() };
     let [text @ .., _terminator] = &mut port_guid.name;
-    text.iter_mut().zip(name.bytes()).for_each(|(place, byte)| *place = byte);
+    for (place, byte) in text.iter_mut().zip(name.bytes()) {
+        *place = byte;
+    }
     IpoibData {
         ca_guid: adapter.get().into(),
         port_guid,

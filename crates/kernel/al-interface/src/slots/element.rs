@@ -15,7 +15,7 @@ use iba::mad::MAD_SIZE;
 use ibal_abi::raw::MadElement;
 use verbs::{OrNoMemory, Result, Status};
 
-use super::pool::Loan;
+use super::pool::Permit;
 use crate::TAG;
 use crate::client::Client;
 use crate::foreign::ElementMemory;
@@ -33,7 +33,7 @@ pub(super) struct Element {
     client: Arc<Client>,
     pub(super) memory: ElementMemory,
     pub(super) holder: SpinLock<Holder>,
-    _loan: Option<Loan>,
+    _permit: Option<Permit>,
     _charge: Charge,
 }
 
@@ -51,7 +51,7 @@ impl Elements {
         &self,
         client: &Arc<Client>,
         size: usize,
-        loan: Option<Loan>,
+        permit: Option<Permit>,
     ) -> Result<Arc<Element>> {
         if size > MAX_MESSAGE {
             return Err(Status::InvalidSetting);
@@ -64,7 +64,7 @@ impl Elements {
             _charge: Charge::new(client.root.quotas(), Resource::QueueBytes, bytes)?,
             memory: ElementMemory::try_new(capacity)?,
             holder: SpinLock::new(Holder::Client),
-            _loan: loan,
+            _permit: permit,
         };
         element.memory.edit_head(|head| head.size = size as u32)?;
         let element = Arc::try_new(TAG, element).or_no_memory()?;

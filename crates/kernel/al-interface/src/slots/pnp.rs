@@ -40,7 +40,7 @@ struct State {
     notices: Fifo<(Notice, Option<RemovalGuard>)>,
     /// Taken by the thread while it delivers, and not there until the client has its handle.
     contexts: Option<Contexts>,
-    /// Once the replay has been queued, how much of it is left.
+    /// Once the events for what existed at the registration are queued, how many of them are left.
     replay: Option<usize>,
 }
 
@@ -58,13 +58,13 @@ impl Relay {
 
 impl Listener for Relay {
     fn notify(&self, _: Passive, registration: &Held<'_, Registration>, notice: &Notice) {
-        let guard = is_removal(notice).then(|| registration.removal_guard());
+        let guard = if is_removal(notice) { Some(registration.removal_guard()) } else { None };
         let limit = if guard.is_some() { 2 * BACKLOG } else { BACKLOG };
         let entry = (notice.clone(), guard);
         let queued = (self.0.state)
             .with(|state| state.notices.len() < limit && state.notices.try_push(entry).is_ok());
         if !queued {
-            self.0.lose(notice);
+            self.0.trace_loss(notice);
         }
         self.wake();
     }
@@ -81,7 +81,7 @@ impl Listener for Relay {
 }
 
 impl Mailbox {
-    fn lose(&self, notice: &Notice) {
+    fn trace_loss(&self, notice: &Notice) {
         trace_error!(
             AL_DBG_ERROR,
             "{} for {:#x} is lost: its client is too slow, or memory is short",
@@ -144,7 +144,7 @@ impl Work for Mailbox {
             if let Some(_pending) = Node::begin_callback(&this.node, CallbackThread::Pnp)
                 && this.deliver(passive, &mut contexts, &notice).is_err()
             {
-                this.lose(&notice);
+                this.trace_loss(&notice);
             }
         }
         this.state.with(|state| state.contexts = Some(contexts));

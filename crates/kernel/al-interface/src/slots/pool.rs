@@ -17,31 +17,31 @@ use crate::foreign::{In, Out};
 use crate::node::{self, Node};
 
 /// How many more elements a pool may hand out. Its keys and its elements refer to this.
-struct Stock(AtomicU64);
+struct Allowance(AtomicU64);
 
-impl Stock {
+impl Allowance {
     fn try_new(limit: u64) -> Result<Arc<Self>> {
         Arc::try_new(TAG, Self(AtomicU64::new(limit))).or_no_memory()
     }
 }
 
-/// One element of a pool.
-pub(super) struct Loan(Arc<Stock>);
+/// Counts one element against its pool's limit, until it is dropped.
+pub(super) struct Permit(Arc<Allowance>);
 
-impl Loan {
-    fn take(stock: Arc<Stock>) -> Result<Self> {
-        let taken = stock.0.try_update(Relaxed, Relaxed, |left| left.checked_sub(1));
-        taken.map(|_| Self(stock)).or(Err(Status::InsufficientResources))
+impl Permit {
+    fn take(allowance: Arc<Allowance>) -> Result<Self> {
+        let taken = allowance.0.try_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+        taken.map(|_| Self(allowance)).or(Err(Status::InsufficientResources))
     }
 }
 
-impl Drop for Loan {
+impl Drop for Permit {
     fn drop(&mut self) {
         self.0.0.fetch_add(1, Relaxed);
     }
 }
 
-struct Pool(Arc<Stock>);
+struct Pool(Arc<Allowance>);
 
 impl Body for Pool {
     fn release(&self, _: Passive) {}
@@ -53,9 +53,9 @@ impl Kind for Pool {
     const QUOTA: u32 = 4096;
 }
 
-/// The key of a pool. It lets go of the stock as soon as it is deregistered, though its destroy may end later.
+/// The key of a pool. It lets go of the allowance as soon as it is deregistered, though its destroy may end later.
 struct Key {
-    stock: SpinLock<Option<Arc<Stock>>>,
+    allowance: SpinLock<Option<Arc<Allowance>>>,
     /// It has come with an alias, and ends only with that.
     of_alias: bool,
 }
@@ -78,8 +78,8 @@ fn new_key<K: Kind>(owner: &Held<'_, K>, parent: &Arc<Node>, key: Key) -> Result
 
 /// The key without a limit that comes with an alias.
 pub(super) fn default_key<K: Kind>(owner: &Held<'_, K>, parent: &Arc<Node>) -> Result<u64> {
-    let stock = SpinLock::new(Some(Stock::try_new(u64::MAX)?));
-    new_key(owner, parent, Key { stock, of_alias: true })
+    let allowance = SpinLock::new(Some(Allowance::try_new(u64::MAX)?));
+    new_key(owner, parent, Key { allowance, of_alias: true })
 }
 
 pub(crate) fn create(
@@ -98,8 +98,8 @@ pub(crate) fn create(
         (0, _) => u64::MAX,
         _ => max,
     };
-    let (stock, node) = (Stock::try_new(limit)?, Node::under(&parent, 0)?);
-    h_pool.write(Node::bind(&node, &instance.hold()?.create(|_| Ok(Pool(stock)))?));
+    let (allowance, node) = (Allowance::try_new(limit)?, Node::under(&parent, 0)?);
+    h_pool.write(Node::bind(&node, &instance.hold()?.create(|_| Ok(Pool(allowance)))?));
     Ok(())
 }
 
@@ -111,21 +111,21 @@ pub(crate) fn destroy(edge: &Edge, h_pool: u64) -> Result<()> {
 }
 
 pub(crate) fn register(edge: &Edge, h_pool: u64, h_pd: u64, pool_key: Out<u64>) -> Result<()> {
-    let stock = edge.lookup::<Pool>(h_pool)?.hold()?.0.clone();
+    let allowance = edge.lookup::<Pool>(h_pool)?.hold()?.0.clone();
     let (pd, parent) = edge.find::<Pd>(h_pd)?;
     pool_key.required()?;
-    let key = Key { stock: SpinLock::new(Some(stock)), of_alias: false };
+    let key = Key { allowance: SpinLock::new(Some(allowance)), of_alias: false };
     pool_key.write(new_key(&pd.hold()?, &parent, key)?);
     Ok(())
 }
 
 pub(crate) fn deregister(edge: &Edge, pool_key: u64) -> Result<()> {
-    // One whose adapter has gone cannot be held, and has no stock any more.
+    // One whose adapter has gone cannot be held, and has no allowance any more.
     if let Ok(key) = edge.lookup::<Key>(pool_key)?.hold() {
         if key.of_alias {
             return Err(Status::InvalidParameter);
         }
-        key.stock.with(Option::take);
+        key.allowance.with(Option::take);
     }
     node::destroy_promptly::<Key>(edge, pool_key)
 }
@@ -145,8 +145,9 @@ pub(crate) fn get(
     }
     // Held to the end, so that closing the instance finds the element.
     let key = key.hold()?;
-    let loan = Loan::take(key.stock.with(|stock| stock.clone()).ok_or(Key::INVALID)?)?;
-    element.write(edge.elements.issue(&node.client, size as usize, Some(loan))?.memory.address());
+    let permit =
+        Permit::take(key.allowance.with(|allowance| allowance.clone()).ok_or(Key::INVALID)?)?;
+    element.write(edge.elements.issue(&node.client, size as usize, Some(permit))?.memory.address());
     Ok(())
 }
 

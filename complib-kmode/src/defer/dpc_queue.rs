@@ -27,7 +27,7 @@ const PAUSE_NANOS: u64 = 1_000_000;
 /// Who serves the queue.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Server {
-    /// The lane is not in use, and refuses work.
+    /// The queue is not in use, and refuses work.
     Closed,
     /// The queue is empty.
     Nobody,
@@ -36,60 +36,60 @@ enum Server {
 }
 
 struct State {
-    queue: Queue,
+    jobs: Queue,
     server: Server,
     stopping: bool,
 }
 
 #[repr(align(128))]
-struct Lane {
+struct DpcQueue {
     state: SpinLock<State>,
-    /// Initialised whenever the lane is open.
+    /// Initialised whenever the queue is open.
     dpc: os::Dpc,
     /// Tells the thread to look at the state.
-    attention: Event,
+    wake_thread: Event,
     thread: Mutex<Option<Thread>>,
     /// Open whenever there is a thread. A timed wait would last until the next clock tick.
     pause: os::Timer,
     pause_is_over: Event,
 }
 
-static LANES: [Lane; PROCESSOR_SLOTS] = [const {
-    Lane {
-        state: SpinLock::new(State {
-            queue: Queue::new(),
-            server: Server::Closed,
-            stopping: false,
-        }),
+static QUEUES: [DpcQueue; PROCESSOR_SLOTS] = [const {
+    DpcQueue {
+        state: SpinLock::new(State { jobs: Queue::new(), server: Server::Closed, stopping: false }),
         dpc: os::Dpc::new(),
-        attention: Event::new(),
+        wake_thread: Event::new(),
         thread: Mutex::new(None),
         pause: os::Timer::new(),
         pause_is_over: Event::new(),
     }
 }; PROCESSOR_SLOTS];
 
-fn lane(index: usize) -> &'static Lane {
-    table::entry(&LANES, index)
+fn queue_at(index: usize) -> &'static DpcQueue {
+    table::entry(&QUEUES, index)
 }
 
 /// Queues a job on the caller's processor.
 pub(super) fn submit(ticket: Ticket) {
-    // A processor that was added after the start has no lane of its own.
-    let submitted = lane(os::processor_slot()).push(ticket).or_else(|ticket| lane(0).push(ticket));
-    submitted.unwrap_or_else(Ticket::cancel);
+    // A processor that was added after the start has no queue of its own.
+    let submitted =
+        queue_at(os::processor_slot()).push(ticket).or_else(|ticket| queue_at(0).push(ticket));
+    if let Err(ticket) = submitted {
+        // The library has stopped.
+        ticket.cancel();
+    }
 }
 
-impl Lane {
+impl DpcQueue {
     fn push(&'static self, ticket: Ticket) -> Result<(), Ticket> {
         self.state.with(|state| {
             if state.server == Server::Closed {
                 return Err(ticket);
             }
-            state.queue.push(ticket);
+            state.jobs.push(ticket);
             if state.server == Server::Nobody {
                 state.server = Server::Dpc;
-                // SAFETY: The lane is open. Its lock keeps it so until the DPC is queued.
+                // SAFETY: The queue is open. Its lock keeps it so until the DPC is queued.
                 unsafe { self.dpc.queue() };
             }
             Ok(())
@@ -100,13 +100,13 @@ impl Lane {
     fn next(&self, unfinished: Option<Ticket>) -> Option<Ticket> {
         self.state.with(|state| {
             if let Some(ticket) = unfinished {
-                state.queue.push(ticket);
+                state.jobs.push(ticket);
             }
-            let next = state.queue.pop();
+            let next = state.jobs.pop();
             if next.is_none() {
                 state.server = Server::Nobody;
                 if state.stopping {
-                    self.attention.set();
+                    self.wake_thread.set();
                 }
             }
             next
@@ -115,12 +115,12 @@ impl Lane {
 
     fn serve_on_thread(&'static self, passive: Passive) {
         os::raise_priority(passive);
-        // The work that no pause and no idle time has made up for.
+        // Nanoseconds of work since the last pause, less what idle time has made up for.
         let mut worked: u64 = 0;
         loop {
             let idle_since = os::now();
-            self.attention.wait(passive);
-            self.attention.reset();
+            self.wake_thread.wait(passive);
+            self.wake_thread.reset();
             let idle = os::now().saturating_sub(idle_since);
             worked = worked.saturating_sub(idle.saturating_mul(BURST_NANOS / PAUSE_NANOS));
             let server = self.state.with(|state| {
@@ -151,7 +151,7 @@ impl Lane {
 
     fn pause(&'static self, passive: Passive) {
         self.pause_is_over.reset();
-        // SAFETY: Only the lane's thread calls this.
+        // SAFETY: Only the queue's thread calls this.
         unsafe { self.pause.set(Duration::from_nanos(PAUSE_NANOS)) };
         self.pause_is_over.wait(passive);
     }
@@ -168,10 +168,10 @@ fn run_turn(mut ticket: Ticket, deadline: u64) -> (Option<Ticket>, u64) {
 }
 
 fn serve_in_dpc(index: usize) {
-    let lane = lane(index);
+    let queue = queue_at(index);
     let mut began = os::now();
     let deadline = began + budget::window();
-    while let Some(ticket) = lane.next(None) {
+    while let Some(ticket) = queue.next(None) {
         let statistics = budget::statistics(index, ticket.statistics(budget::register));
         let name = ticket.name();
         trace_verbose!(AL_DBG_MGR, "running {}", name);
@@ -182,13 +182,13 @@ fn serve_in_dpc(index: usize) {
         }
         began = ended;
         if ended >= deadline {
-            return lane.state.with(|state| {
+            return queue.state.with(|state| {
                 if let Some(ticket) = unfinished {
-                    state.queue.push_front(ticket);
+                    state.jobs.push_front(ticket);
                 }
-                state.server = if state.queue.is_empty() { Server::Nobody } else { Server::Thread };
+                state.server = if state.jobs.is_empty() { Server::Nobody } else { Server::Thread };
                 if state.server == Server::Thread || state.stopping {
-                    lane.attention.set();
+                    queue.wake_thread.set();
                 }
             });
         }
@@ -196,35 +196,35 @@ fn serve_in_dpc(index: usize) {
 }
 
 fn end_pause(index: usize) {
-    lane(index).pause_is_over.set();
+    queue_at(index).pause_is_over.set();
 }
 
 pub(super) fn start(passive: Passive) -> Result<(), AllocError> {
-    for (index, lane) in LANES.iter().enumerate().take(thread::processor_count()) {
-        lane.attention.reset();
-        // SAFETY: The lane is closed, and the last `stop` has flushed the timer's DPC.
-        unsafe { lane.pause.open(os::Callback { function: end_pause, context: index }) }?;
+    for (index, queue) in QUEUES.iter().enumerate().take(thread::processor_count()) {
+        queue.wake_thread.reset();
+        // SAFETY: The queue is closed, and the last `stop` has flushed the timer's DPC.
+        unsafe { queue.pause.open(os::Callback { function: end_pause, context: index }) }?;
         let thread =
-            Thread::spawn(passive, "dpc overflow", |passive| lane.serve_on_thread(passive));
+            Thread::spawn(passive, "dpc overflow", |passive| queue.serve_on_thread(passive));
         // SAFETY: There is no thread that could set the timer.
-        let thread = thread.inspect_err(|_| unsafe { lane.pause.close(passive) })?;
-        *lane.thread.lock(passive) = Some(thread);
-        // SAFETY: The lane is closed, and the last `stop` has flushed its DPC.
-        unsafe { lane.dpc.init(os::Callback { function: serve_in_dpc, context: index }) };
-        lane.state.with(|state| (state.server, state.stopping) = (Server::Nobody, false));
+        let thread = thread.inspect_err(|_| unsafe { queue.pause.close(passive) })?;
+        *queue.thread.lock(passive) = Some(thread);
+        // SAFETY: The queue is closed, and the last `stop` has flushed its DPC.
+        unsafe { queue.dpc.init(os::Callback { function: serve_in_dpc, context: index }) };
+        queue.state.with(|state| (state.server, state.stopping) = (Server::Nobody, false));
     }
     Ok(())
 }
 
-/// Finishes all queued work. Lane 0 closes last, because it takes what the others refuse.
+/// Finishes all queued work. Queue 0 closes last, because it takes what the others refuse.
 pub(super) fn stop(passive: Passive) {
-    for lane in LANES.iter().rev() {
-        if let Some(thread) = lane.thread.lock(passive).take() {
-            lane.state.with(|state| state.stopping = true);
-            lane.attention.set();
+    for queue in QUEUES.iter().rev() {
+        if let Some(thread) = queue.thread.lock(passive).take() {
+            queue.state.with(|state| state.stopping = true);
+            queue.wake_thread.set();
             thread.join(passive);
             // SAFETY: The thread has ended.
-            unsafe { lane.pause.close(passive) };
+            unsafe { queue.pause.close(passive) };
         }
     }
 }
