@@ -59,7 +59,9 @@ impl AccessLayer {
         };
         let layer = Arc::try_new(Tag::new(b"IbAl"), layer).or_no_memory()?;
         layer.destroyer.start(passive, "AL_OBJ")?;
-        (layer.ports.start(passive).and_then(|()| Pnp::start(&layer.pnp, passive)))
+        (layer.cm.thread.start(passive, "AL_CM"))
+            .and_then(|()| layer.ports.start(passive))
+            .and_then(|()| Pnp::start(&layer.pnp, passive))
             .inspect_err(|_| layer.stop(passive))?;
         Ok(layer)
     }
@@ -67,6 +69,7 @@ impl AccessLayer {
     /// Ends the threads, once every adapter is removed and every file and instance is closed.
     pub fn stop(&self, passive: Passive) {
         self.destroyer.stop(passive);
+        self.cm.thread.stop(passive);
         self.ports.stop(passive);
         self.pnp.stop(passive);
     }

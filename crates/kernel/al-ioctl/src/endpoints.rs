@@ -6,10 +6,12 @@ use complib_kmode::list::{ListArc, ListItem, QList};
 use complib_kmode::map::{MapItem, QMap};
 use complib_kmode::mem::{Arc, Box, Weak};
 use complib_kmode::sync::{Mutex, Once, SpinLock};
-use complib_kmode::{Passive, list_adapter, map_adapter, unsize};
+use complib_kmode::{OrBug, Passive, bug_on, list_adapter, map_adapter, unsize};
 use ibal_abi::ntstatus;
 use verbs::{OrNoMemory, Result, Status};
 
+use super::call::Call;
+use super::managed::{Managed, Side};
 use super::{PendedRequest, TAG};
 
 /// The original's library indexes an array with an endpoint's number, so numbers are small. It also uses one once
@@ -39,6 +41,8 @@ pub(super) struct Entry {
     in_ready: ListItem,
     cid: u32,
     endpoint: Once<Ref<Endpoint>>,
+    /// Once this is set, it takes all events.
+    managed: Once<Arc<Managed>>,
     waiter: SpinLock<Option<Box<dyn PendedRequest>>>,
     this: Weak<Self>,
     ready: Weak<SpinLock<Ready>>,
@@ -66,21 +70,25 @@ impl Endpoints {
         // The quota leaves half of the numbers free.
         let mut rotation = (names.newest + 1..=LAST_CID).chain(1..=names.newest);
         let cid = rotation.find(|cid| names.entries.get((*cid).into()).is_none());
-        let cid = cid.ok_or(Status::InsufficientResources)?;
+        let cid = cid.or_bug("no endpoint number is free").ok_or(Status::InsufficientResources)?;
         let entry = Arc::try_new_cyclic(TAG, |this| Entry {
             by_cid: MapItem::new(),
             in_ready: ListItem::new(),
             cid,
             endpoint: Once::new(),
+            managed: Once::new(),
             waiter: SpinLock::new(None),
             this: this.clone(),
             ready: Arc::downgrade(&self.ready),
         });
         let entry = entry.or_no_memory()?;
         let owner = entry.clone();
-        drop(entry.endpoint.set(make(unsize!(owner => dyn Wake))?));
-        if let Ok(entry) = ListArc::claim(entry) {
-            drop(names.entries.insert(cid.into(), entry));
+        let is_listed = entry.endpoint.set(make(unsize!(owner => dyn Wake))?).is_ok()
+            && ListArc::claim(entry.clone())
+                .is_ok_and(|entry| names.entries.insert(cid.into(), entry).is_ok());
+        if bug_on!(!is_listed, "endpoint {} exists already", cid) {
+            self.end(passive, &entry);
+            return Err(Status::Error);
         }
         names.newest = cid;
         Ok(cid)
@@ -99,9 +107,24 @@ impl Endpoints {
         }
     }
 
+    /// Like [`destroy`](Self::destroy), unless the number has gone to another endpoint than that of `managed`.
+    pub(super) fn destroy_managed(&self, passive: Passive, cid: u32, managed: &Managed) {
+        let mut names = self.names.lock(passive);
+        let known = names.entries.get(cid.into()).and_then(|entry| entry.managed().ok());
+        if known.is_some_and(|known| core::ptr::eq(&*known, managed))
+            && let Some(entry) = names.entries.remove(cid.into())
+        {
+            self.end(passive, &entry);
+        }
+    }
+
     fn end(&self, passive: Passive, entry: &Entry) {
-        if let Ok(endpoint) = entry.endpoint() {
+        if let Some(endpoint) = entry.endpoint.get() {
             endpoint.discard(passive);
+        }
+        // A request that begins to manage the entry after this finds the endpoint gone.
+        if let Some(managed) = entry.managed.get() {
+            managed.close(passive);
         }
         drop(entry.waiter.with(Option::take));
         drop(self.ready.with(|ready| ready.entries.remove_item(entry)));
@@ -133,7 +156,7 @@ impl Endpoints {
 fn announce(ready: &SpinLock<Ready>) {
     let pair = ready.with(|ready| {
         let mut waiter = ready.waiter.take_if(|_| !ready.entries.is_empty())?;
-        let entry = waiter.unmark_cancelable().then(|| ready.entries.remove_head()).flatten();
+        let entry = if waiter.unmark_cancelable() { ready.entries.remove_head() } else { None };
         Some((waiter, entry))
     });
     if let Some((mut waiter, Some(entry))) = pair {
@@ -142,8 +165,24 @@ fn announce(ready: &SpinLock<Ready>) {
 }
 
 impl Entry {
+    /// The endpoint, for the process to take through the protocol. A managed one gives `InvalidState`.
     pub(super) fn endpoint(&self) -> Result<&Ref<Endpoint>> {
+        if self.managed.get().is_some() {
+            return Err(Status::InvalidState);
+        }
         self.endpoint.get().ok_or(Endpoint::INVALID)
+    }
+
+    /// The managed connection. Any other endpoint gives `InvalidState`.
+    pub(super) fn managed(&self) -> Result<Arc<Managed>> {
+        self.managed.get().cloned().ok_or(Status::InvalidState)
+    }
+
+    /// Has the driver take the endpoint through the protocol from now on.
+    pub(super) fn manage(&self, call: &Call<'_>, side: Side) -> Result<Arc<Managed>> {
+        let managed = Managed::try_new(call, self.cid, self.endpoint()?.clone(), side)?;
+        self.managed.set(managed.clone()).or(Err(Status::InvalidState))?;
+        Ok(managed)
     }
 
     /// Completes `request` once the endpoint has an event, and cancels the request that was waiting for that.
@@ -159,7 +198,9 @@ impl Entry {
 
 impl Wake for Entry {
     fn wake(&self) {
-        if let Some(mut waiter) = self.waiter.with(Option::take)
+        if let Some(managed) = self.managed.get() {
+            Managed::wake(managed);
+        } else if let Some(mut waiter) = self.waiter.with(Option::take)
             && waiter.unmark_cancelable()
         {
             waiter.complete(ntstatus::SUCCESS, &[]);

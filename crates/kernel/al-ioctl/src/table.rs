@@ -177,6 +177,11 @@ table! {
     ReadCapture     any          Admin  Exact   AtLeast custom      fabric::read_capture;
     StopCapture     any          Admin  Exact   Exact   verb        fabric::stop_capture;
     CepWaitAny      (Cm)         Anyone Exact   Exact   custom      cep::wait_for_any;
+    CepConnect      any          Anyone Exact   Exact   custom      managed::connect;
+    CepAccept       any          Anyone Exact   Exact   custom      managed::accept;
+    CepLoadPath     any          Anyone Exact   Exact   custom      managed::load_path;
+    CepDisconnect   any          Anyone Exact   Exact   custom      managed::disconnect;
+    CepWaitEnd      any          Anyone Exact   Exact   custom      managed::wait_for_end;
 }
 
 const _: () = {

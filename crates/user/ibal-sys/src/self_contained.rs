@@ -37,4 +37,5 @@ self_contained! {
 self_contained! {
     CreateCep DestroyCep CepListen CepPreReq CepSendReq CepPreRep CepSendRep CepGetRtr CepGetRts CepRtu CepRej CepMra
     CepLap CepPreApr CepSendApr CepDreq CepDrep CepPoll CepWaitAny
+    CepConnect CepAccept CepLoadPath CepDisconnect CepWaitEnd
 }

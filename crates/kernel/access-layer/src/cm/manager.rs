@@ -7,7 +7,7 @@ use complib_kmode::map::{MapItem, QMap};
 use complib_kmode::mem::Arc;
 use complib_kmode::sync::SpinLock;
 use complib_kmode::time::Instant;
-use complib_kmode::{OrBug, Passive, map_adapter};
+use complib_kmode::{OrBug, Passive, Work, map_adapter};
 use iba::mad::Mad;
 use iba::mad::cm::RejectReason;
 use verbs::{Attributes, Guid, OrNoMemory, Result, Status};
@@ -17,6 +17,8 @@ use super::listen::Listens;
 use super::machine::Input;
 use super::peers::{Peers, insert_new};
 use super::{PeerAddress, TAG, Wake};
+use crate::AccessLayer;
+use crate::thread::Thread;
 
 /// The MAD agents of one adapter, through which the connection manager sends.
 pub(super) trait CmAgent: Send + Sync {
@@ -54,6 +56,8 @@ pub(crate) struct Manager {
     tables: SpinLock<Tables>,
     /// The endpoints that exist, with or without an owner.
     pub(super) endpoints: AtomicU32,
+    /// Takes the events of connectors whose front end has no thread of its own.
+    pub(crate) thread: Thread,
 }
 
 /// What is under the manager's lock.
@@ -85,7 +89,11 @@ impl Manager {
             peers: Peers::try_new()?,
             seed: Instant::now().as_nanos(),
         };
-        let manager = Self { tables: SpinLock::new(tables), endpoints: AtomicU32::new(0) };
+        let manager = Self {
+            tables: SpinLock::new(tables),
+            endpoints: AtomicU32::new(0),
+            thread: Thread::new(),
+        };
         Arc::try_new(TAG, manager).or_no_memory()
     }
 
@@ -151,6 +159,14 @@ impl Manager {
                 });
             }
         });
+    }
+}
+
+impl AccessLayer {
+    /// Has `work` run on the connection manager's thread, at passive level. All processes share that thread, so
+    /// `work` may wait for an adapter but never for a process or a peer. This works at dispatch level.
+    pub fn queue_cm_work<W: Work>(&self, work: &Arc<W>) {
+        self.cm.thread.queue(work);
     }
 }
 

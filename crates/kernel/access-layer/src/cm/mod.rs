@@ -2,6 +2,7 @@
 //!
 //! An [`Endpoint`] listens, or is one end of a connection. It exchanges the messages and works out the QP's
 //! transitions, and its owner applies those. Every call on it works at dispatch level and none waits for a peer.
+//! A [`Connector`] is such an owner, which front ends share. Only WinOFED's endpoint ioctls take the steps singly:
 //!
 //! | Step | Active side | Passive side |
 //! |---|---|---|
@@ -18,6 +19,7 @@
 mod agents;
 mod cep;
 mod connection;
+mod connector;
 mod endpoint;
 mod event;
 mod inbound;
@@ -35,6 +37,7 @@ mod transition;
 use complib_kmode::mem::Tag;
 
 pub(crate) use self::agents::Agents;
+pub use self::connector::{Accept, CmEvent, Connector, QpInit, RtrChanges};
 pub use self::endpoint::Endpoint;
 pub use self::event::{Event, PeerAddress, Wake};
 pub use self::listen::{Compare, Service};

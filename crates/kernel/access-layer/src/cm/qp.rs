@@ -2,13 +2,13 @@
 
 use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Weak};
-use complib_kmode::sync::SpinLock;
+use complib_kmode::sync::{Mutex, SpinLock};
 use iba::mad::cm::RejectReason;
 use verbs::{AsyncEvent, EventCode, Guid, QpType, Result, Status};
 
 use super::cep::{Cep, LockedCep};
 use super::machine::Input;
-use crate::object::Ref;
+use crate::object::{Handle, Ref};
 use crate::resource::{Qp, QpObserver};
 
 /// Lets a QP's endpoint know what concerns it.
@@ -16,6 +16,8 @@ use crate::resource::{Qp, QpObserver};
 pub(super) struct QpEventHook {
     /// Changed under the manager's lock.
     binding: SpinLock<Binding>,
+    /// The endpoint whose [`Connector`](super::Connector) may modify the QP. Locked while one does.
+    pub(super) controller: Mutex<Option<Handle>>,
 }
 
 #[derive(Default)]

@@ -9,6 +9,7 @@ pub(super) mod cq;
 pub(super) mod fabric;
 pub(super) mod inspect;
 pub(super) mod mad;
+pub(super) mod managed;
 pub(super) mod memory;
 pub(super) mod pnp;
 pub(super) mod post;

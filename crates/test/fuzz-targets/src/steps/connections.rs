@@ -3,9 +3,10 @@
 use host_rig::Process;
 use iba::mad::cm::{PathStatus, RejectReason};
 use iba::mad::sa::{PathRecord, Selected};
-use ibal_abi::raw;
 use ibal_abi::request::*;
-use verbs::QpType;
+use ibal_abi::{HasStatus, Request, raw};
+use verbs::{Access, QpType};
+use zerocopy::FromBytes;
 
 use super::Step;
 use crate::client::Client;
@@ -20,6 +21,26 @@ pub const STEPS: &[Step] = &[
     |c, i| confirm(c, endpoint(c, i)),
     converse,
     converse,
+    converse_managed,
+    converse_managed,
+    |c, i| {
+        let at_once = start_connect(c, i)?;
+        finish_connect(c, at_once).map(drop)
+    },
+    |c, i| accept_managed(c, i).map(drop),
+    |c, i| {
+        let cid = endpoint(c, i);
+        match i.below(4) {
+            0 => load_path(c, i, cid),
+            1 => c.call::<CepDisconnect>(Process::MAIN, &Cid { cid }).map(drop),
+            2 => c.call::<CepWaitEnd>(c.files.cm, &Cid { cid }).map(drop),
+            _ => {
+                let h_qp = c.seen.draw(Kind::Qp, i);
+                c.call::<CepAccept>(Process::MAIN, &CepAcceptIn { h_qp, cid, ..Default::default() })
+                    .map(drop)
+            }
+        }
+    },
     |c, i| c.poll(endpoint(c, i)).map(drop),
     |c, i| {
         c.listen(SERVICE_ID + u64::from(i.below(3)), i.pick(&[0, c.seen.ports[1].guid]), i.below(3))
@@ -186,6 +207,103 @@ fn answer_path(c: &mut Client, i: &mut Input, cid: u32) -> Option<()> {
     let change = verb!(c, CepPreApr { cid, cm_apr })?.qp_mod;
     c.modify_qp(h_qp, change);
     verb!(c, CepSendApr { cid }).map(drop)
+}
+
+/// Like [`converse`], with both ends managed by the driver.
+fn converse_managed(c: &mut Client, i: &mut Input) -> Option<()> {
+    let at_once = start_connect(c, i)?;
+    let passive = accept_managed(c, i)?;
+    let active = finish_connect(c, at_once)?;
+    if !i.one_in(3) {
+        load_path(c, i, active)?;
+    }
+    let waited = c.call::<CepWaitEnd>(Process::MAIN, &Cid { cid: passive });
+    if !i.one_in(2) {
+        let at_once = c.call::<CepDisconnect>(Process::MAIN, &Cid { cid: active });
+        finish::<CepDisconnect>(c, at_once, CepOutcome::Disconnected)?;
+        finish::<CepWaitEnd>(c, waited, CepOutcome::Disconnected)?;
+    }
+    Some(())
+}
+
+/// The output of the newest `R`, if that has come at once or comes soon, and has this outcome.
+fn finish<R: Request>(
+    c: &Client,
+    at_once: Option<CepOutcomeOut>,
+    outcome: CepOutcome,
+) -> Option<CepOutcomeOut> {
+    let output = at_once.or_else(|| {
+        let (_, _, sent) = c.pended.iter().rfind(|(code, ..)| *code == R::CODE)?;
+        let (_, bytes) = (0..16).find_map(|_| {
+            pause();
+            sent.outcome()
+        })?;
+        CepOutcomeOut::read_from_bytes(&bytes).ok()
+    })?;
+    (output.status().is_ok() && output.outcome == outcome.to_raw()).then_some(output)
+}
+
+/// Sends `CEP_CONNECT`, and gives its output if that comes at once.
+fn start_connect(c: &mut Client, i: &mut Input) -> Option<Option<CepOutcomeOut>> {
+    let h_qp = managed_qp(c, i)?;
+    let (ports, to) = (&c.seen.ports, i.pick(&[0, 1, 0, 1, 2]));
+    let input = CepConnectIn {
+        h_qp,
+        svc_id: u64::from(i.mostly(SERVICE_ID as u32)).into(),
+        primary_path: path(ports[0], ports[to]),
+        alt_path: path(ports[1], ports[to ^ 1]),
+        flags: i.below(2).into(),
+        access_ctrl: i.mostly(Access::LOCAL_WRITE.bits()),
+        resp_res: 2,
+        init_depth: 2,
+        remote_resp_timeout: timeout(i),
+        local_resp_timeout: timeout(i),
+        max_cm_retries: i.below(3),
+        pdata_len: i.mostly(4) as u8,
+        ..Default::default()
+    };
+    Some(c.call::<CepConnect>(Process::MAIN, &input))
+}
+
+fn finish_connect(c: &mut Client, at_once: Option<CepOutcomeOut>) -> Option<u32> {
+    let cid = finish::<CepConnect>(c, at_once, CepOutcome::Done)?.cid;
+    c.note(Kind::Endpoint, cid.into()).map(|()| cid)
+}
+
+/// A new QP, or one in any state that may be in another connection.
+fn managed_qp(c: &mut Client, i: &mut Input) -> Option<u64> {
+    if i.one_in(4) {
+        return Some(c.seen.draw(Kind::Qp, i));
+    }
+    c.create_qp(QpType::ReliableConnected, 0).map(|(h_qp, _)| h_qp)
+}
+
+fn accept_managed(c: &mut Client, i: &mut Input) -> Option<u32> {
+    let cid = c.poll(c.seen.draw(Kind::Listener, i) as u32)?.new_cid;
+    c.seen.note(Kind::Endpoint, cid.into());
+    let (h_qp, pdata_len) = (managed_qp(c, i)?, i.mostly(4) as u8);
+    let input = CepAcceptIn { h_qp, cid, init_depth: 2, pdata_len, ..Default::default() };
+    let at_once = c.call::<CepAccept>(Process::MAIN, &input);
+    finish::<CepAccept>(c, at_once, CepOutcome::Done).map(|_| cid)
+}
+
+fn load_path(c: &mut Client, i: &mut Input, cid: u32) -> Option<()> {
+    let (remote_resp_timeout, alt_path) = (timeout(i), path(c.seen.own_port(i), c.seen.port(i)));
+    let input = CepLoadPathIn { cid, remote_resp_timeout, alt_path, ..Default::default() };
+    let at_once = c.call::<CepLoadPath>(Process::MAIN, &input);
+    finish::<CepLoadPath>(c, at_once, CepOutcome::Done).map(drop)
+}
+
+#[test]
+fn undamaged_steps_take_a_managed_connection_through_its_whole_life() {
+    host_rig::eventually("each message has come in time", || {
+        let mut machine = crate::machine::Machine::start();
+        let lived = converse_managed(&mut machine.client, &mut Input::new(&[]));
+        machine.client.collect();
+        let reached = machine.finish();
+        lived.is_some()
+            && ["CEP_LOAD_PATH", "CEP_DISCONNECT"].iter().all(|name| reached.contains(name))
+    });
 }
 
 #[test]

@@ -120,6 +120,35 @@ fn a_refusal_says_why_and_the_queue_pair_can_try_again() {
 }
 
 #[test]
+fn dropping_a_connection_that_has_ended_leaves_the_queue_pairs_next_one_alone() {
+    let bed = two_adapters();
+    let (a, b) = bed.nodes();
+    let (qp, listener) = (Arc::new(a.qp(RC)), Listener::bind(&b.instance, SERVICE).unwrap());
+    let connect = || {
+        both(
+            || Connection::connect(qp.clone(), b.port.attr.guid, SERVICE).unwrap(),
+            || listener.accept(b.qp(RC)).unwrap(),
+        )
+    };
+    let (old, server) = connect();
+    server.disconnect().unwrap();
+    let (client, server) = connect();
+    drop(old);
+    transfer(1, (&a, &client), (&b, &server));
+}
+
+#[test]
+fn a_queue_pair_that_was_connected_without_the_manager_is_refused_and_goes_on() {
+    let bed = two_adapters();
+    let (a, b) = bed.nodes();
+    let (near, _far) = system_tests::connect(&a, &b);
+    let near = Arc::new(near);
+    let result = Connection::connect(near.clone(), b.port.attr.guid, SERVICE);
+    assert_eq!(system_tests::refusal(result), ibal::Status::InvalidQpState);
+    assert_eq!(near.query().unwrap().state, QpState::Rts);
+}
+
+#[test]
 fn bad_arguments_are_explained() {
     let bed = two_adapters();
     let (a, b) = bed.nodes();

@@ -1,9 +1,11 @@
 //! The connection manager, through its ioctls and through `ibal::cm`.
 
+mod counts;
 mod endings;
 mod ioctls;
 mod library;
 mod loss;
+mod managed;
 mod migration;
 mod raw_pair;
 mod wireshark;

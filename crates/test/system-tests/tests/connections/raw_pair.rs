@@ -14,7 +14,7 @@ use crate::{SERVICE, path};
 /// A kernel address. The driver may only test a pointer against 0.
 pub const POINTER: u64 = 0xFFFF_8000_0000_1000;
 /// A minute, as an exponent, so that nothing is repeated.
-const SLOW: u8 = 24;
+pub const SLOW: u8 = 24;
 
 /// A process with an RC queue pair and an endpoint.
 pub struct Side {
@@ -137,7 +137,7 @@ impl Side {
         CepPreRepIn { cid: self.cid, cm_rep, pdata: filled(b'p'), ..Default::default() }
     }
 
-    fn start_qp(&self) {
+    pub fn start_qp(&self) {
         self.modify(self.call::<CepGetRtr>());
         self.modify(self.call::<CepGetRts>());
     }

@@ -7,11 +7,10 @@ use std::time::Duration;
 use iba::Guid;
 use iba::mad::sa::PathRecord;
 use iba::verbs::{LinkState, Status};
-use ibal_abi::raw;
+use ibal_abi::Request;
 use ibal_abi::request::*;
 
-use super::endpoint::{Cep, Endpoint, put};
-use super::progress::Progress;
+use super::endpoint::{Endpoint, outcome, put};
 use super::{End, Options};
 use crate::{Adapter, Error, QueuePair, Result, lock};
 
@@ -22,7 +21,8 @@ use crate::{Adapter, Error, QueuePair, Result, lock};
 /// When the connection ends, for whatever reason, the queue pair goes to the error state, which flushes its
 /// requests. Dropping the connection disconnects it without waiting.
 pub struct Connection {
-    endpoint: Endpoint<Progress>,
+    /// Declared first, so that the peer gets a DREQ before the queue pair is destroyed.
+    endpoint: Endpoint,
     qp: Arc<QueuePair>,
     private_data: Vec<u8>,
     /// Held while an alternate path is being loaded.
@@ -49,74 +49,36 @@ impl Connection {
         options: &Options<'_>,
     ) -> Result<Self> {
         let qp = qp.into();
-        let paths = [*path, options.alternate.unwrap_or_default()];
-        let mut input = CepPreReqIn { paths, ..Default::default() };
-        input.cm_req = raw::CmReq {
-            svc_id: service_id.into(),
-            max_cm_retries: options.message_retries,
-            p_req_pdata: 1,
-            req_length: put(
-                &mut input.pdata,
-                options.private_data,
-                "a client can send at most 92 bytes of private data",
-            )?,
-            qp_type: qp.query()?.create.qp_type.to_raw(),
+        let mut input = CepConnectIn {
             h_qp: qp.object.handle,
+            svc_id: service_id.into(),
+            primary_path: *path,
+            alt_path: options.alternate.unwrap_or_default(),
+            flags: if options.alternate.is_some() { CepConnectIn::HAS_ALT_PATH } else { 0 },
+            access_ctrl: options.access.bits(),
             resp_res: options.reads,
             init_depth: options.reads,
             remote_resp_timeout: options.response_timeout,
             local_resp_timeout: options.response_timeout,
+            max_cm_retries: options.message_retries,
+            retry_cnt: options.retries,
             rnr_nak_timeout: options.rnr_timeout,
             rnr_retry_cnt: options.rnr_retries,
-            retry_cnt: options.retries,
-            p_alt_path: options.alternate.is_some().into(),
             ..Default::default()
         };
-        let endpoint = Self::attend(Cep::create(&qp.object.session)?, &qp)?;
-        let cep = &endpoint.cep;
-        let init =
-            cep.verb::<CepPreReq>(&CepPreReqIn { cid: cep.cid, ..input }).map_err(explain)?;
-        endpoint.with(|progress| progress.initialise(&init, options.access))?;
-        cep.call::<CepSendReq>()?;
-        let mut connection = Self::establish(endpoint, qp, Vec::new(), Duration::MAX)?;
-        connection.private_data =
-            connection.endpoint.with(|progress| std::mem::take(&mut progress.greeting));
-        Ok(connection)
+        input.pdata_len = put(
+            &mut input.pdata,
+            options.private_data,
+            "a client can send at most 92 bytes of private data",
+        )?;
+        let session = qp.object.session.clone();
+        let output = session.main.request::<CepConnect>(&input)?;
+        let private_data = outcome::<CepConnect>(&output).map_err(explain)?;
+        Ok(Self::new(Endpoint { session, cid: output.cid }, qp, private_data))
     }
 
-    /// Has the callback thread answer the peer from now on.
-    pub(super) fn attend(cep: Cep, qp: &Arc<QueuePair>) -> Result<Endpoint<Progress>> {
-        // Whoever waits for the connection meets the same error.
-        Endpoint::new(cep, Progress::new(qp.clone()), |progress, cep| _ = progress.advance(cep))
-    }
-
-    /// Waits for the handshake to end.
-    pub(super) fn establish(
-        endpoint: Endpoint<Progress>,
-        qp: Arc<QueuePair>,
-        private_data: Vec<u8>,
-        timeout: Duration,
-    ) -> Result<Self> {
-        let this = Self { endpoint, qp, private_data, loading: Mutex::default() };
-        let established = this.wait(timeout, |progress| match &progress.end {
-            _ if progress.established => Some(Ok(())),
-            Some(end) => {
-                Some(Err(progress.failure.take().unwrap_or(Error::Connection(end.clone()))))
-            }
-            None => None,
-        })?;
-        established.unwrap_or(Err(Error::Connection(End::TimedOut))).map(|()| this)
-    }
-
-    fn wait<R>(
-        &self,
-        timeout: Duration,
-        mut check: impl FnMut(&mut Progress) -> Option<R>,
-    ) -> Result<Option<R>> {
-        self.endpoint.wait(timeout, |progress| {
-            progress.advance(&self.endpoint.cep)?;
-            Ok(check(progress))
-        })
+    pub(super) fn new(endpoint: Endpoint, qp: Arc<QueuePair>, private_data: Vec<u8>) -> Self {
+        Self { endpoint, qp, private_data, loading: Mutex::default() }
     }
 
     /// The peer's private data, followed by zeros: 196 bytes from a server, and 92 from a client.
@@ -126,18 +88,20 @@ impl Connection {
 
     /// Why the connection has ended, or `None` if it outlasts `timeout`.
     pub fn ended(&self, timeout: Duration) -> Result<Option<End>> {
-        self.wait(timeout, |progress| progress.end.clone())
+        let mut pending = self.endpoint.session.main.start::<CepWaitEnd>(&self.endpoint.id())?;
+        let Some(output) = pending.wait(timeout)? else { return Ok(None) };
+        match outcome::<CepWaitEnd>(&output) {
+            Err(Error::Connection(end)) => Ok(Some(end)),
+            Err(error) => Err(error),
+            Ok(_) => Err(Error::BadAnswer(CepWaitEnd::NAME)),
+        }
     }
 
     /// Disconnects, and waits until the peer has confirmed that or the retries are used up.
     ///
     /// Sends that have not completed may be lost.
     pub fn disconnect(&self) -> Result<()> {
-        let cep = &self.endpoint.cep;
-        match cep.verb::<CepDreq>(&CepDreqIn { cid: cep.cid, ..Default::default() }) {
-            Err(error) if error.status() != Some(Status::InvalidState) => Err(error),
-            _ => self.ended(Duration::MAX).map(drop),
-        }
+        self.endpoint.verb::<CepDisconnect>(&self.endpoint.id()).map(drop)
     }
 
     /// Gives both queue pairs a path to migrate to, in place of any that they have. Only the client can.
@@ -145,19 +109,15 @@ impl Connection {
     /// The path needs the adapter, MTU and partition of the present one. Migration is armed once a packet has
     /// gone each way.
     pub fn load_alternate_path(&self, path: &PathRecord) -> Result<()> {
-        let (_one_at_a_time, cep) = (lock(&self.loading), &self.endpoint.cep);
-        let remote_resp_timeout = Options::default().response_timeout;
-        let cm_lap =
-            raw::CmLap { h_qp: self.qp.object.handle, remote_resp_timeout, ..Default::default() };
-        let input = CepLapIn { cid: cep.cid, cm_lap, alt_path: *path, ..Default::default() };
-        cep.verb::<CepLap>(&input).map_err(explain)?;
-        let outcome = self.wait(Duration::MAX, |progress| {
-            progress
-                .path_loaded
-                .take()
-                .or(progress.end.clone().map(|end| Err(Error::Connection(end))))
-        })?;
-        outcome.unwrap_or(Err(Error::Connection(End::TimedOut)))
+        let _one_at_a_time = lock(&self.loading);
+        let input = CepLoadPathIn {
+            cid: self.endpoint.cid,
+            remote_resp_timeout: Options::default().response_timeout,
+            alt_path: *path,
+            ..Default::default()
+        };
+        let output = self.endpoint.session.main.request::<CepLoadPath>(&input)?;
+        outcome::<CepLoadPath>(&output).map(drop).map_err(explain)
     }
 }
 
@@ -166,12 +126,6 @@ impl Deref for Connection {
 
     fn deref(&self) -> &QueuePair {
         &self.qp
-    }
-}
-
-impl Drop for Connection {
-    fn drop(&mut self) {
-        self.endpoint.with(|progress| progress.finish(End::Disconnected));
     }
 }
 

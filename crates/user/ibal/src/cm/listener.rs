@@ -1,20 +1,24 @@
 //! Waiting for connections.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use iba::mad::cm::{Message, RejectReason, Req};
 use iba::verbs::Status;
 use iba::{Gid, Guid};
-use ibal_abi::raw;
 use ibal_abi::request::{self, *};
+use ibal_abi::{HasStatus, raw};
 
-use super::endpoint::{Cep, Endpoint, put};
+use super::endpoint::{Endpoint, outcome, put};
 use super::{Connection, End, Options};
-use crate::{Error, Instance, QueuePair, Result};
+use crate::callbacks::Subscription;
+use crate::error::failed;
+use crate::{Error, Instance, QueuePair, Result, lock};
 
 /// How long accepting waits for the client's confirmation, whatever timeouts the client has chosen.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
+/// How often a waiting listener asks the driver. No callback tells it that the driver has gone.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The requests that a [`Listener`] takes. A bare service ID stands for all of that service's.
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +38,12 @@ impl From<u64> for Service<'_> {
 }
 
 /// Takes the requests for a service. The driver holds up to 1,024 that have not been taken, and rejects more.
-pub struct Listener(Endpoint<()>);
+pub struct Listener {
+    _subscription: Subscription<()>,
+    endpoint: Endpoint,
+    /// Notified after each request. The lock is held from a poll to the wait that follows it.
+    arrived: Arc<(Mutex<()>, Condvar)>,
+}
 
 impl Listener {
     /// Starts listening.
@@ -55,13 +64,20 @@ impl Listener {
         if usize::from(cmp_offset) + bytes.len() > input.compare.len() {
             return Err(Error::InvalidArgument(TOO_LONG));
         }
+        let (session, callbacks) = (instance.session.clone(), instance.session.connections()?);
+        let endpoint = Endpoint { cid: session.main.verb::<CreateCep>(&())?.cid, session };
+        let arrived = Arc::new((Mutex::new(()), Condvar::new()));
+        let shared = arrived.clone();
         // The requests stay in the driver, where the backlog limits them, until they are asked for.
-        let endpoint = Endpoint::new(Cep::create(&instance.session)?, (), |(), _| ())?;
-        match endpoint.cep.verb::<CepListen>(&CepListenIn { cid: endpoint.cep.cid, ..input }) {
+        let _subscription = callbacks.subscribe_as(endpoint.cid.into(), move |_| {
+            let _not_polling = lock(&shared.0);
+            shared.1.notify_all();
+        });
+        match endpoint.verb::<CepListen>(&CepListenIn { cid: endpoint.cid, ..input }) {
             Err(error) if error.status() == Some(Status::InvalidSetting) => {
                 Err(Error::ServiceInUse(id))
             }
-            result => result.map(|_| Self(endpoint)),
+            result => result.map(|_| Self { _subscription, endpoint, arrived }),
         }
     }
 
@@ -75,10 +91,27 @@ impl Listener {
 
     /// The next request, or `None` if there is none within `timeout`.
     pub fn next(&self, timeout: Duration) -> Result<Option<Request>> {
-        let Some(event) = self.0.wait(timeout, |()| self.0.cep.poll())? else { return Ok(None) };
-        let cep = Some(Cep { session: self.0.cep.session.clone(), cid: event.new_cid });
+        let (start, mut guard) = (Instant::now(), lock(&self.arrived.0));
+        loop {
+            let (request, left) = (self.poll()?, timeout.saturating_sub(start.elapsed()));
+            if request.is_some() || left.is_zero() {
+                return Ok(request);
+            }
+            let woken = self.arrived.1.wait_timeout(guard, left.min(POLL_INTERVAL));
+            guard = woken.unwrap_or_else(PoisonError::into_inner).0;
+        }
+    }
+
+    fn poll(&self) -> Result<Option<Request>> {
+        let session = &self.endpoint.session;
+        let event = session.main.request::<CepPoll>(&self.endpoint.id())?;
+        match event.status() {
+            Err(Status::NotDone) => return Ok(None),
+            status => status.map_err(failed::<CepPoll>)?,
+        }
+        let endpoint = Endpoint { session: session.clone(), cid: event.new_cid };
         match Message::of(&event.mad_buf) {
-            Some(Message::Req(req)) => Ok(Some(Request { cep, req: *req })),
+            Some(Message::Req(req)) => Ok(Some(Request { endpoint, req: *req })),
             _ => Err(Error::BadAnswer(<request::CepPoll as ibal_abi::Request>::NAME)),
         }
     }
@@ -86,8 +119,7 @@ impl Listener {
 
 /// A client that waits for an answer. Dropping the request rejects it.
 pub struct Request {
-    /// Taken by `accept`.
-    cep: Option<Cep>,
+    endpoint: Endpoint,
     req: Req,
 }
 
@@ -107,27 +139,22 @@ impl Request {
         self.req.primary.ends.remote_gid
     }
 
-    fn cep(&self) -> &Cep {
-        self.cep.as_ref().expect("accepting consumes the request")
-    }
-
     /// Asks the client to wait for 4.096 µs times 2 to this power before each retry. It can be done once.
     pub fn delay(&self, svc_timeout: u8) -> Result<()> {
-        let (cep, cm_mra) = (self.cep(), raw::CmMra { svc_timeout, ..Default::default() });
-        cep.verb::<CepMra>(&CepMraIn { cid: cep.cid, cm_mra, ..Default::default() }).map(drop)
+        let (cid, cm_mra) = (self.endpoint.cid, raw::CmMra { svc_timeout, ..Default::default() });
+        self.endpoint.verb::<CepMra>(&CepMraIn { cid, cm_mra, ..Default::default() }).map(drop)
     }
 
     /// Refuses the connection, with up to 148 bytes for the client.
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
-        let cep = self.cep();
-        let mut input =
-            CepRejIn { cid: cep.cid, rej_status: RejectReason::CONSUMER, ..Default::default() };
+        let cid = self.endpoint.cid;
+        let mut input = CepRejIn { cid, rej_status: RejectReason::CONSUMER, ..Default::default() };
         input.pdata_len = put(
             &mut input.pdata,
             private_data,
             "a rejection can have at most 148 bytes of private data",
         )?;
-        match cep.verb::<CepRej>(&input) {
+        match self.endpoint.verb::<CepRej>(&input) {
             // The client has given up already.
             Err(error) if error.status() == Some(Status::InvalidState) => Ok(()),
             result => result.map(drop),
@@ -138,65 +165,41 @@ impl Request {
     ///
     /// The queue pair may be in RESET, in the error state, or in INIT with receives posted.
     pub fn accept(
-        mut self,
+        self,
         qp: impl Into<Arc<QueuePair>>,
         options: &Options<'_>,
     ) -> Result<Connection> {
-        let (qp, cep) = (qp.into(), self.cep().clone());
-        if !Arc::ptr_eq(&qp.object.session, &cep.session) {
+        let (qp, Self { endpoint, req }) = (qp.into(), self);
+        if !Arc::ptr_eq(&qp.object.session, &endpoint.session) {
             return Err(Error::InvalidArgument(
                 "the queue pair and the listener must be of one instance",
             ));
         }
-        let mut input = CepPreRepIn { cid: cep.cid, ..Default::default() };
-        input.cm_rep = raw::CmRep {
-            p_rep_pdata: 1,
-            rep_length: put(
-                &mut input.pdata,
-                options.private_data,
-                "a server can send at most 196 bytes of private data",
-            )?,
+        let mut input = CepAcceptIn {
             h_qp: qp.object.handle,
-            init_depth: options.reads.min(self.req.responder_resources()),
+            cid: endpoint.cid,
+            access_ctrl: options.access.bits(),
+            init_depth: options.reads.min(req.responder_resources()),
             rnr_nak_timeout: options.rnr_timeout,
             rnr_retry_cnt: options.rnr_retries,
             ..Default::default()
         };
-        self.cep = None;
-        let endpoint = Connection::attend(cep, &qp)?;
-        let cep = &endpoint.cep;
-        let replied = endpoint.with(|progress| {
-            progress.initialise(&cep.verb::<CepPreRep>(&input)?, options.access)?;
-            progress.start(cep)?;
-            cep.call::<CepSendRep>()
-        });
-        match replied {
-            // In the second case the client has given up, as the next event will say.
-            Ok(_) | Err(Error::Verb { status: Status::InvalidState, .. }) => {
-                Connection::establish(endpoint, qp, self.private_data().to_vec(), HANDSHAKE_LIMIT)
+        input.pdata_len = put(
+            &mut input.pdata,
+            options.private_data,
+            "a server can send at most 196 bytes of private data",
+        )?;
+        let output = endpoint.session.main.start::<CepAccept>(&input)?.wait(HANDSHAKE_LIMIT)?;
+        match outcome::<CepAccept>(&output.ok_or(Error::Connection(End::TimedOut))?) {
+            Ok(_) => Ok(Connection::new(endpoint, qp, req.private_data.to_vec())),
+            // A client that asks for another transport or adapter must not look like the server's own fault.
+            Err(error) if error.status() == Some(Status::InvalidQpHandle) && qp.query().is_ok() => {
+                Err(Error::Connection(End::Rejected {
+                    reason: RejectReason::NO_QP,
+                    private_data: Vec::new(),
+                }))
             }
-            Err(error) => {
-                let reason = RejectReason::NO_QP;
-                let _ = cep.verb::<CepRej>(&CepRejIn {
-                    cid: cep.cid,
-                    rej_status: reason,
-                    ..Default::default()
-                });
-                // A client that asks for another transport or adapter must not look like the server's own fault.
-                let unsuitable =
-                    error.status() == Some(Status::InvalidQpHandle) && qp.query().is_ok();
-                Err(if unsuitable {
-                    Error::Connection(End::Rejected { reason, private_data: Vec::new() })
-                } else {
-                    error
-                })
-            }
+            Err(error) => Err(error),
         }
-    }
-}
-
-impl Drop for Request {
-    fn drop(&mut self) {
-        self.cep.iter().for_each(Cep::destroy);
     }
 }

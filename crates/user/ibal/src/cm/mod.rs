@@ -17,12 +17,11 @@
 //! # Ok::<(), ibal::Error>(())
 //! ```
 //!
-//! One thread of each instance answers the peers of all its connections, so none needs to be polled.
+//! The driver answers the peer and moves the queue pair through its states, so a connection needs no polling.
 
 mod connection;
 mod endpoint;
 mod listener;
-mod progress;
 
 pub use iba::mad::cm::{PathStatus, RejectReason};
 use iba::mad::sa::PathRecord;

@@ -1,0 +1,327 @@
+//! A managed connection: a [`Connector`] that agrees to what its peer asks, and the requests that wait for it.
+//!
+//! Its events are taken on the connection manager's thread, and also by each request, so that none acts on an old
+//! state. One mutex orders the two.
+
+use access_layer::AccessLayer;
+use access_layer::cm::{CmEvent, Connector, Endpoint};
+use access_layer::object::{Charge, Quotas, Ref, Resource};
+use complib_kmode::mem::{Arc, Box, Vec, Weak};
+use complib_kmode::sync::Mutex;
+use complib_kmode::{OrBug, Passive, Work, WorkItem};
+use iba::mad::sa::PathRecord;
+use ibal_abi::request::{CepOutcome, CepOutcomeOut};
+use ibal_abi::{HasStatus, ntstatus};
+use verbs::{OrNoMemory, Result, Status};
+use zerocopy::IntoBytes;
+
+use super::call::Call;
+use super::session::Session;
+use super::{PendedRequest, TAG};
+
+/// How many requests can wait for the end of one connection.
+const MAX_WAITERS: usize = 256;
+/// What a waiting request is charged. A cancelled one takes memory until the next comes or the connection ends.
+const WAITER_BYTES: u64 = 512;
+
+type Request = Box<dyn PendedRequest>;
+
+/// Which message begins this end of the connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Side {
+    /// It sends the REQ. The process learns the endpoint's number only if that leads to a connection.
+    Active,
+    /// It sends the REP.
+    Passive,
+}
+
+pub(super) struct Managed {
+    item: WorkItem,
+    connector: Connector,
+    side: Side,
+    cid: u32,
+    layer: Arc<AccessLayer>,
+    session: Weak<Session>,
+    quotas: Arc<Quotas>,
+    /// Taken after the lock of the session's endpoint numbers.
+    state: Mutex<State>,
+    _charge: Charge,
+}
+
+struct State {
+    /// `CEP_CONNECT` or `CEP_ACCEPT`.
+    handshake: Option<Request>,
+    /// `CEP_LOAD_PATH`. Even a cancelled one stays until its LAP is settled, so that no other gets that answer.
+    path_request: Option<Request>,
+    /// `CEP_DISCONNECT` and `CEP_WAIT_END`.
+    waiters: Vec<(Request, Charge)>,
+    is_established: bool,
+    /// Why the connector has failed to send the REQ, REP or RTU, until that is made the `end`.
+    failure: Option<Status>,
+    end: Option<CepOutcomeOut>,
+    /// The endpoint is destroyed.
+    is_closed: bool,
+}
+
+/// Completes a request with a failure on this side.
+pub(super) fn fail(mut request: Request, status: Status) {
+    request.complete(ntstatus::SUCCESS, failure(status).as_bytes());
+}
+
+fn failure(status: Status) -> CepOutcomeOut {
+    let mut output = CepOutcomeOut::default();
+    output.set_status(Err(status));
+    output
+}
+
+fn outcome(outcome: CepOutcome) -> CepOutcomeOut {
+    CepOutcomeOut::new(outcome, &[])
+}
+
+fn complete(request: Option<Request>, output: &CepOutcomeOut) {
+    if let Some(mut request) = request {
+        request.complete(ntstatus::SUCCESS, output.as_bytes());
+    }
+}
+
+impl Managed {
+    #[inline(never)]
+    pub(super) fn try_new(
+        call: &Call<'_>,
+        cid: u32,
+        endpoint: Ref<Endpoint>,
+        side: Side,
+    ) -> Result<Arc<Self>> {
+        let state = State {
+            handshake: None,
+            path_request: None,
+            waiters: Vec::new(TAG),
+            is_established: false,
+            failure: None,
+            end: None,
+            is_closed: false,
+        };
+        let bytes = size_of::<Self>() as u64 + 2 * WAITER_BYTES;
+        let managed = Self {
+            item: WorkItem::new(),
+            _charge: Charge::new(endpoint.quotas(), Resource::QueueBytes, bytes)?,
+            quotas: endpoint.quotas().clone(),
+            connector: Connector::new(endpoint),
+            side,
+            cid,
+            layer: call.file.server.layer.clone(),
+            session: Arc::downgrade(call.session),
+            state: Mutex::new(state),
+        };
+        Arc::try_new(TAG, managed).or_no_memory()
+    }
+
+    /// Has the endpoint's events taken soon. This works at dispatch level.
+    pub(super) fn wake(this: &Arc<Self>) {
+        this.layer.queue_cm_work(this);
+    }
+
+    /// Runs `send`, which sends the REQ or REP, and completes `request` when the handshake ends.
+    pub(super) fn begin(
+        &self,
+        passive: Passive,
+        request: Request,
+        send: impl FnOnce(&Connector) -> Result<()>,
+    ) {
+        self.update(passive, |state| {
+            state.handshake = Some(request);
+            state.failure = send(&self.connector).err();
+        });
+    }
+
+    /// Sends a LAP, and completes `request` with its answer.
+    pub(super) fn load_path(
+        &self,
+        passive: Passive,
+        request: Request,
+        path: &PathRecord,
+        response_timeout: u8,
+    ) {
+        self.update(passive, |state| {
+            if state.path_request.is_some() {
+                return fail(request, Status::InvalidState);
+            }
+            let endpoint = self.connector.endpoint();
+            match endpoint.and_then(|endpoint| endpoint.send_lap(path, response_timeout, &[])) {
+                Ok(()) => state.path_request = Some(request),
+                Err(status) => fail(request, status),
+            }
+        });
+    }
+
+    /// Sends a DREQ, and completes `request` when the connection has ended.
+    pub(super) fn disconnect(&self, passive: Passive, request: Request) {
+        self.update(passive, |state| {
+            if !state.is_established && state.end.is_none() {
+                fail(request, Status::InvalidState);
+            } else if state.add_waiter(&self.quotas, request) {
+                // This fails if the connection is ending in another way, which the request then learns.
+                _ = self.connector.endpoint().and_then(|endpoint| endpoint.send_dreq(&[]));
+            }
+        });
+    }
+
+    /// Completes `request` when the connection has ended.
+    pub(super) fn wait_for_end(&self, passive: Passive, request: Request) {
+        self.update(passive, |state| _ = state.add_waiter(&self.quotas, request));
+    }
+
+    /// Destroys the endpoint, flushes the QP, and cancels the requests.
+    pub(super) fn close(&self, passive: Passive) {
+        let mut state = self.state.lock(passive);
+        self.shut(passive, &mut state);
+        (state.handshake, state.path_request) = (None, None);
+        drop(state.waiters.take());
+    }
+
+    fn shut(&self, passive: Passive, state: &mut State) {
+        state.is_closed = true;
+        self.connector.flush(passive);
+        self.connector.destroy(passive);
+    }
+
+    /// Runs `step` on the present state, and completes the requests that then have their answer. On a closed
+    /// connection `step` is dropped, which cancels the request that it holds.
+    fn update(&self, passive: Passive, step: impl FnOnce(&mut State)) {
+        let mut state = self.state.lock(passive);
+        if state.is_closed {
+            return;
+        }
+        self.advance(passive, &mut state);
+        if !state.is_closed {
+            step(&mut state);
+            self.advance(passive, &mut state);
+        }
+        let is_given_up = state.is_closed;
+        drop(state);
+        if is_given_up && let Some(session) = self.session.upgrade() {
+            session.endpoints.destroy_managed(passive, self.cid, self);
+        }
+    }
+
+    #[inline(never)]
+    fn advance(&self, passive: Passive, state: &mut State) {
+        let is_cancelled = state.handshake.as_ref().is_some_and(|request| request.is_cancelled());
+        if self.side == Side::Active && is_cancelled {
+            return self.shut(passive, state);
+        }
+        while let Ok(Some(event)) = self.connector.endpoint().map(|endpoint| endpoint.poll()) {
+            if let Some(event) = self.connector.apply(passive, &event) {
+                self.serve(passive, state, event);
+            }
+        }
+        // `InvalidState` with an end means that the peer gave up first, and that is the better explanation.
+        if let Some(status) = state.failure.take()
+            && (status != Status::InvalidState || state.end.is_none())
+        {
+            state.end = Some(failure(status));
+        }
+        let Some(end) = state.end else { return };
+        if self.side == Side::Active && state.handshake.is_some() {
+            // The process can give the QP to its next attempt as soon as the request completes.
+            self.shut(passive, state);
+        }
+        complete(state.handshake.take(), &end);
+        complete(state.path_request.take(), &end);
+        for (request, _) in state.waiters.take() {
+            complete(Some(request), &end);
+        }
+    }
+
+    #[inline(never)]
+    fn serve(&self, passive: Passive, state: &mut State, event: CmEvent<'_>) {
+        // An answer to a LAP or DREQ fails only if the connection has ended meanwhile, as the next event will say.
+        let answered = self.connector.agree(passive, event);
+        match event {
+            CmEvent::ConnectResponse(rep) => match answered {
+                Ok(()) => {
+                    let output = CepOutcomeOut::new(CepOutcome::Done, &rep.private_data);
+                    self.established(passive, state, &CepOutcomeOut { cid: self.cid, ..output });
+                }
+                Err(status) => state.failure = Some(status),
+            },
+            // A LAP or a DREQ stands in for an RTU that was lost.
+            CmEvent::Established(_) | CmEvent::PathProposed(_) => {
+                self.established(passive, state, &outcome(CepOutcome::Done));
+            }
+            CmEvent::DisconnectRequested(_) => {
+                self.established(passive, state, &outcome(CepOutcome::Done));
+                state.ended(outcome(CepOutcome::Disconnected));
+            }
+            CmEvent::Disconnected(_) => state.ended(outcome(CepOutcome::Disconnected)),
+            CmEvent::Unreachable => state.ended(outcome(CepOutcome::TimedOut)),
+            CmEvent::Rejected(rej) => {
+                let output = CepOutcomeOut::new(CepOutcome::Rejected, &rej.private_data);
+                state.ended(CepOutcomeOut { rej_status: rej.reason, ..output });
+            }
+            CmEvent::PathAccepted(_, Ok(())) => state.path_settled(&outcome(CepOutcome::Done)),
+            CmEvent::PathAccepted(_, Err(status)) => state.path_settled(&failure(status)),
+            CmEvent::PathRefused(apr) => {
+                let output = outcome(CepOutcome::PathRefused);
+                state.path_settled(&CepOutcomeOut { apr_status: apr.status, ..output });
+            }
+            CmEvent::PathTimedOut => state.path_settled(&outcome(CepOutcome::TimedOut)),
+            CmEvent::Delayed(_) => {}
+        }
+    }
+
+    fn established(&self, passive: Passive, state: &mut State, output: &CepOutcomeOut) {
+        state.is_established = true;
+        let Some(mut request) = state.handshake.take() else { return };
+        if request.unmark_cancelable() {
+            request.complete(ntstatus::SUCCESS, output.as_bytes());
+        } else if self.side == Side::Active {
+            self.shut(passive, state);
+        }
+    }
+}
+
+impl Work for Managed {
+    fn work_item(&self) -> &WorkItem {
+        &self.item
+    }
+
+    fn run(this: &Arc<Self>, passive: Passive) {
+        this.update(passive, |_| {});
+    }
+}
+
+impl State {
+    /// Records the first end.
+    fn ended(&mut self, end: CepOutcomeOut) {
+        self.end.get_or_insert(end);
+    }
+
+    fn path_settled(&mut self, output: &CepOutcomeOut) {
+        complete(self.path_request.take(), output);
+    }
+
+    /// Has `request` wait for the end, or fails it, and says which.
+    fn add_waiter(&mut self, quotas: &Arc<Quotas>, request: Request) -> bool {
+        self.waiters.retain(|(request, _)| !request.is_cancelled());
+        let charge = match self.reserve_waiter(quotas) {
+            Ok(charge) => charge,
+            Err(status) => {
+                fail(request, status);
+                return false;
+            }
+        };
+        self.waiters
+            .push_within_capacity((request, charge))
+            .or_bug("no room is reserved for a request")
+            .is_ok()
+    }
+
+    fn reserve_waiter(&mut self, quotas: &Arc<Quotas>) -> Result<Charge> {
+        if self.waiters.len() >= MAX_WAITERS {
+            return Err(Status::InsufficientResources);
+        }
+        self.waiters.try_reserve(1).or_no_memory()?;
+        Charge::new(quotas, Resource::QueueBytes, WAITER_BYTES)
+    }
+}
