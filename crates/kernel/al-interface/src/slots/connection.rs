@@ -2,18 +2,17 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use access_layer::cm::{Endpoint, Event, Wake};
-use access_layer::object::{Instance, Ref};
-use access_layer::resource::Qp;
+use access_layer::cm::{CmEvent, Connector, Endpoint, Event, Wake};
+use access_layer::object::{Held, Instance, Ref};
 use al_abi::*;
 use complib_kmode::list::ListArc;
 use complib_kmode::map::{MapItem, QMap};
 use complib_kmode::mem::{Arc, Weak, unsize};
 use complib_kmode::sync::{Once, SpinLock};
-use complib_kmode::{Passive, Work, WorkItem, map_adapter};
-use iba::mad::cm::{Apr, Drep, Message, PathStatus, Rej, RejectReason};
+use complib_kmode::{Passive, Work, WorkItem, bug_on, map_adapter};
+use iba::mad::cm::{Apr, Drep, Lap, PathStatus, Rej, RejectReason, Rep};
 use iba::mad::sa::PathRecord;
-use verbs::{OrNoMemory, QpModify, Result, Status};
+use verbs::{OrNoMemory, Result, Status};
 
 use super::listen::path_back;
 use crate::TAG;
@@ -67,7 +66,7 @@ pub(super) struct Callbacks {
 
 #[derive(Default)]
 struct State {
-    qp: Option<(Ref<Qp>, Arc<Node>)>,
+    qp: Option<Arc<Node>>,
     callbacks: Callbacks,
     /// It was ended by a caller that could not wait, and the thread is to do the rest.
     ended: bool,
@@ -77,7 +76,7 @@ pub(super) struct Connection {
     this: Weak<Self>,
     id: u32,
     client: Arc<Client>,
-    endpoint: Once<Ref<Endpoint>>,
+    connector: Once<Connector>,
     /// The first path, whose MTU and partition a proposed one shares.
     path: PathRecord,
     state: SpinLock<State>,
@@ -101,16 +100,21 @@ impl Connection {
             this: this.clone(),
             id: client.connections.next_id(),
             client: client.clone(),
-            endpoint: Once::new(),
+            connector: Once::new(),
             path: *path,
             state: SpinLock::default(),
             by_id: MapItem::new(),
             item: WorkItem::new(),
         });
         let this = this.or_no_memory()?;
-        drop(this.endpoint.set(make(&instance, unsize!(this.clone() => dyn Wake))?));
-        if let Ok(entry) = ListArc::claim(this.clone()) {
-            client.connections.0.with(|(map, _)| map.insert(this.id.into(), entry).ok());
+        let endpoint = make(&instance, unsize!(this.clone() => dyn Wake))?;
+        let is_listed = this.connector.set(Connector::new(endpoint)).is_ok()
+            && ListArc::claim(this.clone()).is_ok_and(|entry| {
+                client.connections.0.with(|(map, _)| map.insert(this.id.into(), entry).is_ok())
+            });
+        if bug_on!(!is_listed, "connection {} exists already", this.id) {
+            this.end_soon();
+            return Err(Status::Error);
         }
         Ok(this)
     }
@@ -125,17 +129,17 @@ impl Connection {
     }
 
     pub(super) fn handle(&self) -> CmHandle {
-        let h_qp = self.qp().map_or(0, |(_, node)| node.handle());
+        let h_qp = self.qp().map_or(0, |node| node.handle());
         CmHandle { h_al: self.client.h_al, h_qp, cid: self.id, ..CmHandle::default() }
     }
 
-    pub(super) fn qp(&self) -> Result<(Ref<Qp>, Arc<Node>)> {
-        self.state.with(|state| state.qp.clone()).ok_or(Status::InvalidState)
+    fn qp(&self) -> Option<Arc<Node>> {
+        self.state.with(|state| state.qp.clone())
     }
 
-    /// Makes `qp`, which is this client's, the one that the connection is for.
-    pub(super) fn set_qp(&self, qp: (Ref<Qp>, Arc<Node>)) {
-        qp.1.connection.store(self.id, Relaxed);
+    /// Makes `qp`, which is this client's, the one that the connection's handle and callbacks name.
+    pub(super) fn set_qp(&self, qp: Arc<Node>) {
+        qp.connection.store(self.id, Relaxed);
         self.state.with(|state| state.qp = Some(qp));
     }
 
@@ -143,28 +147,32 @@ impl Connection {
         Arc::ptr_eq(&self.client, client)
     }
 
-    pub(super) fn name(&self, change: impl FnOnce(&mut Callbacks) + Send) {
+    pub(super) fn set_callbacks(&self, change: impl FnOnce(&mut Callbacks) + Send) {
         self.state.with(|state| change(&mut state.callbacks));
     }
 
-    /// Makes a call on the endpoint.
-    pub(super) fn with<R>(&self, call: impl FnOnce(&Endpoint) -> Result<R>) -> Result<R> {
-        call(&*self.endpoint.get().ok_or(Status::InvalidHandle)?.hold()?)
+    /// It is missing only for an event that overtakes [`open`](Self::open).
+    pub(super) fn connector(&self) -> Result<&Connector> {
+        self.connector.get().ok_or(Status::InvalidHandle)
+    }
+
+    pub(super) fn endpoint(&self) -> Result<Held<'_, Endpoint>> {
+        self.connector()?.endpoint()
     }
 
     /// Destroys the endpoint, which tells the peer if need be, and leaves the QP as it is.
     pub(super) fn dispose(&self, passive: Passive) {
         self.client.connections.0.with(|(map, _)| map.remove_item(self));
-        self.endpoint.get().inspect(|endpoint| endpoint.discard(passive));
+        if let Ok(connector) = self.connector() {
+            connector.destroy(passive);
+        }
     }
 
     /// Flushes the QP, and disposes of the connection.
-    fn finish(&self, passive: Passive) {
-        if let Some((qp, node)) = self.state.with(|state| state.qp.take())
-            && node.connection.load(Relaxed) == self.id
-        {
-            // It may have been destroyed, or have lost its adapter.
-            qp.modify(passive, &QpModify::Error, None).ok();
+    pub(super) fn finish(&self, passive: Passive) {
+        drop(self.state.with(|state| state.qp.take()));
+        if let Ok(connector) = self.connector() {
+            connector.flush(passive);
         }
         self.dispose(passive);
     }
@@ -183,27 +191,31 @@ impl Connection {
         self.wake();
     }
 
-    fn serve(&self, passive: Passive, event: &Event) {
-        let Some(message) = Message::of(&event.mad) else { return };
-        let admitted = self.qp().ok().and_then(|(_, node)| {
-            Some((Node::begin_callback(&node, CallbackThread::Events)?, node))
-        });
+    fn serve(&self, passive: Passive, connector: &Connector, event: &Event) {
+        let admitted = self
+            .qp()
+            .and_then(|node| Some((Node::begin_callback(&node, CallbackThread::Events)?, node)));
         // Before the client has answered a REQ, only its end can come. Nor can one go on without its QP.
         let Some((_pending, qp)) = admitted else { return self.dispose(passive) };
         let report = Report {
             passive,
             connection: self,
+            connector,
             callbacks: self.state.with(|state| state.callbacks),
             h_qp: qp.handle(),
             qp_context: qp.context,
         };
-        if event.timed_out { report.silence(message) } else { report.message(message) }
+        if let Some(event) = connector.apply(passive, event) {
+            report.event(event);
+        }
     }
 }
 
 impl Wake for Connection {
     fn wake(&self) {
-        self.this.upgrade().map(|this| self.client.queue(CallbackThread::Events, &this));
+        if let Some(this) = self.this.upgrade() {
+            self.client.queue(CallbackThread::Events, &this);
+        }
     }
 }
 
@@ -213,9 +225,12 @@ impl Work for Connection {
     }
 
     fn run(this: &Arc<Self>, passive: Passive) {
+        let Ok(connector) = this.connector() else { return };
         while !this.state.with(|state| state.ended) {
-            let Ok(Some(event)) = this.with(|endpoint| Ok(endpoint.poll())) else { return };
-            this.serve(passive, &event);
+            let Ok(Some(event)) = connector.endpoint().map(|endpoint| endpoint.poll()) else {
+                return;
+            };
+            this.serve(passive, connector, &event);
         }
         this.finish(passive);
     }
@@ -225,6 +240,7 @@ impl Work for Connection {
 struct Report<'a> {
     passive: Passive,
     connection: &'a Connection,
+    connector: &'a Connector,
     callbacks: Callbacks,
     h_qp: u64,
     qp_context: u64,
@@ -232,85 +248,79 @@ struct Report<'a> {
 
 impl Report<'_> {
     fn call<T: zerocopy::FromBytes>(&self, callback: Option<Callback<T>>, mut record: T) {
-        callback.map(|callback| callback.report(self.passive, &mut record));
+        if let Some(callback) = callback {
+            callback.report(self.passive, &mut record);
+        }
     }
 
-    /// Reports that the peer has not answered `question`.
     #[inline(never)]
-    fn silence(&self, question: Message<'_>) {
-        match question {
-            Message::Lap(_) => self
-                .apr(&Apr { status: PathStatus::REJECTED, ..Apr::default() }, Err(Status::Timeout)),
-            Message::Dreq(_) => self.drep(&Drep::default(), Err(Status::Timeout)),
-            _ => {
+    fn event(&self, event: CmEvent<'_>) {
+        let Self { passive, connection, connector, callbacks, h_qp, qp_context } = *self;
+        match event {
+            CmEvent::ConnectResponse(rep) => self.rep(rep),
+            CmEvent::Established(rtu) => {
+                let p_rtu_pdata = lend(&rtu.private_data);
+                self.call(callbacks.rtu, CmRtuRec { p_rtu_pdata, h_qp, qp_context });
+            }
+            CmEvent::Delayed(mra) => {
+                let p_mra_pdata = lend(&mra.private_data);
+                self.call(callbacks.mra, CmMraRec { p_mra_pdata, h_qp, qp_context });
+            }
+            CmEvent::Rejected(rej) => self.rej(rej),
+            CmEvent::Unreachable => {
                 let mut rej = Rej::default();
                 rej.reason = RejectReason::TIMEOUT;
                 self.rej(&rej);
             }
+            CmEvent::PathProposed(_) if callbacks.lap.is_none() => {
+                // This fails if the connection has ended meanwhile, as the next event will say.
+                _ = connector.answer_lap(passive, PathStatus::UNSUPPORTED, &[], &[]);
+            }
+            CmEvent::PathProposed(lap) => self.lap(lap),
+            CmEvent::PathAccepted(apr, loaded) => self.apr(apr, loaded),
+            CmEvent::PathRefused(apr) => self.apr(apr, Err(Status::Error)),
+            CmEvent::PathTimedOut => {
+                let apr = Apr { status: PathStatus::REJECTED, ..Apr::default() };
+                self.apr(&apr, Err(Status::Timeout));
+            }
+            // With nobody to ask, destroying the endpoint sends the DREP.
+            CmEvent::DisconnectRequested(_) if callbacks.dreq.is_none() => {
+                connection.finish(passive)
+            }
+            CmEvent::DisconnectRequested(dreq) => {
+                let (h_cm_dreq, p_dreq_pdata) = (connection.handle(), lend(&dreq.private_data));
+                self.call(callbacks.dreq, CmDreqRec { h_cm_dreq, p_dreq_pdata, qp_context });
+            }
+            CmEvent::Disconnected(Some(drep)) => self.drep(drep, Ok(())),
+            CmEvent::Disconnected(None) => self.drep(&Drep::default(), Err(Status::Timeout)),
         }
     }
 
-    #[inline(never)]
-    fn message(&self, message: Message<'_>) {
-        let Self { connection, callbacks, h_qp, qp_context, .. } = *self;
-        let data = lend(message.private_data());
-        match message {
-            Message::Req(_) => {}
-            Message::Rep(rep) => {
-                let qp_type = connection.qp().and_then(|(qp, _)| Ok(qp.hold()?.info.qp_type));
-                let record = CmRepRec {
-                    p_rep_pdata: data,
-                    qp_type: qp_type.map_or(0, |qp_type| qp_type.to_raw()),
-                    h_cm_rep: connection.handle(),
-                    qp_context,
-                    resp_res: rep.responder_resources,
-                    flow_ctrl: rep.flow_control().into(),
-                    apr_status: rep.failover(),
-                    ..CmRepRec::default()
-                };
-                self.call(callbacks.rep, record);
-            }
-            Message::Rtu(_) => {
-                self.call(callbacks.rtu, CmRtuRec { p_rtu_pdata: data, h_qp, qp_context })
-            }
-            Message::Mra(_) => {
-                self.call(callbacks.mra, CmMraRec { p_mra_pdata: data, h_qp, qp_context })
-            }
-            Message::Rej(rej) => self.rej(rej),
-            Message::Lap(_) if callbacks.lap.is_none() => {
-                let refuse = |endpoint: &Endpoint| {
-                    endpoint.prepare_apr(PathStatus::UNSUPPORTED, &[], &[])?;
-                    endpoint.send_apr()
-                };
-                connection.with(refuse).ok();
-            }
-            Message::Lap(lap) => {
-                let first = &connection.path;
-                let alt_path = path_back(&lap.path(), first.pkey, first.mtu.value());
-                let h_cm_lap = connection.handle();
-                self.call(
-                    callbacks.lap,
-                    CmLapRec { h_cm_lap, alt_path, p_lap_pdata: data, qp_context },
-                );
-            }
-            Message::Apr(apr) if apr.status == PathStatus::LOADED => {
-                self.apr(apr, self.load_path())
-            }
-            Message::Apr(apr) => self.apr(apr, Err(Status::Error)),
-            // With nobody to ask, destroying the endpoint answers.
-            Message::Dreq(_) if callbacks.dreq.is_none() => connection.finish(self.passive),
-            Message::Dreq(_) => {
-                let h_cm_dreq = connection.handle();
-                self.call(callbacks.dreq, CmDreqRec { h_cm_dreq, p_dreq_pdata: data, qp_context });
-            }
-            Message::Drep(drep) => self.drep(drep, Ok(())),
-        }
+    fn rep(&self, rep: &Rep) {
+        // The QP can be gone by now, and the connection with it.
+        let qp_type = self.connector.qp().and_then(|qp| Some(qp.hold().ok()?.info.qp_type));
+        let record = CmRepRec {
+            p_rep_pdata: lend(&rep.private_data),
+            qp_type: qp_type.map_or(0, |qp_type| qp_type.to_raw()),
+            h_cm_rep: self.connection.handle(),
+            qp_context: self.qp_context,
+            resp_res: rep.responder_resources,
+            flow_ctrl: rep.flow_control().into(),
+            apr_status: rep.failover(),
+            ..CmRepRec::default()
+        };
+        self.call(self.callbacks.rep, record);
     }
 
-    #[inline(never)]
-    fn load_path(&self) -> Result<()> {
-        let change = QpModify::Rts(self.connection.with(Endpoint::rts)?);
-        self.connection.qp()?.0.modify(self.passive, &change, None)
+    fn lap(&self, lap: &Lap) {
+        let first = &self.connection.path;
+        let record = CmLapRec {
+            h_cm_lap: self.connection.handle(),
+            alt_path: path_back(&lap.path(), first.pkey, first.mtu.value()),
+            p_lap_pdata: lend(&lap.private_data),
+            qp_context: self.qp_context,
+        };
+        self.call(self.callbacks.lap, record);
     }
 
     fn rej(&self, rej: &Rej) {

@@ -60,7 +60,9 @@ pub(crate) fn listen(
 
 impl Wake for Listen {
     fn wake(&self) {
-        self.this.upgrade().map(|this| self.node.client.queue(CallbackThread::Events, &this));
+        if let Some(this) = self.this.upgrade() {
+            self.node.client.queue(CallbackThread::Events, &this);
+        }
     }
 }
 
@@ -69,7 +71,7 @@ impl Work for Listen {
         &self.item
     }
 
-    /// Serves one request, so that the client's connections get their turns during a flood.
+    /// Serves one request, so that a flood of them does not starve the client's connections.
     fn run(this: &Arc<Self>, passive: Passive) {
         let Some(_pending) = Node::begin_callback(&this.node, CallbackThread::Events) else {
             return;
