@@ -53,6 +53,8 @@ fn served_ioctls(_: Names) -> Names {
 #[test]
 fn the_ioctls_are_those_of_the_dispatch_table() {
     check("Ioctls", served_ioctls);
+    let added = al_ioctl::served().filter(|(code, _)| *code >= 0x003B_2000);
+    check("Added ioctls", |_| added.map(|(_, name)| name.into()).collect());
 }
 
 #[test]
