@@ -310,8 +310,8 @@ fn a_client_that_falls_too_far_behind_is_told_and_holds_up_nobody() {
         }
     };
     assert!(error.to_string().contains("STATUS_DATA_OVERRUN"), "{error}");
-    // The one that was shown, and a full backlog.
-    assert_eq!(kept, 1 + 4096);
+    // The one shown, and a full backlog in which the end of the replay took a place.
+    assert_eq!(kept, 1 + 4095);
 }
 
 #[test]
