@@ -187,3 +187,20 @@ fn a_posted_datagram_outlives_its_address_vector() {
         b.success(1);
     });
 }
+
+/// The other tests rely on this to show that nothing has arrived.
+#[test]
+fn a_marker_arrives_after_every_packet_that_was_sent_before_it() {
+    on_each_adapter(|bed| {
+        let (a, b) = bed.nodes();
+        let (sender, receiver, av) = (a.datagram_qp(), b.datagram_qp(), a.route_to(&b));
+        for id in 0..100 {
+            receiver.post_recv(id, b.memory.segment(..)).unwrap();
+        }
+        let work = Work::send(1, a.memory.segment(..4096)).to(&av, receiver.number(), QKEY);
+        sender.post_all(&[[work.unsignaled(); 99].as_slice(), &[work]].concat()).unwrap();
+        a.success(1);
+        a.await_delivery(&b);
+        assert_eq!(b.cq.peek().unwrap(), 100);
+    });
+}
