@@ -3,7 +3,7 @@
 //! | Part | Job | In Linux's `ib_mad` |
 //! |---|---|---|
 //! | [`Port`] | A port's two special QPs | `ib_mad_port_private` |
-//! | `SpecialQp` | One QP: its restart after an error, its completions, and the dispatch of what arrives | `ib_mad_qp_info` |
+//! | `SpecialQp` | One QP: polls it, dispatches what arrives, and restarts it after an error | `ib_mad_qp_info` |
 //! | `Queues` | The adapter's objects behind it, which a restart replaces | |
 //! | `Registry` | Its agents and their claims, and the order in which they send | |
 //! | [`Agent`] | One service: its sends, their retries and responses, and RMPP | `ib_mad_agent` |

@@ -140,6 +140,6 @@ impl Service {
         let usable = pd.pd_type == PdType::Alias
             && Arc::ptr_eq(&pd.device, &special_qp.device)
             && route.port == special_qp.port;
-        usable.then(|| Address::along(&route, target)).ok_or(Av::INVALID)
+        if usable { Ok(Address::along(&route, target)) } else { Err(Av::INVALID) }
     }
 }

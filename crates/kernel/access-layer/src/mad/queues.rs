@@ -3,7 +3,7 @@
 use complib_kmode::mem::{Arc, Box, SharedBuffer, SharedBytes, SharedBytesMut, Vec};
 use complib_kmode::sync::SpinLock;
 use complib_kmode::trace::AL_DBG_SMI;
-use complib_kmode::{OrBug, Passive, trace_info, unsize};
+use complib_kmode::{OrBug, Passive, bug_on, trace_info, unsize};
 use iba::mad::{GSI_QKEY, MAD_SIZE, Mad};
 use iba::packet::Grh;
 use verbs::{
@@ -236,10 +236,8 @@ impl Queues {
     fn free_slot(&self, slot: u64) -> Option<Posted> {
         self.slots.with(|slots| {
             let posted = slots.posted.get_mut(slot as usize)?.take()?;
-            _ = slots
-                .free
-                .push_within_capacity(slot as u32)
-                .or_bug("more send slots are free than exist");
+            let returned = slots.free.push_within_capacity(slot as u32);
+            bug_on!(returned.is_err(), "more send slots are free than exist");
             Some(posted)
         })
     }

@@ -104,7 +104,7 @@ impl Transaction {
         self.sent_to.is_some() && self.window.as_ref().is_some_and(|window| !window.is_complete())
     }
 
-    /// Whether `incoming` has this transaction's ID and class and the opposite direction, and comes from its destination.
+    /// Whether `incoming` has the same transaction ID and class, the opposite direction, and the right sender.
     pub(super) fn matches(&self, incoming: &Incoming) -> bool {
         let request = self.message.mad();
         let (ours, theirs) = (&request.header, &incoming.mad().header);

@@ -12,7 +12,7 @@ use super::special_qp::{SpecialQp, trace_packet};
 use super::{Address, Agent, Interface};
 
 impl SpecialQp {
-    /// Has the agent asked for its next packet.
+    /// Queues an agent that has a packet to send.
     pub(super) fn schedule_send(agent: &Arc<Agent>) {
         agent.special_qp.registry.push_ready(agent);
         Dpc::schedule(&agent.special_qp);

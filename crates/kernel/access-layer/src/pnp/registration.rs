@@ -88,9 +88,10 @@ impl Ref<Instance> {
                 replayed: AtomicBool::new(false),
             })
         })?;
-        pnp.registrations
-            .add(passive, registration.clone())
-            .inspect_err(|_| registration.discard(passive))?;
+        if let Err(status) = pnp.registrations.add(passive, registration.clone()) {
+            registration.discard(passive);
+            return Err(status);
+        }
         Pnp::wake(pnp);
         Ok(registration)
     }

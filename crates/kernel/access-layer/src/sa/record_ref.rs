@@ -25,15 +25,15 @@ const MAX_CANDIDATES: usize = 32;
 
 /// A membership that a port asks for or gives up for itself.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Member {
+pub(super) struct Member {
     mgid: Gid,
     port_gid: Gid,
-    pub(crate) join_state: u8,
+    pub(super) join_state: u8,
 }
 
 impl Member {
     /// The membership that `request` is about, unless it is made on behalf of another port.
-    pub(crate) fn of(client: &Client, request: &SaMad) -> Option<Self> {
+    pub(super) fn of(client: &Client, request: &SaMad) -> Option<Self> {
         let record: &McMemberRecord = overlay(&request.data);
         let own = request.header.attribute_id == McMemberRecord::ID
             && record.port_gid.guid() == Some(client.port);
@@ -102,7 +102,7 @@ impl MemberMap {
 
 impl Client {
     /// The kinds of membership in `member` that none of the port's clients holds.
-    pub(crate) fn unheld(&self, member: &Member) -> u8 {
+    pub(super) fn unheld(&self, member: &Member) -> u8 {
         self.members.0.with(|members| members.unheld(member))
     }
 }
@@ -110,7 +110,7 @@ impl Client {
 /// One client's reference to a record that it has set.
 ///
 /// [`release`](Self::release) or [`forget`](Self::forget) must follow.
-pub(crate) struct RecordRef {
+pub(super) struct RecordRef {
     by_group: MapItem,
     client: Arc<Client>,
     state: SpinLock<State>,
@@ -128,7 +128,7 @@ struct State {
 
 impl RecordRef {
     /// A reference to the membership or the service that `set` is about to set.
-    pub(crate) fn begin(client: &Arc<Client>, set: &SaMad) -> Result<Arc<Self>> {
+    pub(super) fn begin(client: &Arc<Client>, set: &SaMad) -> Result<Arc<Self>> {
         let member = Member::of(client, set);
         let delete = match set.header.attribute_id.get() {
             ServiceRecord::ID => requests::unregister(overlay(&set.data)),
@@ -154,12 +154,12 @@ impl RecordRef {
     }
 
     /// Whether it has been neither released nor forgotten.
-    pub(crate) fn is_held(&self) -> bool {
+    pub(super) fn is_held(&self) -> bool {
         self.state.with(|state| state.delete.is_some())
     }
 
     /// Whether giving up `member` would give up all of this.
-    pub(crate) fn is_within(&self, member: &Member) -> bool {
+    pub(super) fn is_within(&self, member: &Member) -> bool {
         self.member().is_some_and(|own| {
             (own.mgid, own.port_gid.guid()) == (member.mgid, member.port_gid.guid())
                 && own.join_state & !member.join_state == 0
@@ -167,7 +167,7 @@ impl RecordRef {
     }
 
     /// Takes the answer to the Set. A failure ends the reference.
-    pub(crate) fn complete(this: &Arc<Self>, answer: &Answer) {
+    pub(super) fn complete(this: &Arc<Self>, answer: &Answer) {
         this.state.with(|state| state.completed = true);
         match (answer.result, this.member()) {
             // The record may be someone else's.
@@ -191,13 +191,13 @@ impl RecordRef {
     }
 
     /// Ends the reference without telling the administrator.
-    pub(crate) fn forget(&self) {
+    pub(super) fn forget(&self) {
         self.client.members.0.with(|members| members.record_refs.remove_item(self));
         self.state.with(|state| state.delete = None);
     }
 
     /// Ends the reference, and deletes what nobody else holds. This neither waits nor allocates.
-    pub(crate) fn release(&self) {
+    pub(super) fn release(&self) {
         self.client.members.0.with(|members| {
             members.record_refs.remove_item(self);
             let (member, completed, delete) =

@@ -4,6 +4,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
 use access_layer::mad::*;
+pub use complib_kmode::host::PATIENCE;
 use complib_kmode::host::passive;
 use complib_kmode::mem::Arc;
 use host_rig::{Rig, eventually};
@@ -15,7 +16,6 @@ use zerocopy::transmute;
 
 use crate::tap::Tap;
 
-pub const PATIENCE: Duration = Duration::from_secs(30);
 /// For a send that must not time out while a test runs.
 pub const FOREVER: Retry = Retry::new(Duration::from_secs(3600), 0);
 /// A vendor class with no RMPP header, and one with.

@@ -185,6 +185,11 @@ fn a_table_is_sent_again_until_it_is_acknowledged_and_a_false_ack_aborts_it() {
     let host = subnet.host(0, 1);
     let client = Client::new(&host);
     let request = SaMad::request(Method::GET_TABLE, 0, &NodeRecord::default());
+    let next_abort = || {
+        let mut headers = std::iter::repeat_with(|| client.0.receive().view::<SaMad>().rmpp);
+        let abort = headers.find(|rmpp| rmpp.kind != Kind::DATA).unwrap();
+        (abort.kind, abort.status)
+    };
     for (kind, number, window_end, reason) in [
         (Kind::ACK, 2, 2, rmpp::Status::SEGMENT_TOO_BIG),
         (Kind::ACK, 1, 0, rmpp::Status::WINDOW_TOO_SMALL),
@@ -193,11 +198,14 @@ fn a_table_is_sent_again_until_it_is_acknowledged_and_a_false_ack_aborts_it() {
         let first = client.exchange(&request);
         assert_eq!(*client.0.receive().view::<SaMad>(), first);
         client.steer(first, kind, number, window_end);
-        let abort = std::iter::repeat_with(|| client.0.receive().view::<SaMad>().rmpp)
-            .find(|rmpp| rmpp.kind != Kind::DATA)
-            .unwrap();
-        assert_eq!((abort.kind, abort.status), (Kind::ABORT, reason));
+        assert_eq!(next_abort(), (Kind::ABORT, reason));
     }
+    let mut ack = client.exchange(&request);
+    ack.header.method = Method::GET_TABLE;
+    ack.rmpp = RmppHeader::new(Kind::ACK, 0, 1, 2);
+    ack.rmpp.status = rmpp::Status::UNSPECIFIED;
+    client.0.send(SWITCH_LID, ack.as_bytes());
+    assert_eq!(next_abort(), (Kind::ABORT, rmpp::Status::BAD_STATUS));
     // This one is still under way when the fabric stops.
     client.exchange(&request);
 }
