@@ -156,7 +156,7 @@ impl Lifetime {
         result.or_bug("an address space has not run its work").ok_or(Status::Error)?
     }
 
-    /// Asks the driver below to destroy an object whose destroy has begun. An object that is in use gives `ResourceBusy`.
+    /// Asks the driver below to destroy the object, once its destroy has begun. One in use gives `ResourceBusy`.
     ///
     /// # Safety
     ///

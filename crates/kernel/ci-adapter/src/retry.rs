@@ -60,7 +60,7 @@ impl Retries {
             );
         }
         let added = self.waiting.with(|waiting| waiting.claim_tail(lifetime));
-        bug_on!(!added, "a destroy waits for its retry twice");
+        bug_on!(!added, "a refused destroy is listed twice");
         self.added.set();
     }
 
@@ -105,7 +105,7 @@ impl Hca {
             if !lifetime.has_ended() && lifetime.in_its_space(passive, destroy).is_ok() {
                 let _removal = retries.removal.lock(passive);
                 let removed = retries.waiting.with(|waiting| waiting.remove_item(&lifetime));
-                drop(removed.or_bug("a destroy is repeated that did not wait for that"));
+                drop(removed.or_bug("a destroy is retried that was not listed"));
             }
         }
         *gave_up &= !retries.is_empty();

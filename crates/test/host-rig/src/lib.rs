@@ -7,6 +7,7 @@
 #![warn(missing_docs)]
 
 pub mod direct;
+mod logger;
 mod memory;
 mod process;
 mod request;
@@ -18,6 +19,7 @@ use complib_kmode::host::{Ledger, PATIENCE, passive};
 use complib_kmode::mem::Arc;
 use verbs::Adapter;
 
+pub use crate::logger::Logger;
 pub use crate::process::Process;
 pub use crate::request::Sent;
 

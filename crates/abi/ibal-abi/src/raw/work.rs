@@ -1,6 +1,6 @@
 //! Work requests and completions.
 
-use crate::{Be16, Be32, Be64, Plain, layout};
+use crate::{Be16, Be32, Be64, layout};
 
 // The bits of `recv_opt`, in a completion and in a MAD element.
 pub(crate) const RECV_OPT_IMMEDIATE: u32 = 1 << 0;
@@ -116,38 +116,3 @@ layout! {
         54 _pad54: [u8; 2],
     }
 }
-
-/// What the layouts of a work request have in common.
-pub trait WorkRequest: Plain {
-    /// The address of the next request in a list, or 0.
-    fn p_next(&self) -> u64;
-
-    /// The address of its [`LocalDs`] array.
-    fn ds_array(&self) -> u64;
-
-    /// The number of its segments.
-    fn num_ds(&self) -> u32;
-}
-
-macro_rules! work_requests {
-    ($($layout:ty),*) => {$(
-        impl WorkRequest for $layout {
-            #[inline]
-            fn p_next(&self) -> u64 {
-                self.p_next.into()
-            }
-
-            #[inline]
-            fn ds_array(&self) -> u64 {
-                self.ds_array.into()
-            }
-
-            #[inline]
-            fn num_ds(&self) -> u32 {
-                self.num_ds
-            }
-        }
-    )*};
-}
-
-work_requests!(SendWr, SendWr32, RecvWr);

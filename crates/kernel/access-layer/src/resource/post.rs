@@ -80,7 +80,7 @@ impl Ref<Qp> {
                 drop(qp);
                 let read =
                     |index, address, buffer: &mut [u8]| read(&request, index, address, buffer);
-                qp = self.post_inline(&send, segments.as_slice()?, &read)?;
+                qp = self.post_inline(&send, segments.as_slice()?, read)?;
             } else {
                 qp.post_send(&send, Payload::Segments(segments.as_slice()?))?;
             }
@@ -95,16 +95,13 @@ impl Ref<Qp> {
         &self,
         send: &SendWork,
         segments: &[Segment],
-        read: &dyn Fn(usize, u64, &mut [u8]) -> Result<()>,
+        read: impl Fn(usize, u64, &mut [u8]) -> Result<()>,
     ) -> Result<Held<'_, Qp>> {
         let (mut buffer, mut length) = ([0; MAX_INLINE], 0);
         for (index, segment) in segments.iter().enumerate() {
             let end = length + segment.length as usize;
-            read(
-                index,
-                segment.address,
-                buffer.get_mut(length..end).ok_or(Status::InvalidSetting)?,
-            )?;
+            let room = buffer.get_mut(length..end).ok_or(Status::InvalidSetting)?;
+            read(index, segment.address, room)?;
             length = end;
         }
         let qp = self.hold()?;

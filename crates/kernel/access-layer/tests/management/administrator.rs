@@ -14,8 +14,9 @@ use iba::Gid;
 use iba::mad::sa::requests::Query;
 use iba::mad::sa::{self, McMemberRecord, PathRecord, SaMad, ServiceRecord};
 use iba::mad::{Class, Method};
-use ibal_abi::diagnostics::ObjectType;
-use verbs::{AsyncEvent, EventSink, OrNoMemory, PdType, QpCreate, QpType, Result, Status};
+use verbs::{
+    AsyncEvent, EventSink, ObjectType, OrNoMemory, PdType, QpCreate, QpType, Result, Status,
+};
 
 use crate::subnet::*;
 

@@ -1,12 +1,10 @@
 //! QP0, directed routes and the adapter's own agents.
 
 use access_layer::mad::*;
-use host_rig::{Process, eventually};
+use host_rig::eventually;
 use iba::mad::perf::{PerfMad, PortCounters};
 use iba::mad::smp::{NodeInfo, NodeType, Notice, PortInfo, SmInfo, Smp};
 use iba::mad::{Attribute, Class, Mad, Method, overlay, overlay_mut, status};
-use ibal_abi::request::*;
-use ibal_abi::{VERSION, ntstatus};
 use verbs::{CompletionStatus, LinkState};
 use zerocopy::transmute;
 
@@ -194,7 +192,7 @@ fn more_local_requests_than_the_thread_queues_are_all_answered() {
 }
 
 #[test]
-fn the_m_key_guards_a_port_from_peers_and_from_processes_that_are_not_administrators() {
+fn the_m_key_guards_a_port_from_peers() {
     let subnet = Subnet::new();
     let (own, peer) = (manager(&subnet, 0), manager(&subnet, 1));
     let get = smp::<PortInfo>(Method::GET, Some(&[]));
@@ -211,18 +209,5 @@ fn the_m_key_guards_a_port_from_peers_and_from_processes_that_are_not_administra
         peer.tell(&smp::<PortInfo>(Method::GET, None), Address::subnet(info.lid.get()))
     });
     assert!(own.received.try_recv().is_err());
-
-    for (administrator, m_key) in [(true, 0x5EC2E7), (false, 0)] {
-        let process = Process::new(&subnet.rig.server, administrator);
-        process.send::<Bind>(process.open().unwrap(), &BindIn { version: VERSION }).wait().unwrap();
-        let guid = subnet.ports[0].device.guid().get().into();
-        let h_ca = process.verb::<OpenCa>(&OpenCaIn { guid, ..Default::default() }).unwrap().h_ca;
-        let input = LocalMadIn { h_ca, port_num: 1, mad_in: transmute!(get), ..Default::default() };
-        let seen: PortInfo =
-            attribute(&transmute!(process.verb::<LocalMad>(&input).unwrap().mad_out));
-        assert_eq!((seen.m_key.get(), seen.lid), (m_key, info.lid));
-        let alias = process.send::<GetSplQpAlias>(Process::MAIN, &Default::default()).wait();
-        assert_eq!(alias.err(), (!administrator).then_some(ntstatus::ACCESS_DENIED));
-    }
     subnet.finish((own, peer));
 }

@@ -5,9 +5,8 @@ use core::marker::PhantomData;
 use access_layer::object::Ref;
 use access_layer::resource::{Av, Qp, SegmentList, SendWork, Srq, WorkList};
 use complib_kmode::OrBug;
-use ibal_abi::raw::{self, WorkRequest};
 use ibal_abi::request::*;
-use ibal_abi::{Request, ntstatus};
+use ibal_abi::{Plain, Request, ntstatus, raw};
 use verbs::{DatagramTarget, QpType, Result, Status};
 use zerocopy::FromBytes;
 
@@ -16,6 +15,24 @@ use crate::call::Call;
 use crate::shape::{Reply, conclude, refuse};
 
 const SEGMENT: usize = size_of::<raw::LocalDs>();
+
+/// A layout of a work request.
+trait WorkRequest: Plain {
+    /// The number of its segments.
+    fn num_ds(&self) -> u32;
+}
+
+macro_rules! work_requests {
+    ($($layout:ty),*) => {$(
+        impl WorkRequest for $layout {
+            fn num_ds(&self) -> u32 {
+                self.num_ds
+            }
+        }
+    )*};
+}
+
+work_requests!(raw::SendWr, raw::SendWr32, raw::RecvWr);
 
 /// The requests of one ioctl that are not posted yet. Their own pointers are never followed.
 struct Batch<'a, W> {

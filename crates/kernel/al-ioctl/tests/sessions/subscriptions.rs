@@ -2,13 +2,12 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use host_rig::{Process, Rig, Sent, eventually};
+use host_rig::{Logger, Process, Rig, Sent, eventually};
 use ibal_abi::request::*;
 use ibal_abi::{Request, ntstatus, raw};
 use verbs::{PnpClass, PnpEvent};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::adapter::Logger;
 use crate::client::*;
 
 struct Subscriber<'a> {

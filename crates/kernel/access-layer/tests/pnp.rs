@@ -1,4 +1,4 @@
-//! Listeners inside the driver.
+//! PnP listeners inside the driver.
 
 use std::sync::{Arc as StdArc, Mutex, OnceLock, mpsc};
 use std::time::Duration;
@@ -9,11 +9,14 @@ use access_layer::{AccessLayer, Config};
 use complib_kmode::host::passive;
 use complib_kmode::mem::{Arc, Box, Tag};
 use complib_kmode::{Passive, unsize};
-use host_rig::{Rig, eventually};
+use host_rig::{Logger, Rig, eventually};
 use verbs::{EventCode, LinkState, PnpClass, Status};
 
-use crate::adapter::Logger;
-use crate::client::rig;
+fn rig() -> (Rig, Logger) {
+    let (mut rig, logger) = (Rig::start(Config::default()), Logger::new(0x10));
+    rig.add(logger.adapter()).unwrap();
+    (rig, logger)
+}
 
 struct Callback<F>(F);
 

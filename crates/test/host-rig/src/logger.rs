@@ -28,8 +28,10 @@ pub struct State {
     sinks: Vec<(String, Arc<dyn EventSink>)>,
 }
 
+/// An adapter that only logs. Its clones share one state.
 #[derive(Clone)]
 pub struct Logger {
+    /// The node GUID.
     pub guid: Guid,
     state: StdArc<Mutex<State>>,
 }
@@ -51,19 +53,23 @@ impl Logger {
         Self { guid: Guid::new(guid).unwrap(), state: StdArc::new(Mutex::new(state)) }
     }
 
+    /// The adapter, to add to an access layer.
     pub fn adapter(&self) -> Arc<dyn Adapter> {
         let adapter = Arc::try_new(TAG, self.clone()).unwrap();
         unsize!(adapter => dyn Adapter)
     }
 
+    /// What it reports, and what it has logged.
     pub fn state(&self) -> std::sync::MutexGuard<'_, State> {
         self.state.lock().unwrap()
     }
 
+    /// Where the events of "adapter", or of an object such as "CQ 1", go.
     pub fn sink(&self, name: &str) -> Arc<dyn EventSink> {
         self.state().sinks.iter().find(|(owner, _)| owner == name).expect(name).1.clone()
     }
 
+    /// Reports an event of the adapter.
     pub fn raise(&self, code: EventCode, port: u8) {
         self.sink("adapter").event(AsyncEvent {
             code,

@@ -1,12 +1,10 @@
 //! The ioctls that several tests send.
 
 use access_layer::Config;
-use host_rig::{Process, Rig};
+use host_rig::{Logger, Process, Rig};
 use ibal_abi::raw;
 use ibal_abi::request::*;
 use verbs::Result;
-
-use crate::adapter::Logger;
 
 pub const GUID: u64 = 0x10;
 
