@@ -197,7 +197,8 @@ mod tests {
     #[test]
     fn segments_hold_the_data_and_state_the_payload_lengths() {
         use flags::{FIRST, LAST};
-        let cases: [(Class, usize, usize, &[(u8, u32)]); 6] = [
+        // The class, the size of its header, the data's length, and each segment's flags and payload length.
+        let cases: [(_, _, _, &[_]); 6] = [
             (SA, 20, 0, &[(FIRST | LAST, 20)]),
             (SA, 20, 200, &[(FIRST | LAST, 220)]),
             (SA, 20, 201, &[(FIRST, 241), (LAST, 21)]),
@@ -206,7 +207,7 @@ mod tests {
             (Class(0x0c), 0, 221, &[(FIRST, 221), (LAST, 1)]),
         ];
         for (class, class_header, length, expected) in cases {
-            let mut data = Vec::from_iter((1..=255).cycle().take(length));
+            let mut data = Vec::from_iter((1..=255_u8).cycle().take(length));
             let mut sender = Sender::new(class, length as u32);
             let mut segments = burst(&mut sender, &data);
             ack(&mut sender, 1, u32::MAX).unwrap();

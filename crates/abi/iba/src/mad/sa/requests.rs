@@ -156,9 +156,8 @@ mod tests {
     #[test]
     fn a_join_that_asks_for_the_best_mtu_names_no_mtu() {
         use McMemberRecord as M;
-        let mut member = M::default();
-        member.mtu = Selected::new(Selector::Best, 0);
-        member.rate = Selected::new(Selector::Exactly, 3);
+        let (mtu, rate) = (Selected::new(Selector::Best, 0), Selected::new(Selector::Exactly, 3));
+        let member = M { mtu, rate, ..M::default() };
         assert_eq!(
             join(&member, true).sa.component_mask,
             M::TO_JOIN | M::TO_CREATE | M::MTU_SELECTOR | M::RATE_SELECTOR | M::RATE
