@@ -7,6 +7,7 @@ use core::sync::atomic::Ordering::{Acquire, Release};
 
 use al_ioctl::PendedRequest;
 use complib_kmode::OrBug;
+use ibal_abi::extension;
 use wdk_sys::_WDF_IO_QUEUE_DISPATCH_TYPE::WdfIoQueueDispatchManual;
 use wdk_sys::_WDF_REQUEST_TYPE::WdfRequestTypeDeviceControl;
 use wdk_sys::_WDF_TRI_STATE::WdfFalse;
@@ -87,18 +88,20 @@ unsafe extern "C" fn arrived(device: WDFDEVICE, request: WDFREQUEST) {
             return complete(request, STATUS_INVALID_DEVICE_REQUEST, 0);
         }
         CANCELLED.put(request, AtomicBool::new(false));
+        let ioctl = parameters.Parameters.DeviceIoControl;
         let mut pended = Pended {
             request: Reference::new(request),
             queue: Reference::new(wdf!(WdfDeviceGetDefaultQueue(device))),
             _device: Reference::new(device),
             place: Place::Gone,
+            cut_to: extension::is_own(ioctl.IoControlCode).then_some(ioctl.OutputBufferLength),
         };
         // The IRP is marked as pending by now, so to its sender a failure is like a cancellation.
         match check(wdf!(WdfDeviceEnqueueRequest(device, request))) {
             Ok(()) => pended.place = Place::Queued,
             Err(failure) => abandon(request, failure.0),
         }
-        *parameters.Parameters.DeviceIoControl.Type3InputBuffer.cast() = Some(pended);
+        *ioctl.Type3InputBuffer.cast() = Some(pended);
     }
 }
 
@@ -168,6 +171,8 @@ pub struct Pended {
     /// device only until its last file closes, which the request's completion allows.
     _device: Reference<WDFDEVICE__>,
     place: Place,
+    /// The size of the output buffer, if that may be shorter than the output.
+    cut_to: Option<usize>,
 }
 
 impl PendedRequest for Pended {
@@ -193,6 +198,7 @@ impl PendedRequest for Pended {
         }
         self.place = Place::Gone;
         let request = self.request.get();
+        let output = self.cut_to.and_then(|size| output.get(..size)).unwrap_or(output);
         // SAFETY: the request is ours, and its buffer is checked to hold the output.
         unsafe {
             if !output.is_empty() {

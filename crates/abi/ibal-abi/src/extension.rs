@@ -21,15 +21,6 @@ pub const fn holds_output(size: usize, length: usize) -> bool {
     length >= size || length >= MIN_OUTPUT
 }
 
-/// The offset of a byte of `input` that is not zero although it lies in one of the `reserved` ranges. A range may
-/// reach past the end of the input.
-pub fn used_reserved_byte(input: &[u8], reserved: &[Range<usize>]) -> Option<usize> {
-    reserved.iter().find_map(|range| {
-        let mut bytes = input.iter().enumerate().take(range.end).skip(range.start);
-        bytes.find(|(_, byte)| **byte != 0).map(|(offset, _)| offset)
-    })
-}
-
 /// A structure that [`layout!`](crate::layout) has declared, or `()`.
 pub trait Layout: crate::Plain {
     /// The bytes of its `_pad` fields, with an empty range for each other field.

@@ -74,6 +74,7 @@ pub trait PendedRequest: Send {
     /// called under a spin lock, and again with the same answer.
     fn unmark_cancelable(&mut self) -> bool;
 
-    /// Completes it, unless it has been cancelled. `output` fits the request's buffer.
+    /// Completes it, unless it has been cancelled. `output` fits the buffer of one of WinOFED's ioctls. For
+    /// one of ibbus's own it is cut to fit, since the caller's layout may be older.
     fn complete(&mut self, status: NtStatus, output: &[u8]);
 }

@@ -63,7 +63,7 @@ pub(super) fn destroy<R: Request<Output = StatusOut>>(
     mut buffers: Buffers<'_>,
     handler: impl FnOnce(&Call<'_>, &R::Input, &mut StatusOut) -> Result<()>,
 ) -> Reply {
-    let (input, mut output, session) = (buffers.read()?, StatusOut::default(), call.session);
+    let (input, mut output, session) = (buffers.read(), StatusOut::default(), call.session);
     let mut last_id = session.destroys.last_id.lock(call.passive);
     *last_id += 1;
     let destroy = DestroyId(*last_id);

@@ -1,8 +1,8 @@
 //! Checks a request against its row of the table, and calls the handler.
 
-use complib_kmode::trace::AL_DBG_DEV;
-use complib_kmode::{Passive, trace_info, trace_scope};
-use ibal_abi::ntstatus;
+use complib_kmode::trace::{AL_DBG_DEV, AL_DBG_ERROR};
+use complib_kmode::{Passive, trace_error, trace_info, trace_scope};
+use ibal_abi::{extension, ntstatus};
 
 use super::call::Call;
 use super::shape::{Reply, refuse};
@@ -59,8 +59,17 @@ impl File {
         if row.privilege == Privilege::Admin && !self.administrator {
             return refuse(row.name, "it is for administrators", ntstatus::ACCESS_DENIED);
         }
-        if !fits(row.input, buffers.input_len) || !fits(row.output, buffers.output_len) {
+        if !sizes_fit(row, &buffers) {
             return refuse(row.name, "a buffer has the wrong size", ntstatus::INVALID_PARAMETER);
+        }
+        if let Some(offset) = unknown_field(row, buffers.input()) {
+            trace_error!(
+                AL_DBG_ERROR,
+                "{} is refused: this driver knows no field at byte {} of the input",
+                row.name,
+                offset
+            );
+            return Err(ntstatus::NOT_SUPPORTED);
         }
         match (&row.handler, self.binding()) {
             (Handler::Unbound(handler), _) => handler(passive, self, buffers),
@@ -79,9 +88,28 @@ impl File {
     }
 }
 
-fn fits((rule, size): (Size, usize), length: usize) -> bool {
-    match rule {
-        Size::Exact => length == size,
-        Size::AtLeast => length >= size,
-    }
+fn sizes_fit(row: &Row, buffers: &Buffers<'_>) -> bool {
+    let input_fits = match row.input {
+        (Size::Exact, size) => buffers.input_len == size,
+        (Size::AtLeast, size) => buffers.input_len >= size,
+        (Size::Grows, _) => true,
+    };
+    let output_fits = match row.output {
+        (Size::Exact, size) => buffers.output_len == size,
+        (Size::AtLeast, size) => buffers.output_len >= size,
+        (Size::Grows, size) => extension::holds_output(size, buffers.output_len),
+    };
+    input_fits && output_fits
+}
+
+/// The offset of a byte that the caller has set where a later driver may have a field.
+fn unknown_field(row: &Row, input: &[u8]) -> Option<usize> {
+    let excess = match row.input {
+        (Size::Grows, size) => size..input.len(),
+        (Size::Exact | Size::AtLeast, _) => 0..0,
+    };
+    row.padding.iter().cloned().chain([excess]).flatten().find(|&offset| {
+        // An older caller's input may end before the padding.
+        input.get(offset).is_some_and(|&byte| byte != 0)
+    })
 }

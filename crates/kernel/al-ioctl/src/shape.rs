@@ -1,9 +1,9 @@
 //! The few shapes that handlers come in. Each reads the input once, and returns no byte that it did not write.
 
 use complib_kmode::trace::{AL_DBG_DEV, AL_DBG_ERROR};
-use complib_kmode::{OrBug, trace_error, trace_info};
+use complib_kmode::{OrBug, bug_on, trace_error, trace_info};
 use ibal_abi::raw::UmvBuf;
-use ibal_abi::{HasStatus, Plain, Request, ntstatus};
+use ibal_abi::{HasStatus, Plain, Request, copy_prefix, ntstatus};
 use verbs::{Result, Status, Vendor};
 
 use super::call::Call;
@@ -80,17 +80,21 @@ impl Buffers<'_> {
             .unwrap_or_default()
     }
 
-    /// The start of the input.
-    pub(super) fn read<T: Plain>(&self) -> Result<T, NtStatus> {
-        T::read_from_prefix(self.input())
-            .map(|(value, _)| value)
-            .map_err(|_| ntstatus::INVALID_PARAMETER)
+    /// The start of the input. An older caller's, which the dispatcher allows where it may grow, is extended with zeros.
+    pub(super) fn read<T: Plain>(&self) -> T {
+        let mut value = T::default();
+        copy_prefix(value.as_mut_bytes(), self.input());
+        value
     }
 
-    /// Writes the start of the output, and ends the request with it and the `tail` bytes that follow.
+    /// Writes the start of the output, and ends the request with it and the `tail` bytes that follow. An older
+    /// caller gets as much of `head` as it has room for.
     pub(super) fn reply<T: Plain>(&mut self, head: &T, tail: usize) -> Reply {
-        head.write_to_prefix(self.output()).map_err(|_| ntstatus::INVALID_PARAMETER)?;
-        done(size_of::<T>() + tail)
+        let length = copy_prefix(self.output(), head.as_bytes()) + tail;
+        if bug_on!(length > self.output_len, "an answer does not fit its request") {
+            return Err(ntstatus::DRIVER_INTERNAL_ERROR);
+        }
+        done(length)
     }
 
     /// The room in the output after a `T`.
@@ -106,7 +110,7 @@ pub(super) fn verb<R: Request<Output: HasStatus>>(
     handler: impl FnOnce(&Call<'_>, &R::Input, &mut R::Output) -> Result<()>,
 ) -> Reply {
     let mut output = R::Output::default();
-    let result = handler(call, &buffers.read()?, &mut output);
+    let result = handler(call, &buffers.read(), &mut output);
     conclude::<R>(&mut output, result);
     buffers.reply(&output, 0)
 }
@@ -117,7 +121,7 @@ pub(super) fn vendor_verb<R: Request<Output: HasStatus>>(
     mut buffers: Buffers<'_>,
     handler: impl FnOnce(&Call<'_>, &R::Input, &mut R::Output, Vendor<'_>) -> Result<()>,
 ) -> Reply {
-    let (input, mut umv) = (buffers.read()?, buffers.read::<UmvBuf>()?);
+    let (input, mut umv) = (buffers.read(), buffers.read::<UmvBuf>());
     let mut output = R::Output::default();
     let result =
         vendor::exchange(call, &mut umv, |vendor| handler(call, &input, &mut output, vendor));
@@ -132,7 +136,7 @@ pub(super) fn custom<R: Request>(
     buffers: Buffers<'_>,
     handler: impl FnOnce(&mut Call<'_>, &R::Input, Buffers<'_>) -> Reply,
 ) -> Reply {
-    handler(call, &buffers.read()?, buffers)
+    handler(call, &buffers.read(), buffers)
 }
 
 pub(super) fn conclude<R: Request<Output: HasStatus>>(output: &mut R::Output, result: Result<()>) {

@@ -1,8 +1,11 @@
 //! Every ioctl that the driver serves.
 
+use core::ops::Range;
+
 use complib_kmode::Passive;
 use ibal_abi::Request;
 use ibal_abi::diagnostics::*;
+use ibal_abi::extension::{Layout, is_own};
 use ibal_abi::request::*;
 
 use super::call::Call;
@@ -18,6 +21,8 @@ pub(super) struct Row {
     pub(super) name: &'static str,
     pub(super) privilege: Privilege,
     pub(super) input: (Size, usize),
+    /// The bytes of the input that must be zero. WinOFED's ioctls have none.
+    pub(super) padding: &'static [Range<usize>],
     pub(super) output: (Size, usize),
     pub(super) handler: Handler,
 }
@@ -31,8 +36,12 @@ pub(super) enum Privilege {
 /// How a buffer's length must relate to that of the request's structure.
 #[derive(Clone, Copy)]
 pub(super) enum Size {
+    /// Only for WinOFED's ioctls, whose layouts are frozen.
     Exact,
+    /// More may follow the structure.
     AtLeast,
+    /// Only for ibbus's own ioctls. The caller's structure may be older or newer, by the rule in [`ibal_abi`].
+    Grows,
 }
 
 pub(super) enum Handler {
@@ -44,7 +53,7 @@ pub(super) enum Handler {
 
 macro_rules! handler {
     ($request:ty, none, $shape:ident, $handler:path) => {
-        Handler::Unbound(|passive, file, buffers| $handler(passive, file, &buffers.read()?))
+        Handler::Unbound(|passive, file, buffers| $handler(passive, file, &buffers.read()))
     };
     ($request:ty, any, $shape:ident, $handler:path) => {
         handler!($request, (), $shape, $handler)
@@ -61,6 +70,7 @@ macro_rules! table {
             name: <$request>::NAME,
             privilege: Privilege::$privilege,
             input: (Size::$input, size_of::<<$request as Request>::Input>()),
+            padding: if is_own(<$request>::CODE) { <$request as Request>::Input::PADDING } else { &[] },
             output: (Size::$output, size_of::<<$request as Request>::Output>()),
             handler: handler!($request, $file, $shape, $handler),
         }),*];
@@ -166,22 +176,22 @@ table! {
     RearmPnp        (Pnp)        Anyone Exact   Exact   custom      pnp::rearm;
     DeregPnp        (Pnp)        Anyone AtLeast Exact   custom      pnp::deregister;
 
-    ListObjects     any          Admin  Exact   AtLeast custom      inspect::objects;
-    ListSites       any          Admin  Exact   AtLeast custom      inspect::sites;
-    ListBudget      any          Admin  Exact   AtLeast custom      inspect::budget;
-    ListTrace       any          Admin  Exact   AtLeast custom      inspect::trace;
-    ControlTrace    any          Admin  Exact   Exact   custom      inspect::control_trace;
-    SetLink         any          Admin  Exact   Exact   verb        fabric::set_link;
-    SetFaults       any          Admin  Exact   Exact   verb        fabric::set_faults;
-    StartCapture    any          Admin  Exact   Exact   verb        fabric::start_capture;
-    ReadCapture     any          Admin  Exact   AtLeast custom      fabric::read_capture;
-    StopCapture     any          Admin  Exact   Exact   verb        fabric::stop_capture;
-    CepWaitAny      (Cm)         Anyone Exact   Exact   custom      cep::wait_for_any;
-    CepConnect      any          Anyone Exact   Exact   custom      managed::connect;
-    CepAccept       any          Anyone Exact   Exact   custom      managed::accept;
-    CepLoadPath     any          Anyone Exact   Exact   custom      managed::load_path;
-    CepDisconnect   any          Anyone Exact   Exact   custom      managed::disconnect;
-    CepWaitEnd      any          Anyone Exact   Exact   custom      managed::wait_for_end;
+    ListObjects     any          Admin  Grows   AtLeast custom      inspect::objects;
+    ListSites       any          Admin  Grows   AtLeast custom      inspect::sites;
+    ListBudget      any          Admin  Grows   AtLeast custom      inspect::budget;
+    ListTrace       any          Admin  Grows   AtLeast custom      inspect::trace;
+    ControlTrace    any          Admin  Grows   Grows   custom      inspect::control_trace;
+    SetLink         any          Admin  Grows   Grows   verb        fabric::set_link;
+    SetFaults       any          Admin  Grows   Grows   verb        fabric::set_faults;
+    StartCapture    any          Admin  Grows   Grows   verb        fabric::start_capture;
+    ReadCapture     any          Admin  Grows   AtLeast custom      fabric::read_capture;
+    StopCapture     any          Admin  Grows   Grows   verb        fabric::stop_capture;
+    CepWaitAny      (Cm)         Anyone Grows   Grows   custom      cep::wait_for_any;
+    CepConnect      any          Anyone Grows   Grows   custom      managed::connect;
+    CepAccept       any          Anyone Grows   Grows   custom      managed::accept;
+    CepLoadPath     any          Anyone Grows   Grows   custom      managed::load_path;
+    CepDisconnect   any          Anyone Grows   Grows   custom      managed::disconnect;
+    CepWaitEnd      any          Anyone Grows   Grows   custom      managed::wait_for_end;
 }
 
 const _: () = {
@@ -189,6 +199,13 @@ const _: () = {
     while let [row, rest @ ..] = rows {
         if let [next, ..] = rest {
             assert!(row.code < next.code, "the table is searched by code");
+        }
+        let is_exact = matches!(row.input.0, Size::Exact) || matches!(row.output.0, Size::Exact);
+        let grows = matches!(row.input.0, Size::Grows) || matches!(row.output.0, Size::Grows);
+        if is_own(row.code) {
+            assert!(!is_exact, "a size of one of ibbus's own ioctls is `Grows`, not `Exact`");
+        } else {
+            assert!(!grows, "WinOFED's layouts are frozen");
         }
         rows = rest;
     }

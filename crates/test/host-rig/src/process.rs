@@ -142,8 +142,14 @@ impl Process {
         };
         let mut bytes = input.to_vec();
         bytes.resize(input.len().max(output_len), 0xCD);
-        let mut thread =
-            Thread { process: self, file, request: request.clone(), output_len, pended: false };
+        let mut thread = Thread {
+            process: self,
+            file,
+            request: request.clone(),
+            code,
+            output_len,
+            pended: false,
+        };
         let outcome = target.ioctl(
             passive(),
             &mut thread,
@@ -210,6 +216,7 @@ struct Thread<'a> {
     process: &'a Process,
     file: u64,
     request: Sent,
+    code: u32,
     output_len: usize,
     pended: bool,
 }
@@ -273,7 +280,12 @@ impl Caller for Thread<'_> {
         let room = Box::try_new_uninit(TAG).map_err(|_| ntstatus::NO_MEMORY)?;
         let pended = Box::write(
             room,
-            Pended { request: self.request.clone(), output_len: self.output_len, claimed: false },
+            Pended {
+                request: self.request.clone(),
+                code: self.code,
+                output_len: self.output_len,
+                claimed: false,
+            },
         );
         self.pended = true;
         let listed = self.process.with(self.file, |object| {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Condvar, Mutex};
 
 use al_ioctl::{NtStatus, PendedRequest};
-use ibal_abi::{Plain, ntstatus};
+use ibal_abi::{Plain, extension, ntstatus};
 
 use crate::PATIENCE;
 
@@ -65,6 +65,7 @@ impl Sent {
 /// The access layer's side of a request that it has pended.
 pub(crate) struct Pended {
     pub(crate) request: Sent,
+    pub(crate) code: u32,
     pub(crate) output_len: usize,
     pub(crate) claimed: bool,
 }
@@ -82,7 +83,10 @@ impl PendedRequest for Pended {
         self.claimed
     }
 
-    fn complete(&mut self, status: NtStatus, output: &[u8]) {
+    fn complete(&mut self, status: NtStatus, mut output: &[u8]) {
+        if extension::is_own(self.code) {
+            output = &output[..output.len().min(self.output_len)];
+        }
         assert!(output.len() <= self.output_len, "the output does not fit the request's buffer");
         if self.unmark_cancelable() {
             self.request.finish(status, output);

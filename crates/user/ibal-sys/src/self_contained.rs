@@ -35,7 +35,6 @@ self_contained! {
 
 // Connections. Their pointer fields are only flags.
 self_contained! {
-    CreateCep DestroyCep CepListen CepPreReq CepSendReq CepPreRep CepSendRep CepGetRtr CepGetRts CepRtu CepRej CepMra
-    CepLap CepPreApr CepSendApr CepDreq CepDrep CepPoll CepWaitAny
+    CreateCep DestroyCep CepListen CepRej CepMra CepPoll CepWaitAny
     CepConnect CepAccept CepLoadPath CepDisconnect CepWaitEnd
 }

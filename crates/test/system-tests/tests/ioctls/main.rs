@@ -3,6 +3,7 @@
 mod answers;
 mod binding;
 mod callbacks;
+mod growth;
 mod handles;
 mod memory;
 mod objects;
