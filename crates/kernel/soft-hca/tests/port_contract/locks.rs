@@ -36,7 +36,7 @@ fn while_a_port_reads(meanwhile: impl FnOnce(&Endpoint, &Buffer, &(dyn Fn() + Sy
     std::thread::scope(|scope| {
         scope.spawn(|| requester.post(1, SEND, &[source.whole()]));
         barrier.wait();
-        meanwhile(&requester, &source, &|| drop(barrier.wait()), has_returned);
+        meanwhile(&requester, &source, &|| _ = barrier.wait(), has_returned);
     });
 }
 
