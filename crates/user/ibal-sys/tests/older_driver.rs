@@ -4,7 +4,6 @@
 
 use std::time::Duration;
 
-use ibal_abi::Request;
 use ibal_abi::diagnostics::{ControlTrace, ControlTraceIn, ControlTraceOut};
 use ibal_sys::{File, Process, SelfContained};
 
