@@ -25,7 +25,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use crate::trace::{AL_DBG_ERROR, trace_error};
 
-/// The debugger and the testbed read it by name.
+/// The debugger finds it in the PDB, and the testbed among the exports.
 #[unsafe(no_mangle)]
 static g_cl_bug_count: AtomicU64 = AtomicU64::new(0);
 

@@ -100,10 +100,10 @@ impl DestroyMode {
     ///
     /// `argument` is [`SYNC_DESTROY`], or is as [`Callback::new`] needs.
     pub unsafe fn new(argument: u64) -> Self {
-        // SAFETY: as the caller promises.
         if argument == SYNC_DESTROY {
             Self::Sync
         } else {
+            // SAFETY: as the caller promises.
             Self::Async(unsafe { Callback::new(argument) })
         }
     }

@@ -1,13 +1,15 @@
 //! The memory of a MAD element, which the client reads and writes too.
 
+use core::ptr;
+
 use complib_kmode::OrBug;
 use complib_kmode::mem::{SharedBuffer, SharedBytesMut};
 use iba::packet::Grh;
-use ibal_abi::raw::MadElement;
+use ibal_abi::raw::{self, MadElement};
 use verbs::{OrNoMemory, Result, Status};
 use zerocopy::IntoBytes;
 
-use super::Snapshot;
+use super::In;
 use crate::TAG;
 
 const GRH: usize = size_of::<MadElement>();
@@ -49,10 +51,11 @@ impl ElementMemory {
         Ok(head)
     }
 
-    /// The head of an element that the client is sending.
-    pub fn snapshot(&self) -> Result<Snapshot<MadElement>> {
-        // SAFETY: `p_grh` is the one within this element, or the client has set it to its own.
-        self.head().map(|head| unsafe { Snapshot::new(head) })
+    /// The GRH that the head points to.
+    pub fn grh(&self) -> Result<raw::Grh> {
+        let address = ptr::with_exposed_provenance(self.head()?.p_grh as usize);
+        // SAFETY: it is the one within this element, which is borrowed, or the client has named its own.
+        unsafe { In::new(address) }.read()
     }
 
     /// Changes the head, except for `p_grh` and `p_mad_buf`.

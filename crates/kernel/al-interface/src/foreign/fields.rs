@@ -101,9 +101,6 @@ fields! {
         pfn_mad_send_cb: callback(Words<3>),
         pfn_mad_recv_cb: callback(Words<3>),
     }
-    MadElement {
-        p_grh: in(Grh),
-    }
     QueryReq {
         pfn_query_cb: callback(QueryRec),
     }

@@ -5,8 +5,8 @@
 //!
 //! Safe code cannot turn a number into any type here. Each comes from an argument of a slot, in `table`, or from a
 //! field of a client's structure, in `fields`. The pointers are not `Send`, so none outlives the slot's call. Two
-//! things are left to the rest of the crate: it passes a callback true handles and records, and it calls none
-//! after the destroy that ends it has been reported.
+//! things are left to the rest of the crate: it passes a callback true handles and records, and it uses no
+//! callback or event after the destroy that ends it has been reported.
 
 mod callback;
 mod element;

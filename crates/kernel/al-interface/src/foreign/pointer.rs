@@ -132,15 +132,6 @@ impl<T> Deref for InOut<T> {
 /// in `fields` can follow them.
 pub struct Snapshot<T>(T, PhantomData<In<T>>);
 
-impl<T> Snapshot<T> {
-    /// # Safety
-    ///
-    /// The pointers in `value` are as the header says until the slot returns.
-    pub(super) unsafe fn new(value: T) -> Self {
-        Self(value, PhantomData)
-    }
-}
-
 impl<T> Deref for Snapshot<T> {
     type Target = T;
 

@@ -14,7 +14,7 @@ use verbs::{CompletionStatus, QpType, Result, Status};
 use super::element::{Element, Elements, Holder};
 use super::{guid, or_discard, pool, port};
 use crate::edge::Edge;
-use crate::foreign::{Callback, In, Out, Snapshot, Words, passive};
+use crate::foreign::{Callback, In, Out, Words, passive};
 use crate::node::Node;
 
 pub(crate) fn local(
@@ -135,7 +135,7 @@ pub(crate) fn send(
 fn send_one(edge: &Edge, h_service: u64, address: u64) -> Result<u64> {
     let (service, node) = edge.find::<Service>(h_service)?;
     let (service, element) = (service.hold()?, edge.elements.find(address)?);
-    let head = element.memory.snapshot()?;
+    let head = element.memory.head()?;
     let outgoing = outgoing(edge, &service, &element, &head)?;
     let (elements, own) = (edge.elements.clone(), element.clone());
     let prepared = Agent::prepare(&service.agent, outgoing, move |finished| {
@@ -157,7 +157,7 @@ fn outgoing(
     edge: &Edge,
     service: &Service,
     element: &Element,
-    head: &Snapshot<MadElement>,
+    head: &MadElement,
 ) -> Result<Outgoing> {
     if head.rmpp_version > rmpp::VERSION {
         return Err(Status::InvalidSetting);
@@ -165,7 +165,7 @@ fn outgoing(
     let destination = match head.h_av {
         _ if head.send_opt & SEND_OPT_LOCAL != 0 => Destination::Local,
         0 if head.grh_valid == 0 => Destination::Port(head.address(None)),
-        0 => Destination::Port(head.address(Some(&head.p_grh().read()?))),
+        0 => Destination::Port(head.address(Some(&element.memory.grh()?))),
         h_av => {
             Destination::Port(service.address(&edge.lookup(h_av)?, head.address(None).target())?)
         }
