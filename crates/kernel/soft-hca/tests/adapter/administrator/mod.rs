@@ -176,7 +176,9 @@ fn a_burst_larger_than_the_switchs_inbox_loses_no_request() {
         qp.receive(wr_id, &[buffer.whole()]);
         qp.post_datagram(wr_id, &*av, (1, iba::mad::GSI_QKEY), Payload::Inline(request.as_bytes()));
     }
-    (0..4000).for_each(|wr_id| _ = qp.receives.expect(wr_id, Success));
+    for wr_id in 0..4000 {
+        qp.receives.expect(wr_id, Success);
+    }
 }
 
 #[test]
