@@ -141,7 +141,8 @@ impl CmAgent for Agents {
             && let Some(slot) = QueueSlot::take(queue)
             && let Ok(outgoing) = Outgoing::new(mad, Destination::Port(to.address))
         {
-            Agent::send(agent, outgoing, move |_| drop(slot)).ok();
+            // A failure is a lost message, which the protocol repeats.
+            _ = Agent::send(agent, outgoing, move |_| drop(slot));
         }
     }
 

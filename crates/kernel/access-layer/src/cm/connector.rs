@@ -160,6 +160,8 @@ impl Connector {
         let local = self.or_reject(passive, RejectReason::NO_QP, LocalQp::of(passive, qp))?;
         let to_init =
             self.or_reject(passive, accept.refusal, endpoint.prepare_rep(&local, &accept.param))?;
+        // A late `IB_AE_QP_COMM` would stop the timer and leave the owner waiting for an RTU that is dropped.
+        local.hook.ignore_comm_est();
         let reply = || {
             self.init_qp(passive, qp, &local, to_init, accept.init)?;
             at_init()?;

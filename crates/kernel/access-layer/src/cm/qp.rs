@@ -25,9 +25,16 @@ struct Binding {
     /// The endpoint that was last given the QP, with the QP's adapter and number.
     endpoint: Option<(Weak<Cep>, Guid, u32)>,
     destroyed: bool,
+    /// The QP reaches RTS before the REP is sent, so a packet in RTR does not show that the peer has had that.
+    ignores_comm_est: bool,
 }
 
 impl QpEventHook {
+    /// Has the QP's present endpoint wait for the RTU, whatever the QP receives.
+    pub(super) fn ignore_comm_est(&self) {
+        self.binding.with(|binding| binding.ignores_comm_est = true);
+    }
+
     fn endpoint(&self) -> Option<(Arc<Cep>, Guid, u32)> {
         self.binding.with(|binding| {
             let (cep, adapter, number) = binding.endpoint.as_ref()?;
@@ -56,7 +63,7 @@ impl QpObserver for QpEventHook {
 
     fn event(&self, event: AsyncEvent) {
         match event.code {
-            EventCode::QpComm => {
+            EventCode::QpComm if !self.binding.with(|binding| binding.ignores_comm_est) => {
                 self.with_endpoint(|locked| locked.transition_if_any(Input::CommEst))
             }
             EventCode::QpApm => self.with_endpoint(|locked| {
@@ -129,6 +136,7 @@ impl LocalQp {
                     return Err(Status::InvalidQpHandle);
                 }
                 binding.endpoint = Some((Arc::downgrade(cep), self.adapter, self.number));
+                binding.ignores_comm_est = false;
                 Ok(())
             })?;
             Cep::lock_within(cep, tables, deferred, prepare)

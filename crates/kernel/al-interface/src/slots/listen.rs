@@ -52,10 +52,13 @@ pub(crate) fn listen(
         compare: (!data.is_empty()).then_some(Compare { offset: request.compare_offset, data }),
     };
     h_listen.write(handle);
-    endpoint.hold().and_then(|endpoint| endpoint.listen(&service)).inspect_err(|_| {
+    let listening = endpoint.hold().and_then(|endpoint| endpoint.listen(&service));
+    if listening.is_err() {
         h_listen.write(0);
-        destroy_promptly::<Endpoint>(edge, handle).ok();
-    })
+        // This fails only if the instance is being closed, which destroys the listen too.
+        _ = destroy_promptly::<Endpoint>(edge, handle);
+    }
+    listening
 }
 
 impl Wake for Listen {

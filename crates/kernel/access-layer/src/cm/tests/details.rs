@@ -43,6 +43,24 @@ fn remaining(endpoint: &Endpoint) -> Duration {
 }
 
 #[test]
+fn a_packet_does_not_stand_in_for_the_rtu_of_a_qp_that_was_ready_before_its_rep() {
+    Stage::play(|stage| {
+        let qp = stage.qp(QP);
+        for (is_ready, state) in [(true, State::RepSent), (false, State::Established)] {
+            let endpoint = stage.requested(&req(|_| ()));
+            endpoint.prepare_rep(&qp, &reply()).unwrap();
+            if is_ready {
+                qp.hook.ignore_comm_est();
+            }
+            endpoint.send_rep().unwrap();
+            qp.hook.event(EventCode::QpComm.into());
+            assert_eq!(endpoint.state(), state);
+            stage.deliver(&message(&endpoint.cep, |_: &mut Rej| ()));
+        }
+    });
+}
+
+#[test]
 fn the_active_qp_sends_from_the_psn_of_the_rep_and_within_its_limits() {
     Stage::play(|stage| {
         let (primary, alternate) = (path(1), path(2));
