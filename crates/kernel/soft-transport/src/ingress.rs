@@ -6,6 +6,9 @@ use iba::packet::Headers;
 use crate::transmit::RunQueue;
 use crate::{Origin, Packet, PortId, SoftTransport, Transmitted, qp};
 
+/// A packet, its duplicate and one that it has overtaken may each be acknowledged.
+const MAX_ACKNOWLEDGEMENTS: usize = 3;
+
 /// Whom a packet has arrived for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Recipient {
@@ -40,8 +43,10 @@ pub enum Dropped {
 pub struct Ingress<'a> {
     transport: &'a SoftTransport,
     run_queue: &'a mut RunQueue,
-    /// The first that is owed. A further one is left to its QP's own turn.
-    acknowledgement: Option<Acknowledgement>,
+    /// A ring, oldest first. If it is full, a further one is left to its QP's own turn.
+    acknowledgements: [Option<Acknowledgement>; MAX_ACKNOWLEDGEMENTS],
+    oldest: usize,
+    count: usize,
 }
 
 /// An ACK or a NAK that an RC QP has made.
@@ -65,7 +70,7 @@ impl SoftTransport {
 impl<'a> Ingress<'a> {
     #[inline]
     pub(crate) fn new(transport: &'a SoftTransport, run_queue: &'a mut RunQueue) -> Self {
-        Self { transport, run_queue, acknowledgement: None }
+        Self { transport, run_queue, acknowledgements: [None, None, None], oldest: 0, count: 0 }
     }
 
     /// The transport that takes the packets.
@@ -98,10 +103,12 @@ impl<'a> Ingress<'a> {
             let (taken, must_run) = qp.context.with(|context| {
                 let had_work = context.has_work();
                 let taken = context.receive(recipient.port, packet, &mut rx.keys, may_come_from);
-                if self.acknowledgement.is_none() {
-                    self.acknowledgement = context.take_acknowledgement();
+                let next = (self.oldest + self.count) % MAX_ACKNOWLEDGEMENTS;
+                if let Some(slot @ None) = self.acknowledgements.get_mut(next) {
+                    *slot = context.take_acknowledgement();
+                    self.count += usize::from(slot.is_some());
                 }
-                // A responder whose DPC is late would look to its requester like a loss, so a request runs it too.
+                // A responder that owes responses runs now, since its DPC might come after the requester's timeout.
                 let is_awaited = packet.is_request() && context.owes_responses();
                 (taken, context.settle(qp) && (!had_work || is_awaited))
             });
@@ -112,10 +119,17 @@ impl<'a> Ingress<'a> {
         })
     }
 
+    #[inline]
+    fn pop_acknowledgement(&mut self) -> Option<Acknowledgement> {
+        let oldest = self.acknowledgements.get_mut(self.oldest)?.take()?;
+        (self.oldest, self.count) = ((self.oldest + 1) % MAX_ACKNOWLEDGEMENTS, self.count - 1);
+        Some(oldest)
+    }
+
     /// This ends, because only a request causes an acknowledgement, and a port holds back only so many requests.
     #[inline]
     pub(crate) fn send_acknowledgements(&mut self) {
-        while let Some(Acknowledgement { qp, port, headers }) = self.acknowledgement.take()
+        while let Some(Acknowledgement { qp, port, headers }) = self.pop_acknowledgement()
             && let Some(entry) = self.transport.port(port)
         {
             let packet = Packet::single(&headers, SharedBytes::default());

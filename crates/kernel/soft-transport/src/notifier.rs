@@ -55,7 +55,7 @@ impl Notifier {
 }
 
 impl Deferred for Pending {
-    const NAME: &'static str = "soft-device notify";
+    const NAME: &'static str = "soft-hca notify";
 
     fn dpc(&self) -> &Dpc {
         &self.dpc

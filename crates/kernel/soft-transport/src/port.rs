@@ -55,6 +55,6 @@ pub enum Transmitted {
     /// Nothing. The port must later call [`SoftTransport::wake`](crate::SoftTransport::wake), until when the QP
     /// waits.
     Busy,
-    /// As much as one step may, of a multicast with many receivers. The QP offers the packet again at once.
+    /// A multicast has reached only some members. The QP transmits it again, with this as [`Origin::resume`].
     Partly(u64),
 }

@@ -24,7 +24,7 @@ struct State {
     has_room: bool,
 }
 
-/// The count of wake-ups before a transmit, which tells whether one has overtaken the answer "busy".
+/// The count of wake-ups before a transmit. It shows one that came between the transmit and the joining of the queue.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Wakeups(u32);
 
@@ -52,8 +52,9 @@ impl WaitQueue {
         }
     }
 
-    pub fn remove(&self, qp: &Qp) {
-        drop(self.state.with(|state| state.qps.remove_item(qp)));
+    /// Says whether the QP was there.
+    pub fn remove(&self, qp: &Qp) -> bool {
+        self.state.with(|state| state.qps.remove_item(qp)).is_some()
     }
 
     pub fn wake(this: &Arc<Self>) {

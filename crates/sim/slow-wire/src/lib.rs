@@ -23,7 +23,7 @@ use soft_transport::{
 
 /// The packets that may be on their way, from all ports. It is less than a requester's window, so that every long
 /// message finds its port busy.
-pub const QUEUE_DEPTH: usize = 24;
+const QUEUE_DEPTH: usize = 24;
 /// The least time that a packet takes.
 const DELAY: Duration = Duration::from_micros(20);
 const TAG: Tag = Tag::new(b"Wire");
@@ -107,10 +107,19 @@ impl SlowWire {
         self.switch.take(from, bytes)
     }
 
-    /// Holds back every packet, or lets them go on. The queue fills meanwhile.
-    pub fn set_paused(&self, paused: bool) {
-        self.shared.queue.lock().paused = paused;
-        self.shared.changed.notify_one();
+    /// Keeps every later packet in the queue, so that what a test sees does not depend on the wire's thread.
+    pub fn pause(&self) {
+        self.shared.queue.lock().paused = true;
+    }
+
+    /// Loses the packets that are in the queue.
+    pub fn discard(&self) {
+        let to_wake = {
+            let mut queue = self.shared.queue.lock();
+            queue.frames.clear();
+            std::mem::take(&mut queue.to_wake)
+        };
+        to_wake.into_iter().for_each(|port| self.switch.transport.wake(port));
     }
 
     /// What has happened so far.

@@ -6,12 +6,13 @@ use std::sync::{Arc, Mutex};
 
 use complib_kmode::host::{eventually, passive};
 use host_rig::direct::SEND;
-use soft_transport::Transmitted::Busy;
+use soft_transport::Packet;
+use soft_transport::Transmitted::{Busy, Taken};
 use verbs::CompletionStatus::{Success, WrFlushedErr};
 use verbs::QpType::{ReliableConnected, UnreliableConnected};
-use verbs::{Operation, QpModify};
+use verbs::{Operation, QpModify, ToRts};
 
-use crate::scripted::{Bench, MTU, Sent, connect_without_retries};
+use crate::scripted::{Bench, MTU, Sent, connect, connect_without_retries, reconnect};
 use crate::{filled, pattern, remote};
 
 /// A write, a read, an atomic and a send, and then a UC send. Gives the packets with data that were sent.
@@ -114,4 +115,52 @@ fn a_waiting_qp_can_be_flushed_and_destroyed() {
     flushed.sends.expect(1, WrFlushedErr);
     flushed.sends.expect(3, WrFlushedErr);
     // No wake-up ever comes, and the bench still finds every block freed.
+}
+
+#[test]
+fn a_qp_that_is_reset_does_not_wait_for_its_old_port() {
+    let bench = Bench::start();
+    let [a, b] = bench.hosts();
+    let (qp, _old_peer) = connect_without_retries(ReliableConnected, &a, &b);
+    refuse_all(&bench);
+    qp.post(1, SEND, &[]);
+    bench.forward_all();
+
+    qp.qp.modify(passive(), &QpModify::Reset, None).unwrap();
+    let ends = (qp, a.qp(ReliableConnected));
+    reconnect(&ends, &b, &a, ToRts::default());
+    assert_eq!(ends.0.run(a.buffer(8).rdma_write(), &[]), Success);
+}
+
+#[test]
+fn a_refused_response_does_not_undo_a_request_to_repeat_the_read() {
+    let bench = Bench::start();
+    let ([a, b], data) = (bench.hosts(), pattern(3 * MTU));
+    let (copy, source) = (a.buffer(data.len()), filled(&b, &data));
+    let rts = ToRts { retry_cnt: 1, ..ToRts::default() };
+    let (requester, _responder) = connect(ReliableConnected, &a, &b, rts);
+    // The first response is lost. The second draws the request again, which arrives while the third is refused.
+    let (responses, repeated) = (AtomicUsize::new(0), Mutex::new(None));
+    bench.script(move |call| {
+        if call.packet.is_request() {
+            if responses.load(SeqCst) == 0 {
+                return call.forward();
+            }
+            *repeated.lock().unwrap() = Some(*call.packet.headers);
+            return Taken;
+        }
+        match responses.fetch_add(1, SeqCst) {
+            0 => Taken,
+            2 => {
+                let request = repeated.lock().unwrap().take().expect("the requester has retried");
+                call.receive(&Packet::single(&request, Default::default()));
+                call.wake();
+                Busy
+            }
+            _ => call.forward(),
+        }
+    });
+    let read = Operation::RdmaRead { remote: remote(&source) };
+    assert_eq!(requester.run(read, &[copy.whole()]), Success);
+    assert!(copy.read(0, data.len()) == data);
 }

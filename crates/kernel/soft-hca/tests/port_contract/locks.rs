@@ -2,16 +2,18 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Barrier};
+use std::sync::{Arc, Barrier, Mutex};
 use std::time::Duration;
 
 use complib_kmode::host::{eventually, passive};
 use host_rig::direct::{Buffer, Endpoint, SEND};
+use soft_transport::Packet;
+use soft_transport::Transmitted::Taken;
 use verbs::CompletionStatus::Success;
-use verbs::QpModify;
 use verbs::QpType::ReliableConnected;
+use verbs::{QpModify, ToRts};
 
-use crate::scripted::{Bench, connect_without_retries};
+use crate::scripted::{Bench, connect, connect_without_retries};
 
 /// Runs `meanwhile` beside a port that has the first packet of a send, and keeps it until `release` is called.
 /// `has_returned` says whether the port has let go of the payload.
@@ -80,4 +82,40 @@ fn whatever_gives_a_buffer_back_waits_for_the_port_that_reads_it() {
             });
         });
     }
+}
+
+#[test]
+fn a_send_that_is_received_is_acknowledged_even_if_its_receiver_ends_at_once() {
+    let bench = Bench::start();
+    let [a, b] = bench.hosts();
+    let rts = ToRts { retry_cnt: 1, ..ToRts::default() };
+    let (requester, responder) = connect(ReliableConnected, &a, &b, rts);
+    responder.receive(1, &[]);
+    // The second send overtakes the first and draws a NAK. The receiver's program ends as soon as it has the first.
+    let first = Mutex::new(None);
+    let shared = Arc::new((Barrier::new(2), AtomicBool::new(false)));
+    let in_port = shared.clone();
+    bench.script(move |call| {
+        let (barrier, has_arrived) = &*in_port;
+        if !call.packet.is_request() || has_arrived.load(SeqCst) {
+            return call.forward();
+        }
+        let Some(overtaken) = first.lock().unwrap().replace(*call.packet.headers) else {
+            return Taken;
+        };
+        call.forward();
+        call.send(&Packet::single(&overtaken, Default::default()));
+        has_arrived.store(true, SeqCst);
+        barrier.wait();
+        barrier.wait();
+        Taken
+    });
+    std::thread::scope(|scope| {
+        scope.spawn(|| (1..=2).for_each(|id| requester.post(id, SEND, &[])));
+        shared.0.wait();
+        responder.qp.modify(passive(), &QpModify::Error, None).unwrap();
+        shared.0.wait();
+    });
+    responder.receives.expect(1, Success);
+    requester.sends.expect(1, Success);
 }

@@ -7,7 +7,7 @@ use complib_kmode::mem::{Arc, Tag, unsize};
 use host_rig::direct::{ALL_ACCESS, Endpoint, Host, start_complib};
 use iba::packet::{Operation, Psn};
 use soft_hca::Fabric;
-use soft_transport::{Ingress, Origin, Packet, PkeyTable, Port, PortId, Transmitted};
+use soft_transport::{Ingress, Origin, Packet, PkeyTable, Port, PortId, Recipient, Transmitted};
 use verbs::*;
 
 /// The packets of each QP are of this size, and their PSNs count from 0.
@@ -34,6 +34,11 @@ impl Call<'_, '_> {
     /// Gives the fabric the call's own packet.
     pub fn forward(&mut self) -> Transmitted {
         self.send(self.packet)
+    }
+
+    /// Has a packet arrive at this port, during the call.
+    pub fn receive(&mut self, packet: &Packet<'_>) {
+        self.ingress.receive(Recipient::unicast(self.port), packet, |_| true).unwrap();
     }
 
     pub fn wake(&self) {
@@ -162,6 +167,12 @@ pub fn connect_without_retries(qp_type: QpType, a: &Host, b: &Host) -> (Endpoint
 
 pub fn connect(qp_type: QpType, a: &Host, b: &Host, rts: ToRts) -> (Endpoint, Endpoint) {
     let ends = (a.qp(qp_type), b.qp(qp_type));
+    reconnect(&ends, a, b, rts);
+    ends
+}
+
+/// Connects two QPs that are in RESET, the first on `a`'s port and the second on `b`'s.
+pub fn reconnect(ends: &(Endpoint, Endpoint), a: &Host, b: &Host, rts: ToRts) {
     for (end, peer, path) in [(&ends.0, &ends.1, a.path_to(b)), (&ends.1, &ends.0, b.path_to(a))] {
         let init = ToInit { port: path.port, qkey: 0, pkey_index: 0, access: ALL_ACCESS };
         let (dest_qp, primary_av) = (peer.number(), Some(path));
@@ -171,5 +182,4 @@ pub fn connect(qp_type: QpType, a: &Host, b: &Host, rts: ToRts) -> (Endpoint, En
             end.qp.modify(passive(), &change, None).unwrap();
         }
     }
-    ends
 }

@@ -9,6 +9,7 @@ use verbs::{AvAttr, CompletionStatus, CompletionType};
 
 use super::Qp;
 use super::context::Context;
+use super::packets::InFlight;
 use super::requester::Wait;
 use super::send_queue::SendWqe;
 use crate::Packet;
@@ -195,7 +196,7 @@ impl Context {
     /// that brings the acknowledgement back within the transmit, steady traffic never reads the clock.
     #[inline]
     pub(super) fn start_timer(&mut self, qp: &Arc<Qp>) {
-        // The time that the port takes is not the peer's. The end of the transmit comes here again.
+        // The peer is not timed during a transmit, at whose end this runs again.
         if self.in_flight.is_some() {
             return;
         }
@@ -222,8 +223,8 @@ impl Context {
         let now = Instant::now();
         self.requester.timer_due = None;
         match self.requester.wait {
-            // The packet may yet bring the answer. Otherwise the end of its transmit starts the timer again.
-            _ if self.in_flight.is_some() => {}
+            // The request may yet bring the answer. Otherwise the end of its transmit starts the timer again.
+            Wait::Acknowledgement(_) if matches!(self.in_flight, Some(InFlight::Request(_))) => {}
             Wait::Acknowledgement(deadline) if deadline <= now => self.retry(),
             Wait::Rnr(deadline) if deadline <= now => self.requester.wait = Wait::Nothing,
             _ => {}

@@ -90,12 +90,16 @@ impl Context {
         self.in_flight.is_none() && (self.must_flush() || self.waits_for.is_none() && has_packet())
     }
 
-    /// Follows every change: starts the timer and raises the event that it calls for, and gives [`Self::has_work`].
+    /// Call it after each change. It starts the timer and raises `SqDrained` if they are due, and gives
+    /// [`Self::has_work`].
     #[inline]
     pub fn settle(&mut self, qp: &Arc<Qp>) -> bool {
         if self.settings.report_drained && self.requester.started == 0 {
             self.settings.report_drained = false;
             self.events.raise(EventCode::SqDrained);
+        }
+        if self.waits_for.is_some() && self.waits_for != self.port_id() {
+            self.stop_waiting(qp);
         }
         self.start_timer(qp);
         if cfg!(debug_assertions) {
@@ -103,5 +107,15 @@ impl Context {
             self.responses.check();
         }
         self.has_work()
+    }
+
+    /// Takes the QP off a port's wait queue, unless that is waking it just now and will clear `waits_for` itself.
+    #[cold]
+    pub(super) fn stop_waiting(&mut self, qp: &Qp) {
+        if let Some(entry) = self.waits_for.and_then(|port| self.transport.port(port))
+            && entry.waiters.remove(qp)
+        {
+            self.waits_for = None;
+        }
     }
 }

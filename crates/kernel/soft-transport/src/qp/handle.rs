@@ -189,10 +189,7 @@ impl Resource for QpHandle {
         qp.timer.close();
         qp.transport.for_each_processor(|_| (), |rx| rx.qps.evict(qp.key));
         // No transmit is running now that could put it on a wait queue.
-        let waits_for = qp.context.with(|context| context.waits_for);
-        if let Some(entry) = waits_for.and_then(|port| qp.transport.port(port)) {
-            entry.waiters.remove(qp);
-        }
+        qp.context.with(|context| context.stop_waiting(qp));
         self.events.close(passive);
     }
 }

@@ -257,7 +257,7 @@ impl Context {
         Ok(())
     }
 
-    /// Drops every request without a completion. A packet in flight, and a wait for the port, end by themselves.
+    /// Drops every request without a completion. A packet may still be in flight.
     pub(super) fn reset(&mut self) {
         self.state = QpState::Reset;
         self.settings = Settings::default();

@@ -70,7 +70,7 @@ impl Context {
         match in_flight {
             InFlight::Request(psn) => self.end_request(psn, transmitted),
             _ if transmitted == Transmitted::Taken => {}
-            InFlight::Response(before) => self.responses.restore(before),
+            InFlight::Response(before) => self.responses.take_back(before),
             InFlight::Acknowledgement => self.owe_acknowledgement_again(),
         }
     }
@@ -104,8 +104,7 @@ impl Context {
         Ok(())
     }
 
-    /// How many packets of a burst have come before, if others of it have not. A burst that is sent again may begin
-    /// where the first did not.
+    /// How many duplicates lead a burst whose other packets are new. For any other packet it is 0.
     #[inline]
     fn duplicates_at_start(&self, packet: &Packet<'_>) -> u32 {
         let awaited =

@@ -149,8 +149,16 @@ impl Responses {
         }
     }
 
+    /// Owes a packet again that the port has not taken, unless a duplicate request has gone back as far meanwhile.
+    pub fn take_back(&mut self, before: ResponderResource) {
+        let due = self.find(before.first_psn).and_then(|resource| resource.due);
+        if due.zip(before.due).is_none_or(|(due, refused)| refused.is_before(due)) {
+            self.restore(before);
+        }
+    }
+
     /// Puts a resource back into a state in which a packet is due, unless it has been dropped.
-    pub fn restore(&mut self, state: ResponderResource) {
+    fn restore(&mut self, state: ResponderResource) {
         if let Some(resource) = self.find(state.first_psn)
             && (resource.first_psn, resource.msn) == (state.first_psn, state.msn)
         {

@@ -27,15 +27,21 @@ pub fn length(input: &mut Input) -> u32 {
     input.pick(&[MTU, MTU, 8, 8, 0, 1, MTU - 1, MTU + 1, 2 * MTU, 3 * MTU + 8, 4096])
 }
 
-/// The bytes of a packet for the QP at `index`, in which a few words may then be overwritten.
-pub fn build(victim: &Victim<'_>, index: usize, input: &mut Input) -> Vec<u8> {
+/// The bytes of a packet for the QP at `index`, in which a few words may then be overwritten. `answer` is the operation
+/// and the length of the response that the QP waits for, if the packet is to be that.
+pub fn build(
+    victim: &Victim<'_>,
+    index: usize,
+    answer: Option<(Operation, u32)>,
+    input: &mut Input,
+) -> Vec<u8> {
     let qp = victim.query(index);
     let (service, operation) = match qp.create.qp_type {
         QpType::ReliableConnected => (Transport::RC, input.below(0x15)),
         QpType::UnreliableConnected => (Transport::UC, input.below(0x0c)),
         _ => (Transport::UD, Operation::SEND_ONLY.0 + input.below(2)),
     };
-    let operation = Operation(operation);
+    let (operation, size) = answer.unwrap_or_else(|| (Operation(operation), length(input)));
     let is_multicast = service == Transport::UD && input.one_in(2);
     let (dlid, dgid, number) = if is_multicast {
         (GROUP_LID, GROUP, MULTICAST_QP)
@@ -44,7 +50,7 @@ pub fn build(victim: &Victim<'_>, index: usize, input: &mut Input) -> Vec<u8> {
     };
     let awaited = if operation.is_response() { qp.sq_psn.wrapping_sub(1) } else { qp.rq_psn };
     let psn = Psn::new(awaited.wrapping_add_signed(input.pick(&[0, 0, 0, 0, 0, 1, -1, -2, -3])));
-    let (size, rkey) = (length(input), input.pick(&victim.rkeys));
+    let rkey = input.pick(&victim.rkeys);
     // Every region has the same addresses.
     let address = victim.open.region.address + u64::from(input.mostly(0));
     let mut headers = Headers {

@@ -19,7 +19,7 @@ fn play(victim: &mut Victim<'_>, mut input: Input) {
     while !input.is_empty() {
         let qp = usize::from(input.below(victim::QPS));
         match input.byte() {
-            ..168 => victim.inject(&frames::build(victim, qp, &mut input)),
+            ..168 => victim.inject(&frames::build(victim, qp, None, &mut input)),
             168..176 => {
                 let length = input.byte().into();
                 let mut bytes = input.bytes(length).to_vec();
@@ -27,7 +27,12 @@ fn play(victim: &mut Victim<'_>, mut input: Input) {
                 let _ = write_crcs(&mut bytes);
                 victim.inject(&bytes);
             }
-            176..216 => victim.post_send(qp, &mut input),
+            176..216 => {
+                let answer = victim.post_send(qp, &mut input);
+                if input.one_in(2) {
+                    victim.inject(&frames::build(victim, qp, Some(answer), &mut input));
+                }
+            }
             216..252 => victim.post_receive(qp, &mut input),
             252.. => victim.reconnect(qp, &mut input),
         }

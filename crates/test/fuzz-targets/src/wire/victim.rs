@@ -6,6 +6,7 @@ use complib_kmode::host::{Ledger, attach_debugger, eventually, passive};
 use host_rig::direct::{
     ALL_ACCESS, Buffer, Events, Host, Owned, QKEY, Queue, qp_size, region, start_complib,
 };
+use iba::packet;
 use slow_wire::SlowWire;
 use soft_transport::PortId;
 use verbs::*;
@@ -55,6 +56,7 @@ pub fn with_victim(attack: impl FnOnce(&mut Victim<'_>)) -> Reached {
     start_complib();
     let ledger = Ledger::open();
     let (fabric, wire) = SlowWire::start(Default::default());
+    wire.pause();
     let reached = {
         let adapter = fabric.adapters().next().unwrap();
         let [host, peer] =
@@ -154,13 +156,18 @@ impl<'a> Victim<'a> {
         [self.open.part(0, first as usize), self.open.part(4096, (length - first) as usize)]
     }
 
-    pub fn post_send(&mut self, index: usize, input: &mut Input) {
-        let remote = RemoteAddress { address: 0, rkey: 1 };
-        let (operation, length) = match input.below(4) {
-            0 => (Operation::Send { immediate: None }, frames::length(input)),
-            1 => (Operation::RdmaWrite { remote, immediate: None }, frames::length(input)),
-            2 => (Operation::RdmaRead { remote }, frames::length(input)),
-            _ => (Operation::FetchAdd { remote, add: 1 }, 8),
+    /// Gives the operation and the length of a response that would end the request, if one packet can.
+    pub fn post_send(&mut self, index: usize, input: &mut Input) -> (packet::Operation, u32) {
+        let (remote, length) = (RemoteAddress { address: 0, rkey: 1 }, frames::length(input));
+        let (operation, length, answer) = match input.below(4) {
+            0 => (Operation::Send { immediate: None }, length, packet::Operation::ACKNOWLEDGE),
+            1 => (
+                Operation::RdmaWrite { remote, immediate: None },
+                length,
+                packet::Operation::ACKNOWLEDGE,
+            ),
+            2 => (Operation::RdmaRead { remote }, length, packet::Operation::READ_RESPONSE_ONLY),
+            _ => (Operation::FetchAdd { remote, add: 1 }, 8, packet::Operation::ATOMIC_ACKNOWLEDGE),
         };
         let flags = if input.one_in(8) { SendFlags::FENCE } else { SendFlags::empty() };
         let request = SendRequest { wr_id: self.new_id(), operation, flags };
@@ -169,6 +176,7 @@ impl<'a> Victim<'a> {
             self.outstanding.insert(request.wr_id);
         }
         self.poll();
+        (answer, length)
     }
 
     pub fn post_receive(&mut self, index: usize, input: &mut Input) {
@@ -184,6 +192,8 @@ impl<'a> Victim<'a> {
     }
 
     fn poll(&mut self) {
+        // What the victim sends has no receiver.
+        self.wire.discard();
         while let Some(done) = self.cq.0.poll().expect("the CQ has room for all that is posted") {
             let was_posted =
                 self.outstanding.remove(&done.wr_id) || self.shared_receives.remove(&done.wr_id);

@@ -3,7 +3,7 @@
 use iba::packet::{Aeth, Bth, Lrh, Nak, Syndrome, Transport, write_crcs};
 use ibal::CompletionStatus::{RnrRetryErr, Success, TimeoutRetryErr};
 use ibal::{Connection, Faults, Mtu, Status, Work};
-use system_tests::{Capture, Node, Packet, eventually, on_each_adapter, pattern};
+use system_tests::{Bed, Capture, Node, Packet, eventually, on_each_adapter, pattern};
 use zerocopy::FromBytes;
 
 use crate::connection::*;
@@ -33,7 +33,7 @@ fn rc_packets(capture: &mut Capture, a: &Node, b: &Node) -> Vec<Packet> {
 }
 
 #[test]
-fn a_message_is_cut_at_the_mtu_padded_and_sealed_and_its_psns_wrap() {
+fn a_message_is_cut_at_the_mtu_padded_and_checksummed_and_its_psns_wrap() {
     on_each_adapter(|bed| {
         let (a, b) = bed.nodes();
         let (requester, _responder) =
@@ -69,10 +69,10 @@ fn a_message_is_cut_at_the_mtu_padded_and_sealed_and_its_psns_wrap() {
             (&[data[1024], 0, 0, 0][..], 3)
         );
         for Packet { bytes, .. } in &packets {
-            let mut resealed = bytes.clone();
-            write_crcs(&mut resealed).unwrap();
+            let mut recomputed = bytes.clone();
+            write_crcs(&mut recomputed).unwrap();
             // The LRH counts words, and leaves out the VCRC.
-            assert!(resealed == *bytes && usize::from(bytes[5]) * 4 + 2 == bytes.len());
+            assert!(recomputed == *bytes && usize::from(bytes[5]) * 4 + 2 == bytes.len());
         }
     });
 }
@@ -206,4 +206,16 @@ fn a_full_capture_counts_what_it_misses_and_holds_up_nothing() {
             (PACKETS as usize, capture.lost(), 0)
         );
     });
+}
+
+/// Otherwise the suite's third back end would show nothing that the second does not.
+#[test]
+fn the_slow_wire_carries_every_packet_and_is_busy_under_a_long_message() {
+    let bed = Bed::on_slow_wire();
+    let (a, b) = bed.nodes();
+    let (requester, _responder) = pair(RC, &a, &b);
+    let (source, target) = (zeroed_region(&a, 1 << 20), zeroed_region(&b, 1 << 20));
+    assert_eq!(run(&a, &requester, Work::write(1, source.segment(..), target.remote(0))), Success);
+    let statistics = bed.lower().unwrap().wire().unwrap().statistics();
+    assert!(statistics.carried >= 4096 && statistics.busy != 0, "{statistics:?}");
 }
