@@ -26,7 +26,7 @@ const SLICE: Duration = Duration::from_millis(2);
 const TIMEOUT_MS: u32 = 50;
 const RETRIES: u32 = 20;
 const PATH_BY_PORT_GUIDS: u32 = 9;
-/// Apart from those of the processes' lanes.
+/// Apart from those of the processes' workers.
 const SERVICE: u64 = 0x2000;
 
 /// What outlasts the instances: the interface, the callbacks and some pages.

@@ -21,7 +21,7 @@ use crate::workloads::{self, ON_ANY_ADAPTER, Stage};
 
 const ROUNDS: u32 = 10;
 const SHORTEST_ROUND: Duration = Duration::from_secs(1);
-const LANES: u8 = 3;
+const WORKERS: u8 = 3;
 /// How long a program waits for what the disturbances may have lost.
 const GRACE: Duration = Duration::from_millis(300);
 /// What may be kept beyond the first round's memory: tables that have grown to their working size.
@@ -115,12 +115,12 @@ impl Soak {
         }
     }
 
-    fn run_program(&self, lane: u8, random: &mut Rng) {
+    fn run_program(&self, worker: u8, random: &mut Rng) {
         let (process, start) = (self.bed.process(), Instant::now());
-        self.programs.lock().unwrap().insert(lane, process.clone());
+        self.programs.lock().unwrap().insert(worker, process.clone());
         let (is_hopeless, (name, workload)) =
             (|| start.elapsed() > GRACE, *random.choice(ON_ANY_ADAPTER).unwrap());
-        let stage = Stage::open(&process, self.any_adapter(random), lane, &is_hopeless);
+        let stage = Stage::open(&process, self.any_adapter(random), worker, &is_hopeless);
         let result = stage.and_then(|stage| workload(&stage));
         self.count(if result.is_ok() { name } else { "programs cut short" });
         process.exit();
@@ -191,7 +191,7 @@ impl Soak {
                 self.count("trace levels");
             }
             3 => {
-                let victim = self.programs.lock().unwrap().remove(&random.u8(..LANES));
+                let victim = self.programs.lock().unwrap().remove(&random.u8(..WORKERS));
                 victim.inspect(|process| process.exit());
                 self.count("kills");
             }
@@ -216,8 +216,8 @@ impl Soak {
         let end = Instant::now() + length;
         self.stop.store(false, Relaxed);
         thread::scope(|scope| {
-            for lane in 0..LANES {
-                scope.spawn(move || self.repeat(|random| self.run_program(lane, random)));
+            for worker in 0..WORKERS {
+                scope.spawn(move || self.repeat(|random| self.run_program(worker, random)));
             }
             let driver = &mut *driver;
             scope.spawn(move || self.repeat(|random| self.run_driver(driver, random)));
@@ -238,10 +238,10 @@ impl Soak {
     fn check_health(&self, driver: &Driver) {
         let adapter = self.observer.open_adapter(self.first_adapter).unwrap();
         eventually("the ports are active", || workloads::is_up(&adapter));
-        for (lane, &(name, workload)) in (0..LANES).cycle().zip(ON_ANY_ADAPTER) {
+        for (worker, &(name, workload)) in (0..WORKERS).cycle().zip(ON_ANY_ADAPTER) {
             let (process, start) = (self.bed.process(), Instant::now());
             let is_hopeless = || start.elapsed() > PATIENCE;
-            let stage = Stage::open(&process, self.first_adapter, lane, &is_hopeless).unwrap();
+            let stage = Stage::open(&process, self.first_adapter, worker, &is_hopeless).unwrap();
             workload(&stage).unwrap_or_else(|error| panic!("{name} fails after a round: {error}"));
             drop(stage);
             process.exit();

@@ -41,7 +41,7 @@ pub struct Stage<'a> {
     adapter: Adapter,
     ports: Vec<PortInfo>,
     /// Keeps the names and services of workloads that run at once apart.
-    lane: u8,
+    worker: u8,
     /// Whether what is awaited may never come.
     is_hopeless: &'a (dyn Fn() -> bool + Sync),
 }
@@ -50,12 +50,12 @@ impl<'a> Stage<'a> {
     pub fn open(
         process: &testbed::Process,
         guid: Guid,
-        lane: u8,
+        worker: u8,
         is_hopeless: &'a (dyn Fn() -> bool + Sync),
     ) -> Result<Self> {
         let instance = Instance::open_in(process)?;
         let adapter = instance.open_adapter(guid)?;
-        Ok(Self { ports: adapter.query()?.ports, instance, adapter, lane, is_hopeless })
+        Ok(Self { ports: adapter.query()?.ports, instance, adapter, worker, is_hopeless })
     }
 
     fn wait<T>(&self, mut next: impl FnMut(Duration) -> Result<Option<T>>) -> Result<T> {
@@ -96,7 +96,7 @@ impl<'a> Stage<'a> {
         memory: &MemoryRegion,
         qps: [&QueuePair; 2],
     ) -> Result<()> {
-        let message = pattern(self.lane.into(), 5000);
+        let message = pattern(self.worker.into(), 5000);
         memory.write(0, &message);
         qps[1].post_recv(1, memory.segment(8192..))?;
         qps[0].post(Work::send(2, memory.segment(..5000)))?;
@@ -167,7 +167,7 @@ fn datagrams(stage: &Stage<'_>) -> Result<()> {
 
 /// A request and a response of several segments each, a send to nobody, and two that a port answers.
 fn mads(stage: &Stage<'_>) -> Result<()> {
-    let (class, [near, far]) = (Class(0x30 + stage.lane), [0, 1].map(|at| &stage.ports[at].attr));
+    let (class, [near, far]) = (Class(0x30 + stage.worker), [0, 1].map(|at| &stage.ports[at].attr));
     let open =
         |port, claim| stage.adapter.mad_service(port, Interface::General, MadMode::Rmpp, claim);
     let client = open(near.number, None)?;
@@ -210,17 +210,17 @@ fn administration(stage: &Stage<'_>) -> Result<()> {
     let (near, far) = (stage.administrator(0)?, stage.administrator(1)?);
     near.nodes().and_then(|_| near.table::<PathRecord>())?;
     let service = ServiceRecord {
-        id: u64::from(stage.lane).into(),
+        id: u64::from(stage.worker).into(),
         pkey: 0xFFFF.into(),
         lease_seconds: u32::MAX.into(),
         ..Default::default()
     };
     let _offer = near.register_service(&service)?;
     // No trap has this number, and a subscription that is made again is only renewed.
-    let subscription = InformInfo::for_trap(0x1000 + u16::from(stage.lane));
+    let subscription = InformInfo::for_trap(0x1000 + u16::from(stage.worker));
     near.request::<InformInfo>(&SaMad::request(Method::SET, 0, &subscription))?;
     let mut group = McMemberRecord::default();
-    group.mgid = Gid((0xFF12_u128 << 112 | 0x100 | u128::from(stage.lane)).to_be_bytes());
+    group.mgid = Gid((0xFF12_u128 << 112 | 0x100 | u128::from(stage.worker)).to_be_bytes());
     (group.qkey, group.pkey) = (QKEY.into(), 0xFFFF.into());
     let created = near.create_group(&group)?;
     far.join(created.record.mgid, McMemberRecord::FULL_MEMBER)?.end()
@@ -229,7 +229,7 @@ fn administration(stage: &Stage<'_>) -> Result<()> {
 fn connection(stage: &Stage<'_>) -> Result<()> {
     let (pd, cq, memory) = stage.basics()?;
     let (near, far) = (pd.qp(RC, &cq).create()?, pd.qp(RC, &cq).create()?);
-    let (service, path) = (0x1000 + u64::from(stage.lane), stage.path(0, 1)?);
+    let (service, path) = (0x1000 + u64::from(stage.worker), stage.path(0, 1)?);
     let listener = Listener::bind(&stage.instance, service)?;
     let (client, server) = thread::scope(|scope| {
         let server = scope.spawn(move || {
@@ -262,7 +262,7 @@ fn refusals(stage: &Stage<'_>) -> Result<()> {
 }
 
 fn partitions(stage: &Stage<'_>) -> Result<()> {
-    let partition = [Partition { pkey: 0x8001 + u16::from(stage.lane), name: "iLane".into() }];
+    let partition = [Partition { pkey: 0x8001 + u16::from(stage.worker), name: "iWork".into() }];
     let port = stage.ports[0].attr.guid;
     // An earlier run may have failed between the two.
     _ = stage.instance.remove_partitions(port, &partition);
