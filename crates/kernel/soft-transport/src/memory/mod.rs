@@ -158,7 +158,7 @@ impl KeyCache {
             let target = self
                 .local::<SharedBytesMut<'_>>(keys, pd, piece.segment, Access::LOCAL_WRITE)?
                 .slice(piece.start, piece.length)?;
-            target.copy_from(payload.slice(piece.done, piece.length)?)?;
+            store(target, payload.slice(piece.done, piece.length)?)?;
             copied += piece.length;
         }
         (copied == payload.len()).then_some(()).or_bug("a payload is longer than its segments")
@@ -192,6 +192,18 @@ impl KeyCache {
         let gathered = scratch.get(..copied).filter(|_| copied == length);
         gathered.or_bug("a payload is longer than its segments").map(Into::into)
     }
+}
+
+/// Copies a payload to the start of `target`, its last byte last. Programs wait for a message by spinning on that
+/// byte, which works on hardware, and `memmove` keeps no order.
+#[inline]
+pub fn store(target: SharedBytesMut<'_>, payload: SharedBytes<'_>) -> Option<()> {
+    let Some(last) = payload.len().checked_sub(1) else { return Some(()) };
+    // It is read first, since the two may overlap.
+    let mut last_byte = [0];
+    payload.slice(last, 1)?.read(&mut last_byte)?;
+    target.slice(0, last)?.copy_from(payload.slice(0, last)?)?;
+    target.slice(last, 1)?.write(&last_byte)
 }
 
 /// Whether `rkey` is a window's. Its memory must not be kept beyond [`KeyCache::remote`].

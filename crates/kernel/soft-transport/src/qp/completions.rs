@@ -1,10 +1,11 @@
 //! How a QP's work requests end: with success, with an error (section 9.9), or flushed.
 
 use complib_kmode::OrBug;
-use complib_kmode::trace::{AL_DBG_QP, trace_warn};
+use complib_kmode::trace::{AL_DBG_QP, trace_error, trace_warn};
 use verbs::{CompletionStatus, CompletionType, DatagramSource, EventCode, QpState, WorkCompletion};
 
 use super::context::{Context, Receives};
+use crate::memory::total_length;
 use crate::pd::PdId;
 
 /// How many requests one hold of the QP's lock flushes from each queue.
@@ -65,6 +66,23 @@ impl Context {
         trace_warn!(AL_DBG_QP, "QP {}: a receive failed with {}", self.number, status.name());
         self.enter_error();
         self.complete_receive(completion(0, CompletionType::Recv, status, 0), false);
+    }
+
+    /// Drops a UC or UD message that needs `length` bytes or more, and has taken a shorter receive. The QP goes on,
+    /// since any sender can cause this. The next message gets the receive, unless that belongs to an SRQ.
+    #[cold]
+    pub(super) fn drop_long_message(&mut self, length: u32) {
+        trace_error!(
+            AL_DBG_QP,
+            "QP {} drops a message: it needs at least {} bytes, and its receive has {}",
+            self.number,
+            length,
+            total_length(&self.recv_wqe.segments)
+        );
+        if matches!(self.receives, Receives::Shared(_)) {
+            let failed = completion(0, CompletionType::Recv, CompletionStatus::LocalLenErr, 0);
+            self.complete_receive(failed, false);
+        }
     }
 
     /// Removes the oldest send, with a completion if it failed or asked for one.

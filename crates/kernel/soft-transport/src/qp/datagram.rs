@@ -99,7 +99,7 @@ impl Context {
         let headers = packet.headers;
         let length = GRH_BYTES + packet.payload.len() as u32;
         if length > total_length(&self.recv_wqe.segments) {
-            return self.fail_receive(CompletionStatus::LocalLenErr);
+            return self.drop_long_message(length);
         }
         let (pd, grh_valid, grh) = (self.receive_pd(), headers.lrh.is_global(), headers.grh);
         let mut store = |offset, bytes: SharedBytes<'_>| {

@@ -10,7 +10,7 @@ use super::context::Context;
 use super::responses::Response;
 use crate::Packet;
 use crate::limits::MAX_MESSAGE;
-use crate::memory::{KeyCache, RemoteRange, total_length};
+use crate::memory::{KeyCache, RemoteRange, store, total_length};
 use crate::queue::CompletionQueue;
 
 /// The kinds of request that may take several packets, and the rest.
@@ -43,8 +43,10 @@ enum RequestError {
     NoReceive,
     Invalid,
     Access,
-    /// Its receive cannot take it.
-    Receive(CompletionStatus),
+    /// It needs a receive of at least this many bytes, and has a shorter one.
+    TooLong(u32),
+    /// Its receive has a bad key.
+    ReceiveProtection,
     /// Its completion found the CQ full.
     CqOverflow,
 }
@@ -91,18 +93,22 @@ impl Context {
                     .acknowledge(psn, Syndrome::ReceiverNotReady(self.settings.rnr_nak_timeout));
             }
             Err(RequestError::Invalid) => self.fail_request(psn, Nak::InvalidRequest),
+            // The request has taken a receive, whose completion reports the error in place of an event.
+            Err(RequestError::Access) if operation.has_immediate() => {
+                self.responses.acknowledge(psn, Syndrome::Nak(Nak::RemoteAccess));
+                self.fail_receive(CompletionStatus::LocalAccessErr);
+            }
             Err(RequestError::Access) => self.fail_request(psn, Nak::RemoteAccess),
             Err(RequestError::CqOverflow) => {
                 self.responses.acknowledge(psn, Syndrome::Nak(Nak::RemoteOperation))
             }
-            Err(RequestError::Receive(status)) => {
-                let nak = if status == CompletionStatus::LocalLenErr {
-                    Nak::InvalidRequest
-                } else {
-                    Nak::RemoteOperation
-                };
-                self.responses.acknowledge(psn, Syndrome::Nak(nak));
-                self.fail_receive(status);
+            Err(RequestError::TooLong(_)) => {
+                self.responses.acknowledge(psn, Syndrome::Nak(Nak::InvalidRequest));
+                self.fail_receive(CompletionStatus::LocalLenErr);
+            }
+            Err(RequestError::ReceiveProtection) => {
+                self.responses.acknowledge(psn, Syndrome::Nak(Nak::RemoteOperation));
+                self.fail_receive(CompletionStatus::LocalProtectionErr);
             }
         }
     }
@@ -145,10 +151,14 @@ impl Context {
             self.responder.in_progress = Message::Other;
         }
         self.responder.expected = psn.plus(packet.count);
-        match self.execute(packet, keys) {
-            Ok(_) => {}
-            Err(RequestError::Receive(status)) => self.fail_receive(status),
-            Err(_) => self.responder.in_progress = Message::Other,
+        let Err(error) = self.execute(packet, keys) else { return };
+        self.responder.in_progress = Message::Other;
+        match error {
+            RequestError::TooLong(length) => self.drop_long_message(length),
+            RequestError::ReceiveProtection => {
+                self.fail_receive(CompletionStatus::LocalProtectionErr)
+            }
+            _ => {}
         }
     }
 
@@ -223,11 +233,12 @@ impl Context {
             return Err(RequestError::NoReceive);
         }
         let (segments, offset) = (&self.recv_wqe.segments, self.responder.received);
-        if offset + packet.payload.len() as u32 > total_length(segments).min(MAX_MESSAGE) {
-            return Err(RequestError::Receive(CompletionStatus::LocalLenErr));
+        let length = offset + packet.payload.len() as u32;
+        if length > total_length(segments).min(MAX_MESSAGE) {
+            return Err(RequestError::TooLong(length));
         }
         keys.scatter(&self.transport.keys, self.receive_pd(), segments, offset, packet.payload)
-            .ok_or(RequestError::Receive(CompletionStatus::LocalProtectionErr))
+            .ok_or(RequestError::ReceiveProtection)
     }
 
     #[inline]
@@ -252,8 +263,8 @@ impl Context {
             return Err(RequestError::NoReceive);
         }
         // The whole range is checked, so a write that would not fit changes nothing.
-        let store = |bytes: SharedBytesMut<'_>| bytes.slice(0, payload.len())?.copy_from(payload);
-        let stored = keys.remote(&self.transport.keys, self.pd, target, Access::RDMA_WRITE, store);
+        let write = |bytes| store(bytes, payload);
+        let stored = keys.remote(&self.transport.keys, self.pd, target, Access::RDMA_WRITE, write);
         stored.flatten().ok_or(RequestError::Access)?;
         self.responder.target = target.after(length);
         Ok(())

@@ -23,6 +23,7 @@ mod posting;
 mod remote_errors;
 mod retries;
 mod shared_receive_queues;
+mod short_receives;
 mod states;
 mod transfers;
 mod unreliable_connected;

@@ -1,8 +1,13 @@
-//! The order in which the requests of a send queue start and complete.
+//! The order in which the requests of a send queue start and complete, and in which their bytes arrive.
 
-use ibal::CompletionStatus::{RemAccessErr, RemInvalidReqErr};
-use ibal::{Connection, RemoteAddress, Work};
-use system_tests::{MEMORY_SIZE, on_each_adapter, on_in_memory_fabric, pattern};
+use std::sync::atomic::AtomicU8;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Instant;
+
+use ibal::CompletionStatus::{RemAccessErr, RemInvalidReqErr, Success};
+use ibal::{Connection, Mtu, RemoteAddress, Work};
+use system_tests::{MEMORY_SIZE, PATIENCE, on_each_adapter, on_in_memory_fabric, pattern};
 
 use crate::connection::*;
 
@@ -128,6 +133,72 @@ fn an_unsignaled_request_gives_no_completion_and_frees_its_slot() {
                 b.success(round);
             }
             a.assert_nothing_from(&b);
+        }
+    });
+}
+
+/// Spins for a while. The wrong order shows for a few nanoseconds, so the two loads must follow each other at once,
+/// which they do not in unoptimised Rust.
+#[allow(unsafe_code)]
+fn first_once_last_is(value: u8, first: &AtomicU8, last: &AtomicU8) -> Option<u8> {
+    let (seen, tries_left): (u8, u32);
+    // SAFETY: it only loads the two bytes.
+    unsafe {
+        std::arch::asm!(
+            "2: cmp byte ptr [{last}], {value}", "mov {seen}, byte ptr [{first}]", "je 3f", "dec {tries:e}", "jnz 2b", "3:",
+            last = in(reg) last.as_ptr(), first = in(reg) first.as_ptr(), value = in(reg_byte) value,
+            seen = out(reg_byte) seen, tries = inout(reg) 50_000_u32 => tries_left, options(nostack, readonly),
+        );
+    }
+    (tries_left != 0).then_some(seen)
+}
+
+/// MPIs and `ib_write_lat` wait for a message by spinning on its last byte.
+#[test]
+#[allow(unsafe_code)]
+fn the_last_byte_of_a_message_arrives_last() {
+    const ROUNDS: u32 = 1000;
+    on_each_adapter(|bed| {
+        let (a, b) = bed.nodes();
+        let (requester, responder) = pair_with(RC, &a, &b, with_mtu(Mtu::Bytes4096));
+        for (size, is_send) in [(256, false), (4096, false), (4096, true)] {
+            let (target, (ask, asked)) = (zeroed_region(&b, size), mpsc::channel::<u8>());
+            thread::scope(|scope| {
+                let (a, b, requester, responder, target) =
+                    (&a, &b, &requester, &responder, &target);
+                scope.spawn(move || {
+                    for value in asked {
+                        a.memory.write(0, &vec![value; size]);
+                        let source = a.memory.segment(..size);
+                        if is_send {
+                            responder.post_recv(0, target.segment(..)).unwrap();
+                            assert_eq!(run(a, requester, Work::send(0, source)), Success);
+                            b.success(0);
+                        } else {
+                            let work = Work::write(0, source, target.remote(0));
+                            assert_eq!(run(a, requester, work), Success);
+                        }
+                    }
+                });
+                let start =
+                    std::ptr::with_exposed_provenance::<AtomicU8>(target.address() as usize);
+                // SAFETY: the buffer outlives this, and the library too accesses its bytes as atomics.
+                let bytes = unsafe { std::slice::from_raw_parts(start, size) };
+                let (first, last) = (&bytes[0], &bytes[size - 1]);
+                for round in 1..=ROUNDS {
+                    let (value, asked_at) = (round as u8, Instant::now());
+                    ask.send(value).unwrap();
+                    let seen = loop {
+                        if let Some(seen) = first_once_last_is(value, first, last) {
+                            break seen;
+                        }
+                        assert!(asked_at.elapsed() < PATIENCE, "the message never came");
+                        thread::yield_now();
+                    };
+                    assert_eq!(seen, value, "round {round} of {size} bytes");
+                }
+                drop(ask);
+            });
         }
     });
 }

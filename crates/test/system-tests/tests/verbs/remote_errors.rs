@@ -48,6 +48,22 @@ fn a_bad_rkey_range_pd_or_access_flag_is_an_access_error() {
     });
 }
 
+/// google/rdma-unit-test expects this of hardware, and WinOFED's `ib_types.h` describes the status so.
+#[test]
+fn a_write_with_immediate_data_and_a_bad_rkey_fails_its_receive() {
+    on_each_adapter(|bed| {
+        let (a, b) = bed.nodes();
+        let (requester, responder) = pair(RC, &a, &b);
+        (1..=2).for_each(|wr_id| responder.post_recv(wr_id, &[]).unwrap());
+        let remote = RemoteAddress { rkey: 0xDEAD_BEEF, ..b.memory.remote(0) };
+        let work = Work::write_with_immediate(1, a.memory.segment(..8), remote, 7);
+        assert_eq!(run(&a, &requester, work), RemAccessErr);
+        b.expect(1, LocalAccessErr);
+        b.expect(2, WrFlushedErr);
+        assert_eq!(state(&responder), QpState::Error);
+    });
+}
+
 #[test]
 fn an_operation_that_the_responders_qp_does_not_allow_is_an_invalid_request() {
     on_each_adapter(|bed| {

@@ -2,7 +2,7 @@
 
 use iba::packet::Grh;
 use ibal::CompletionStatus::{LocalLenErr, LocalOpErr, Success, WrFlushedErr};
-use ibal::{AvAttr, DatagramSource, Gid, GlobalRoute, Payload, QpModify, QpOptions, QpState, Work};
+use ibal::{AvAttr, DatagramSource, Gid, GlobalRoute, QpModify, QpOptions, QpState, Work};
 use system_tests::{Node, QKEY, on_each_adapter, pattern};
 
 use crate::connection::*;
@@ -149,26 +149,6 @@ fn a_failed_send_stops_only_the_send_queue() {
             a.success(6);
             expect_on(&recv_cq, 2, Success);
         }
-    });
-}
-
-#[test]
-fn a_datagram_too_long_for_its_receive_ends_the_qp() {
-    on_each_adapter(|bed| {
-        let (a, b) = bed.nodes();
-        let (sender, receiver) = (a.datagram_qp(), b.datagram_qp());
-        receiver.post_recv(1, b.memory.segment(..GRH_SIZE + 7)).unwrap();
-        receiver.post_recv(2, b.memory.segment(..GRH_SIZE + 7)).unwrap();
-        sender
-            .post(Work::send(0, Payload::Inline(&[1; 8])).to(
-                &a.route_to(&b),
-                receiver.number(),
-                QKEY,
-            ))
-            .unwrap();
-        b.expect(1, LocalLenErr);
-        b.expect(2, WrFlushedErr);
-        assert!(is_zero(&b.memory));
     });
 }
 
