@@ -6,7 +6,7 @@ use iba::mad::Mad;
 use soft_transport::{Device, PortId, SoftTransport};
 use verbs::{
     Adapter, Attributes, Ca, Capture, DatagramSource, EventSink, FabricControl, Faults, Guid,
-    OrNoMemory, PortModify, PortNumber, Result, Status, Vendor,
+    OrNoMemory, PortModify, PortNumber, Result, Status, Strict, Vendor,
 };
 
 use crate::events::AdapterSink;
@@ -111,6 +111,18 @@ impl FabricControl for Hca {
 
     fn set_faults(&self, _: Passive, faults: Faults) -> Result<()> {
         self.subnet.injector.set(faults)
+    }
+
+    fn set_strict(&self, passive: Passive, strict: Option<Strict>) -> Result<()> {
+        self.device.transport().set_strict(passive, strict)
+    }
+
+    fn strict(&self) -> Option<Strict> {
+        self.device.transport().strict.settings()
+    }
+
+    fn strict_reports(&self) -> u64 {
+        self.device.transport().strict.reports()
     }
 
     fn capture(&self, _: Passive) -> Result<Box<dyn Capture>> {

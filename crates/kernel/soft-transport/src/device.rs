@@ -63,6 +63,11 @@ impl Device {
         Arc::try_new(TAG, Self { transport, ports, room }).or_no_memory()
     }
 
+    /// The transport that it shares with the other devices.
+    pub fn transport(&self) -> &SoftTransport {
+        &self.transport
+    }
+
     /// Opens the device for one client.
     pub fn open(this: &Arc<Self>) -> Result<Box<dyn Ca>> {
         Ok(unsize!(Box::try_new(TAG, OpenDevice(this.clone())).or_no_memory()? => dyn Ca))

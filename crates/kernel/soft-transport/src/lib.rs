@@ -45,6 +45,7 @@ mod pkey;
 mod port;
 mod qp;
 mod queue;
+mod strict;
 mod table;
 mod transmit;
 mod transport;
@@ -56,6 +57,7 @@ pub use packet::Packet;
 pub use per_processor::PerProcessor;
 pub use pkey::PkeyTable;
 pub use port::{Origin, Port, PortId, Transmitted};
+pub use strict::StrictMode;
 pub use transport::SoftTransport;
 
 /// The pool tag of everything that this crate allocates.

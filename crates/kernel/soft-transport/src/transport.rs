@@ -10,11 +10,13 @@ use crate::multicast::ByGroup;
 use crate::qp::ByKey;
 use crate::table::{Cache, Table};
 use crate::wait_queue::WaitQueue;
-use crate::{PerProcessor, Port, PortId, TAG};
+use crate::{PerProcessor, Port, PortId, StrictMode, TAG};
 
 /// The transport of one or more [`Device`](crate::Device)s. QP numbers and keys are unique across them.
 pub struct SoftTransport {
     ports: Vec<PortEntry>,
+    /// Strict mode.
+    pub strict: StrictMode,
     pub(crate) qps: Table<ByKey>,
     pub(crate) keys: Keys,
     pub(crate) attachments: Table<ByGroup>,
@@ -55,6 +57,7 @@ impl SoftTransport {
         let rx = || Ok(SpinLock::new(RxState { qps: Cache::new()?, keys: KeyCache::new()? }));
         let transport = Self {
             ports: entries,
+            strict: StrictMode::default(),
             qps: Table::new()?,
             keys: Keys::new()?,
             attachments: Table::new()?,

@@ -5,7 +5,7 @@ use complib_kmode::mem::{Arc, Box, Vec};
 
 use crate::{
     AsyncEvent, Ca, CaAttr, DatagramSource, Faults, Gid, Guid, Port, PortModify, PortNumber,
-    Result, Status, Vendor,
+    Result, Status, Strict, Vendor,
 };
 
 /// A port with its GID and P_Key tables.
@@ -90,13 +90,22 @@ pub trait Adapter: Send + Sync {
     }
 }
 
-/// Fault injection and packet capture. All adapters on one switch share the faults and the capture.
+/// Fault injection, strict mode and packet capture. All adapters on one switch share them.
 pub trait FabricControl {
     /// Plugs or unplugs the cable of one of this adapter's ports.
     fn set_link(&self, passive: Passive, port: PortNumber, up: bool) -> Result<()>;
 
     /// Replaces the faults that the switch injects.
     fn set_faults(&self, passive: Passive, faults: Faults) -> Result<()>;
+
+    /// Switches strict mode on, or off with `None`. A hold beyond its limits gives `InvalidParameter`.
+    fn set_strict(&self, passive: Passive, strict: Option<Strict>) -> Result<()>;
+
+    /// The settings of strict mode, if it is on.
+    fn strict(&self) -> Option<Strict>;
+
+    /// How many bugs in work requests strict mode has reported.
+    fn strict_reports(&self) -> u64;
 
     /// Records packets until the result is dropped. A second capture at once gives `ResourceBusy`.
     fn capture(&self, passive: Passive) -> Result<Box<dyn Capture>>;

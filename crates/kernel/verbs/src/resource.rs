@@ -7,8 +7,8 @@ use complib_kmode::mem::{Arc, Box};
 
 use crate::{
     Access, AvAttr, BindRequest, DatagramTarget, EventSink, Gid, MrAttr, MrKeys, Notify, PdType,
-    PortNumber, QpAttr, QpCreate, QpModify, Region, Result, Segment, SendRequest, SrqAttr,
-    SrqModify, Status, Vendor, VendorCall, WorkCompletion,
+    PortNumber, QpAttr, QpCreate, QpModify, QueueFill, Region, Result, Segment, SendRequest,
+    SrqAttr, SrqModify, Status, Vendor, VendorCall, WorkCompletion,
 };
 
 /// Any object of an adapter. The adapter finds its own type again through [`Any`].
@@ -159,6 +159,11 @@ pub struct Destination<'a> {
 pub trait Qp: Resource {
     /// The present attributes.
     fn query(&self, passive: Passive, vendor: Vendor<'_>) -> Result<QpAttr>;
+
+    /// How full its queues are. Only the software adapter can tell.
+    fn fill(&self) -> Option<QueueFill> {
+        None
+    }
 
     /// Makes a state transition. One that the specification forbids gives `InvalidQpState`.
     fn modify(&self, passive: Passive, change: &QpModify, vendor: Vendor<'_>) -> Result<()>;

@@ -10,6 +10,7 @@ mod memory;
 mod object;
 mod qp;
 mod status;
+mod strict;
 mod work;
 
 pub use av::*;
@@ -20,4 +21,5 @@ pub use memory::*;
 pub use object::*;
 pub use qp::*;
 pub use status::*;
+pub use strict::*;
 pub use work::*;

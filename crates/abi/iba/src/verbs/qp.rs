@@ -98,6 +98,15 @@ pub struct QpAttr {
     pub apm_state: ApmState,
 }
 
+/// How many requests a QP has that are posted and not yet carried out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct QueueFill {
+    /// In its send queue.
+    pub sends: u32,
+    /// In its receive queue, or in the SRQ that it uses.
+    pub receives: u32,
+}
+
 /// A state transition: `ib_qp_mod_t`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum QpModify {

@@ -8,8 +8,8 @@ use complib_kmode::{Dpc, Passive, Timer};
 use iba::packet::MULTICAST_QP;
 use verbs::{
     BindRequest, Destination, EventSink, Gid, Mr, Mw, Operation, OrNoMemory, Payload, PortNumber,
-    QpAttr, QpCreate, QpModify, QpQueues, QpState, QpType, Resource, Result, Segment, SendRequest,
-    Status, Vendor,
+    QpAttr, QpCreate, QpModify, QpQueues, QpState, QpType, QueueFill, Resource, Result, Segment,
+    SendRequest, Status, Vendor,
 };
 
 use super::context::{Context, Receives, Settings};
@@ -197,6 +197,16 @@ impl Resource for QpHandle {
 impl verbs::Qp for QpHandle {
     fn query(&self, _: Passive, _: Vendor<'_>) -> Result<QpAttr> {
         Ok(self.qp.context.with(|context| context.query()))
+    }
+
+    fn fill(&self) -> Option<QueueFill> {
+        Some(self.qp.context.with(|context| QueueFill {
+            sends: context.sends.len() as u32,
+            receives: match &context.receives {
+                Receives::Own(queue) => queue.posted(),
+                Receives::Shared(queue) => queue.posted(),
+            },
+        }))
     }
 
     fn modify(&self, _: Passive, change: &QpModify, _: Vendor<'_>) -> Result<()> {

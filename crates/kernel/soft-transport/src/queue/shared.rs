@@ -29,6 +29,10 @@ struct State {
 }
 
 impl SharedQueue {
+    pub fn posted(&self) -> u32 {
+        self.state.with(|state| state.receives.posted())
+    }
+
     /// As [`ReceiveQueue::take`].
     pub fn take(&self, receive: &mut RecvWqe) -> bool {
         self.state.with(|state| {
