@@ -145,13 +145,20 @@ layout! {
     }
 
     /// The input of [`SetFaults`]: an adapter, and the fields of [`iba::verbs::Faults`].
-    pub struct SetFaultsIn[32] {
+    pub struct SetFaultsIn[64] {
         0 ca_guid: Be64,
         8 seed: u64,
         16 loss: u32,
         20 duplication: u32,
         24 reordering: u32,
         28 _pad28: [u8; 4],
+        32 delay_ns: u64,
+        /// 0 for every port.
+        40 port_guid: Be64,
+        48 nth: u64,
+        /// Whether `qp` counts.
+        56 has_qp: Bool32,
+        60 qp: u32,
     }
 
     /// The input of [`StartCapture`].

@@ -12,7 +12,7 @@ use verbs::{
 use crate::events::AdapterSink;
 use crate::fabric::{Subnet, VENDOR_ID};
 use crate::management::{DEVICE_ID, REVISION, manage};
-use crate::network::{self, LinkId};
+use crate::network::{self, Injector, LinkId};
 use crate::{TAG, limits};
 
 /// A board ID and an `uplink_info_t`, which WinOFED's `vstat` reads from the end of any adapter's attributes.
@@ -109,8 +109,8 @@ impl FabricControl for Hca {
         Ok(())
     }
 
-    fn set_faults(&self, _: Passive, faults: Faults) -> Result<()> {
-        self.subnet.injector.set(faults)
+    fn set_faults(&self, passive: Passive, faults: Faults) -> Result<()> {
+        Injector::set(&self.subnet, passive, faults)
     }
 
     fn set_strict(&self, passive: Passive, strict: Option<Strict>) -> Result<()> {

@@ -178,6 +178,17 @@ impl Subnet {
         self.sinks.get(usize::from(adapter)).or_bug("an adapter has no sink")
     }
 
+    /// Lets the QPs of ports that were busy try again. `ports` has a bit for each [`PortId`].
+    pub fn wake_ports(&self, ports: u64) {
+        if ports != 0
+            && let Some(transport) = self.transport()
+        {
+            for port in (0..self.config.cables()).filter(|port| ports >> port & 1 != 0) {
+                transport.wake(PortId(port));
+            }
+        }
+    }
+
     /// `None` once the fabric has stopped, and the adapters' last object is gone.
     pub fn transport(&self) -> Option<Arc<SoftTransport>> {
         self.transport.get()?.upgrade()

@@ -1,5 +1,7 @@
 //! Another machine on the fabric. It drives its adapter directly, so no access layer corrects what it sends.
 
+use std::time::Duration;
+
 use complib_kmode::host::passive;
 use complib_kmode::mem::Arc;
 use host_rig::direct::{ALL_ACCESS, Buffer, Events, Host, Owned, Queue, region};
@@ -172,10 +174,17 @@ impl Peer {
             return fabric.set_link(passive(), self.port.number, true);
         }
         let [loss, duplication, reordering] = [(); 3].map(|()| input.pick(&[0, 0, 250_000]));
-        fabric.set_faults(
-            passive(),
-            Faults { seed: input.byte().into(), loss, duplication, reordering },
-        )
+        let faults = Faults {
+            seed: input.byte().into(),
+            loss,
+            duplication,
+            reordering,
+            delay: Duration::from_micros(input.pick(&[0, 0, 0, 100])),
+            port: Guid::new(self.port.guid).filter(|_| input.one_in(4)),
+            qp: input.one_in(4).then(|| input.below(8).into()),
+            nth: input.pick(&[0, 0, 1, 3]),
+        };
+        fabric.set_faults(passive(), faults)
     }
 
     fn restart(&self, index: usize, link: Link) -> Result<()> {

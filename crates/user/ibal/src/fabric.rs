@@ -18,6 +18,11 @@ use crate::{Adapter, Error, Instance, Result};
 
 const READ_SIZE: usize = 256 * 1024;
 
+/// A time too long for the ioctl stays too long for the driver.
+fn nanoseconds(time: Duration) -> u64 {
+    time.as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
 impl Instance {
     /// Plugs or unplugs the cable of a port.
     pub fn set_link(&self, port: Guid, up: bool) -> Result<()> {
@@ -29,11 +34,23 @@ impl Instance {
 
 impl Adapter {
     /// Replaces the faults that the switch injects, for every adapter on it, until they are replaced again.
+    ///
+    /// A value beyond its limit gives `InvalidParameter`, and a port that is not on this switch `InvalidGuid`.
     pub fn set_faults(&self, faults: Faults) -> Result<()> {
-        let Faults { seed, loss, duplication, reordering } = faults;
-        let ca_guid = self.guid().get().into();
-        let input =
-            SetFaultsIn { ca_guid, seed, loss, duplication, reordering, ..Default::default() };
+        let Faults { seed, loss, duplication, reordering, delay, port, qp, nth } = faults;
+        let input = SetFaultsIn {
+            ca_guid: self.guid().get().into(),
+            seed,
+            loss,
+            duplication,
+            reordering,
+            delay_ns: nanoseconds(delay),
+            port_guid: port.map_or(0, Guid::get).into(),
+            nth,
+            has_qp: qp.is_some().into(),
+            qp: qp.unwrap_or(0),
+            ..Default::default()
+        };
         self.object.file().verb::<SetFaults>(&input)?;
         Ok(())
     }

@@ -71,7 +71,13 @@ fn a_transfer_survives_loss_duplication_and_reordering() {
     let subnet = Subnet::new();
     let (client, server) = (subnet.client(0), subnet.server(1, LONG, Mode::Default));
     let rate = Faults::ALWAYS / 20;
-    subnet.set_faults(Faults { seed: 5, loss: rate, duplication: rate, reordering: rate });
+    subnet.set_faults(Faults {
+        seed: 5,
+        loss: rate,
+        duplication: rate,
+        reordering: rate,
+        ..Faults::default()
+    });
     let (mut request, payload) = message(&get(LONG, 1), 30_000, subnet.address(1));
     request.retry = millis(5, 5000);
     client.try_send(request).unwrap();

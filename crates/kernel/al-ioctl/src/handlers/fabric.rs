@@ -1,10 +1,12 @@
 //! The software adapter's fault controls and packet capture.
 
+use core::time::Duration;
+
 use access_layer::Device;
 use access_layer::resource::{Ca, Capture};
 use ibal_abi::diagnostics::*;
 use ibal_abi::request::StatusOut;
-use verbs::{FabricControl, Faults, Result, Status};
+use verbs::{FabricControl, Faults, Guid, Result, Status};
 
 use crate::Buffers;
 use crate::call::{Call, guid};
@@ -39,6 +41,10 @@ pub(crate) fn set_faults(call: &Call<'_>, input: &SetFaultsIn, _: &mut StatusOut
         loss: input.loss,
         duplication: input.duplication,
         reordering: input.reordering,
+        delay: Duration::from_nanos(input.delay_ns),
+        port: Guid::new(input.port_guid.get()),
+        qp: (input.has_qp != 0).then_some(input.qp),
+        nth: input.nth,
     };
     control(&device, |fabric| fabric.set_faults(call.passive, faults))
 }

@@ -4,7 +4,7 @@ use complib_kmode::mem::{AllocError, Ring};
 use complib_kmode::sync::SpinLock;
 use iba::mad::{GSI_QKEY, MAD_SIZE, Mad};
 use iba::packet::{Operation, Transport};
-use soft_transport::{Packet, PortId};
+use soft_transport::Packet;
 use zerocopy::IntoBytes;
 
 use super::Sender;
@@ -80,13 +80,7 @@ impl Inbox {
             let has_room = state.mads.len() <= INBOX_DEPTH / 2;
             (state.mads.pop(), if has_room { core::mem::take(&mut state.refused) } else { 0 })
         });
-        if refused != 0
-            && let Some(transport) = subnet.transport()
-        {
-            for port in (0..subnet.config.cables()).filter(|port| refused >> port & 1 != 0) {
-                transport.wake(PortId(port));
-            }
-        }
+        subnet.wake_ports(refused);
         oldest
     }
 }

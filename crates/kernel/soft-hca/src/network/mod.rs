@@ -2,9 +2,11 @@
 
 mod capture;
 mod counters;
+mod delay;
 mod faults;
 mod per_link;
 mod port;
+mod reorder;
 mod switch;
 mod transit;
 

@@ -1,7 +1,7 @@
 //! One packet's trip from the port that sends it, through the switch, to the port that receives it.
 
-use complib_kmode::OrBug;
 use complib_kmode::mem::Arc;
+use complib_kmode::{OrBug, Progress};
 use iba::mad::smp::PERMISSIVE_LID;
 use soft_transport::{Dropped, Ingress, Origin, Packet, Recipient, Transmitted};
 use verbs::LinkState;
@@ -19,6 +19,8 @@ pub struct Delivery {
     pub recipient: Recipient,
     pub source_qp: Option<u32>,
 }
+
+pub type Deliver<'a> = &'a mut (dyn FnMut(Delivery, &Packet<'_>) + Send);
 
 pub struct Transit<'a, 'i> {
     subnet: &'a Arc<Subnet>,
@@ -42,6 +44,18 @@ impl<'a, 'i> Transit<'a, 'i> {
         }
     }
 
+    /// Runs a step that delivers packets which the injector has kept.
+    pub(super) fn step(
+        subnet: &Arc<Subnet>,
+        step: impl FnOnce(Deliver<'_>) -> Progress,
+    ) -> Progress {
+        let mut progress = Progress::Done;
+        Transit::with(subnet, |transit| {
+            progress = step(&mut |delivery, packet| transit.deliver(delivery, packet));
+        });
+        progress
+    }
+
     /// Sends a directed-route packet out of the switch's port `to`.
     pub fn send_directed(&mut self, to: LinkId, packet: &Packet<'_>) {
         self.leave_port(LinkId::SWITCH, packet);
@@ -63,6 +77,9 @@ impl<'a, 'i> Transit<'a, 'i> {
         }
         // A port reaches itself whatever the switch's table says.
         if from != LinkId::SWITCH && port.path_bits(dlid).is_some() {
+            if self.subnet.injector.refuses(from, Some(from), packet) {
+                return Transmitted::Busy;
+            }
             self.leave_port(from, packet);
             self.enter_port(from, packet);
             return Transmitted::Taken;
@@ -75,6 +92,9 @@ impl<'a, 'i> Transit<'a, 'i> {
         match exit.filter(|&exit| exit != from && port.switch_port_is(LinkState::Armed, management))
         {
             Some(LinkId::SWITCH) => return self.enter_switch(from, packet),
+            Some(_) if self.subnet.injector.refuses(from, exit, packet) => {
+                return Transmitted::Busy;
+            }
             Some(exit) => {
                 self.leave_port(from, packet);
                 self.leave_switch(exit, packet);
@@ -136,6 +156,9 @@ impl<'a, 'i> Transit<'a, 'i> {
     }
 
     fn multicast(&mut self, from: LinkId, packet: &Packet<'_>) -> Transmitted {
+        if self.subnet.injector.refuses(from, None, packet) {
+            return Transmitted::Busy;
+        }
         let (switch, mlid) = (&self.subnet.switch, packet.headers.lrh.dlid.get());
         // The sender's own port needs no help from the switch.
         let reaches = |link: LinkId| {
@@ -175,7 +198,7 @@ impl<'a, 'i> Transit<'a, 'i> {
         self.counters.add(LinkId::of(recipient.port), Count::Lost, lost);
     }
 
-    pub(super) fn deliver(&mut self, delivery: Delivery, packet: &Packet<'_>) {
+    fn deliver(&mut self, delivery: Delivery, packet: &Packet<'_>) {
         let Delivery { recipient, source_qp } = delivery;
         let link = LinkId::of(recipient.port);
         if !self.subnet.switch.link(link).end_is(LinkState::Armed, packet.is_management()) {

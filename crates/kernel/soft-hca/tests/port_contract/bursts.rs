@@ -49,7 +49,7 @@ fn bursts_survive_faults() {
     {
         let [loss, duplication, reordering] =
             [loss, duplication, reordering].map(|it| it * percent);
-        let faults = Faults { seed, loss, duplication, reordering };
+        let faults = Faults { seed, loss, duplication, reordering, ..Faults::default() };
         host.adapter.fabric().unwrap().set_faults(passive(), faults).unwrap();
         write_and_read(&bench, ToRts { retry_cnt: 7, local_ack_timeout: 12, ..ToRts::default() });
     }

@@ -73,7 +73,20 @@ pub const STEPS: &[Step] = &[
     |c, i| {
         let [loss, duplication, reordering] = [(); 3].map(|()| i.pick(&[0, 200_000, 1_000_000]));
         let (ca_guid, seed) = (c.seen.ports[0].node_guid.into(), i.byte().into());
-        verb!(c, SetFaults { ca_guid, seed, loss: loss / 2, duplication, reordering }).map(drop)
+        let input = SetFaultsIn {
+            ca_guid,
+            seed,
+            loss: loss / 2,
+            duplication,
+            reordering,
+            delay_ns: i.pick(&[0, 0, 0, 1, 100_000, u64::MAX]),
+            port_guid: if i.one_in(4) { c.seen.port(i).guid } else { 0 }.into(),
+            nth: i.pick(&[0, 0, 1, 3]),
+            has_qp: i.one_in(4).into(),
+            qp: c.seen.draw(Kind::QpNumber, i) as u32,
+            ..Default::default()
+        };
+        c.verb::<SetFaults>(&input).map(drop)
     },
     |c, i| {
         if let Some(started) = verb!(c, StartCapture { h_ca: c.seen.draw(Kind::Ca, i) }) {

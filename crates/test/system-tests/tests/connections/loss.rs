@@ -117,6 +117,7 @@ fn with_a_tenth_of_the_messages_lost_a_thousand_connections_are_all_established(
 #[test]
 fn with_hardly_a_retry_and_messages_repeated_and_reordered_too_some_fail_and_all_cleanly() {
     let tenth = Faults::ALWAYS / 10;
-    let faults = Faults { seed: 8, loss: tenth, duplication: tenth, reordering: tenth };
+    let faults =
+        Faults { seed: 8, loss: tenth, duplication: tenth, reordering: tenth, ..Faults::default() };
     assert!((1..CONNECTIONS as usize).contains(&connect_all(faults, 15, 1)));
 }

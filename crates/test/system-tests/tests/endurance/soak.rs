@@ -177,7 +177,15 @@ impl Soak {
             }
             1 if !is_lower => {
                 let (seed, rate) = (random.u64(..1000), Faults::ALWAYS / 20);
-                let faults = Faults { seed, loss: rate, duplication: rate, reordering: rate };
+                let delay = Duration::from_micros(random.u64(..2) * 300);
+                let faults = Faults {
+                    seed,
+                    delay,
+                    loss: rate,
+                    duplication: rate,
+                    reordering: rate,
+                    ..Faults::default()
+                };
                 adapter.set_faults(faults).unwrap();
                 pause(random);
                 adapter.set_faults(Faults::default()).unwrap();

@@ -285,7 +285,8 @@ fn diagnostics(stage: &Stage<'_>) -> Result<()> {
 pub fn fabric(stage: &Stage<'_>) -> Result<()> {
     let (instance, adapter, port) = (&stage.instance, &stage.adapter, &stage.ports[1].attr);
     let (mut capture, mut watch) = (adapter.capture()?, instance.watch(PnpClass::Port)?);
-    adapter.set_faults(Faults { reordering: 1, ..Faults::default() })?;
+    let delay = Duration::from_micros(100);
+    adapter.set_faults(Faults { reordering: 1, delay, ..Faults::default() })?;
     adapter.set_faults(Faults::default())?;
     while stage.wait(|time| watch.next(time))?.event != PnpEvent::RegComplete {}
     for (up, event) in [(false, PnpEvent::PortDown), (true, PnpEvent::PortActive)] {

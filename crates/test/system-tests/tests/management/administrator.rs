@@ -120,7 +120,8 @@ fn a_table_of_many_segments_arrives_whole_despite_faults() {
     let nodes = sa.nodes().unwrap();
     assert_eq!(nodes.len(), 33);
     let rate = Faults::ALWAYS / 20;
-    let faults = Faults { seed: 3, loss: rate, duplication: rate, reordering: rate };
+    let faults =
+        Faults { seed: 3, loss: rate, duplication: rate, reordering: rate, ..Faults::default() };
     node.adapter.set_faults(faults).unwrap();
     assert_eq!(sa.patience(Duration::from_millis(50), 600).nodes().unwrap(), nodes);
 }

@@ -10,7 +10,7 @@ use crate::unreliable_datagram::GRH_SIZE;
 /// Loss, duplication and reordering, in percent.
 pub fn faults(seed: u64, percent: [u32; 3]) -> Faults {
     let [loss, duplication, reordering] = percent.map(|percent| Faults::ALWAYS / 100 * percent);
-    Faults { seed, loss, duplication, reordering }
+    Faults { seed, loss, duplication, reordering, ..Faults::default() }
 }
 
 /// Ends the faults once all that was sent has met them, and gives the receives that completed on `cq`.

@@ -6,6 +6,8 @@
 mod atomics;
 mod completion_queues;
 mod connection;
+mod delay;
+mod fault_targets;
 mod faults;
 mod lifetimes;
 mod links;

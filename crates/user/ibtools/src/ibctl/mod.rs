@@ -44,7 +44,7 @@ enum Command {
     Bw(bandwidth::Options),
     /// Unplug or plug in a port of the software adapter
     Port(fabric::PortOptions),
-    /// Make the software switch lose, duplicate or reorder packets; with no rate, make it stop
+    /// Make the software switch lose, duplicate, reorder or delay packets; with no option, make it stop
     Faults(fabric::FaultOptions),
     /// Write the software switch's packets to a file or a pipe, for Wireshark
     Capture(capture::Options),

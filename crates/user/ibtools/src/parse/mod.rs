@@ -91,8 +91,8 @@ pub fn rate(text: &str) -> Parsed<u32> {
     Ok((percent / 100.0 * f64::from(Faults::ALWAYS)).round() as u32)
 }
 
-/// A positive time, in seconds unless it has a unit.
-pub fn duration(text: &str) -> Parsed<Duration> {
+/// A time, in seconds unless it has a unit.
+fn time(text: &str) -> Option<Duration> {
     let (amount, unit) = with_unit(text);
     let scale = match &*unit {
         "us" | "µs" => Some(1e-6),
@@ -102,8 +102,21 @@ pub fn duration(text: &str) -> Parsed<Duration> {
         "h" => Some(3600.0),
         _ => None,
     };
-    let duration = scale.and_then(|scale| Duration::try_from_secs_f64(real(amount)? * scale).ok());
-    duration
+    Duration::try_from_secs_f64(real(amount)? * scale?).ok()
+}
+
+/// A time in `range`.
+pub fn duration_in(text: &str, range: RangeInclusive<Duration>) -> Parsed<Duration> {
+    time(text).filter(|time| range.contains(time)).ok_or_else(|| {
+        let [least, most] = [range.start(), range.end()]
+            .map(|time| if time.is_zero() { "0".into() } else { format!("{time:?}") });
+        format!("expected a time from {least} to {most}, such as 5ms or 0.5s")
+    })
+}
+
+/// A positive time.
+pub fn duration(text: &str) -> Parsed<Duration> {
+    time(text)
         .filter(|duration| !duration.is_zero())
         .ok_or("expected a time above 0, such as 5, 0.5s, 200ms, 2m or 1h".into())
 }

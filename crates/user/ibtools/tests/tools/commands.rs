@@ -210,6 +210,27 @@ fn transfers_are_verified_and_tabulated_also_under_faults() {
 }
 
 #[test]
+fn faults_can_delay_and_can_spare_all_but_one_port_qp_or_packet() {
+    let lines = json_lines("ibctl --json faults --delay 5ms --port 2 then pingpong -n 3");
+    assert_eq!(
+        (&lines[0]["delay_us"], &lines[0]["port_guid"]),
+        (&json!(5000.0), &json!("021b:0000:0000:0102"))
+    );
+    // One way is late, and a latency is half a round trip.
+    assert!(lines[1][0]["min_us"].as_f64().unwrap() >= 2500.0, "{}", lines[1]);
+
+    let lines =
+        json_lines("ibctl --json faults --loss 100% --nth 2 then pingpong -n 3 then vstat -c");
+    let ports = lines[2][0]["ports"].as_array().unwrap();
+    assert_eq!(ports.iter().map(|port| port["port_rcv_errors"].as_u64().unwrap()).sum::<u64>(), 1);
+
+    let printed =
+        output("ibctl faults --loss 100 --qp 0x1a --nth 1k --port 0/1 then pingpong -n 3");
+    assert!(printed.contains("; only packet 1000 to QP 26 at port 0/1\n"), "{printed}");
+    assert_fails(&mut command("ibctl faults --port 3"), 1, "there is no port 0/3");
+}
+
+#[test]
 fn a_capture_is_completed_even_if_a_later_command_fails() {
     let printed = assert_fails(
         &mut command("ibctl capture kept.pcap then pingpong -n 5 then capture other.pcap"),
