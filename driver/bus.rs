@@ -118,6 +118,7 @@ impl Bus {
             Source::Software(number) => {
                 let config = soft_hca::Config { instance: number.0, ..driver.parameters.fabric };
                 let fabric = fabric.insert(soft_hca::Fabric::start(passive, config)?);
+                fabric.transport().set_strict(passive, driver.parameters.strict)?;
                 fabric.adapters().try_for_each(add)
             }
             Source::Lower(lower) => {

@@ -5,12 +5,14 @@ use core::time::Duration;
 use bus_config::{ChildSettings, Registry};
 use complib_kmode::defer::budget;
 use soft_hca::limits::{MAX_ADAPTERS, MAX_PORTS};
+use verbs::Strict;
 
 /// The values under the service's `Parameters` key, read once at load.
 pub struct Parameters {
     pub complib: complib_kmode::Config,
     pub access_layer: access_layer::Config,
     pub fabric: soft_hca::Config,
+    pub strict: Option<Strict>,
     pub children: ChildSettings,
 }
 
@@ -21,6 +23,10 @@ impl Parameters {
             complib: complib(registry),
             access_layer: access_layer(registry),
             fabric: fabric(registry),
+            strict: registry
+                .number("SoftStrict", ANY)
+                .is_some_and(|it| it != 0)
+                .then(Strict::default),
             children: ChildSettings::read(registry),
         }
     }

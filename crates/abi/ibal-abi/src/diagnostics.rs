@@ -34,6 +34,8 @@ requests! {
     ReadCapture = 0x003B_204C, "READ_CAPTURE", CaptureIn => ReadCaptureOut;
     /// Ends a capture.
     StopCapture = 0x003B_2050, "STOP_CAPTURE", CaptureIn => StatusOut;
+    /// Switches strict mode of the switch behind a software adapter, if asked to, and gives its state.
+    ControlStrict = 0x003B_2054, "CONTROL_STRICT", ControlStrictIn => ControlStrictOut;
 }
 
 layout! {
@@ -161,6 +163,26 @@ layout! {
         60 qp: u32,
     }
 
+    /// The input of [`ControlStrict`]: an adapter, and the fields of [`iba::verbs::Strict`].
+    pub struct ControlStrictIn[32] {
+        0 ca_guid: Be64,
+        /// Whether the fields below count.
+        8 set: Bool32,
+        12 on: Bool32,
+        16 seed: u64,
+        24 hold_ns: u64,
+    }
+
+    /// The output of [`ControlStrict`].
+    pub struct ControlStrictOut[32] {
+        0 status: u32,
+        4 on: Bool32,
+        8 seed: u64,
+        16 hold_ns: u64,
+        /// The bugs in work requests that it has reported.
+        24 reports: u64,
+    }
+
     /// The input of [`StartCapture`].
     pub struct StartCaptureIn[8] {
         0 h_ca: u64,
@@ -188,4 +210,4 @@ layout! {
     }
 }
 
-has_status!(StartCaptureOut, ReadCaptureOut);
+has_status!(ControlStrictOut, StartCaptureOut, ReadCaptureOut);

@@ -186,6 +186,7 @@ table! {
     StartCapture    any          Admin  Grows   Grows   verb        fabric::start_capture;
     ReadCapture     any          Admin  Grows   AtLeast custom      fabric::read_capture;
     StopCapture     any          Admin  Grows   Grows   verb        fabric::stop_capture;
+    ControlStrict   any          Admin  Grows   Grows   verb        fabric::control_strict;
     CepWaitAny      (Cm)         Anyone Grows   Grows   custom      cep::wait_for_any;
     CepConnect      any          Anyone Grows   Grows   custom      managed::connect;
     CepAccept       any          Anyone Grows   Grows   custom      managed::accept;

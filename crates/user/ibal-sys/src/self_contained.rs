@@ -31,6 +31,7 @@ self_contained! {
 // Diagnostics.
 self_contained! {
     ListObjects ListSites ListBudget ListTrace ControlTrace SetLink SetFaults StartCapture ReadCapture StopCapture
+    ControlStrict
 }
 
 // Connections. Their pointer fields are only flags.

@@ -1,13 +1,13 @@
-//! The software adapter's cables, faults and packet capture. Real adapters answer `Unsupported`.
+//! The software adapter's cables, faults, strict mode and packet capture. Real adapters answer `Unsupported`.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use iba::Guid;
-use iba::verbs::{CaptureHeader, Faults};
+use iba::verbs::{CaptureHeader, Faults, Strict};
 use ibal_abi::diagnostics::{
-    ReadCapture, ReadCaptureOut, SetFaults, SetFaultsIn, SetLink, SetLinkIn, StartCapture,
-    StartCaptureIn, StopCapture,
+    ControlStrict, ControlStrictIn, ControlStrictOut, ReadCapture, ReadCaptureOut, SetFaults,
+    SetFaultsIn, SetLink, SetLinkIn, StartCapture, StartCaptureIn, StopCapture,
 };
 use ibal_abi::{HasStatus, Request};
 use zerocopy::{FromBytes, IntoBytes};
@@ -53,6 +53,32 @@ impl Adapter {
         };
         self.object.file().verb::<SetFaults>(&input)?;
         Ok(())
+    }
+
+    /// Switches strict mode on, or off with `None`, for every adapter on the switch and every process.
+    ///
+    /// A hold beyond its limits gives `InvalidParameter`.
+    pub fn set_strict(&self, strict: Option<Strict>) -> Result<()> {
+        let Strict { seed, hold } = strict.unwrap_or_default();
+        let (on, hold_ns) = (strict.is_some().into(), nanoseconds(hold));
+        self.control_strict(ControlStrictIn { set: 1, on, seed, hold_ns, ..Default::default() })?;
+        Ok(())
+    }
+
+    /// The settings of strict mode, if it is on.
+    pub fn strict(&self) -> Result<Option<Strict>> {
+        let ControlStrictOut { on, seed, hold_ns, .. } = self.control_strict(Default::default())?;
+        Ok((on != 0).then_some(Strict { seed, hold: Duration::from_nanos(hold_ns) }))
+    }
+
+    /// How many bugs in work requests strict mode has reported on this switch. The trace has their texts.
+    pub fn strict_reports(&self) -> Result<u64> {
+        Ok(self.control_strict(Default::default())?.reports)
+    }
+
+    fn control_strict(&self, input: ControlStrictIn) -> Result<ControlStrictOut> {
+        let input = ControlStrictIn { ca_guid: self.guid().get().into(), ..input };
+        Ok(self.object.file().verb::<ControlStrict>(&input)?)
     }
 
     /// Records the packets that cross the switch until the result is dropped. There can be one capture at a time.

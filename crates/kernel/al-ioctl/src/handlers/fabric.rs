@@ -1,12 +1,13 @@
-//! The software adapter's fault controls and packet capture.
+//! The software adapter's fault controls, strict mode and packet capture.
 
 use core::time::Duration;
 
 use access_layer::Device;
 use access_layer::resource::{Ca, Capture};
+use ibal_abi::Be64;
 use ibal_abi::diagnostics::*;
 use ibal_abi::request::StatusOut;
-use verbs::{FabricControl, Faults, Guid, Result, Status};
+use verbs::{FabricControl, Faults, Guid, Result, Status, Strict};
 
 use crate::Buffers;
 use crate::call::{Call, guid};
@@ -14,6 +15,15 @@ use crate::shape::{Reply, conclude};
 
 fn control(device: &Device, action: impl FnOnce(&dyn FabricControl) -> Result<()>) -> Result<()> {
     action(device.adapter().map_err(|_| Status::InvalidGuid)?.fabric().ok_or(Status::Unsupported)?)
+}
+
+fn control_adapter(
+    call: &Call<'_>,
+    ca_guid: Be64,
+    action: impl FnOnce(&dyn FabricControl) -> Result<()>,
+) -> Result<()> {
+    let device = call.file.server.layer.device(call.passive, guid(ca_guid)?);
+    control(&*device.ok_or(Status::InvalidGuid)?, action)
 }
 
 pub(crate) fn set_link(call: &Call<'_>, input: &SetLinkIn, _: &mut StatusOut) -> Result<()> {
@@ -30,12 +40,6 @@ pub(crate) fn set_link(call: &Call<'_>, input: &SetLinkIn, _: &mut StatusOut) ->
 }
 
 pub(crate) fn set_faults(call: &Call<'_>, input: &SetFaultsIn, _: &mut StatusOut) -> Result<()> {
-    let device = call
-        .file
-        .server
-        .layer
-        .device(call.passive, guid(input.ca_guid)?)
-        .ok_or(Status::InvalidGuid)?;
     let faults = Faults {
         seed: input.seed,
         loss: input.loss,
@@ -46,7 +50,25 @@ pub(crate) fn set_faults(call: &Call<'_>, input: &SetFaultsIn, _: &mut StatusOut
         qp: (input.has_qp != 0).then_some(input.qp),
         nth: input.nth,
     };
-    control(&device, |fabric| fabric.set_faults(call.passive, faults))
+    control_adapter(call, input.ca_guid, |fabric| fabric.set_faults(call.passive, faults))
+}
+
+pub(crate) fn control_strict(
+    call: &Call<'_>,
+    input: &ControlStrictIn,
+    output: &mut ControlStrictOut,
+) -> Result<()> {
+    control_adapter(call, input.ca_guid, |fabric| {
+        if input.set != 0 {
+            let strict = Strict { seed: input.seed, hold: Duration::from_nanos(input.hold_ns) };
+            fabric.set_strict(call.passive, (input.on != 0).then_some(strict))?;
+        }
+        if let Some(Strict { seed, hold }) = fabric.strict() {
+            (output.on, output.seed, output.hold_ns) = (1, seed, hold.as_nanos() as u64);
+        }
+        output.reports = fabric.strict_reports();
+        Ok(())
+    })
 }
 
 pub(crate) fn start_capture(

@@ -89,6 +89,12 @@ pub const STEPS: &[Step] = &[
         c.verb::<SetFaults>(&input).map(drop)
     },
     |c, i| {
+        let (ca_guid, seed) = (c.seen.ports[0].node_guid.into(), i.byte().into());
+        let (set, on) = (i.mostly(1), i.mostly(1));
+        let hold_ns = i.pick(&[100_000, 100_000, 0, 60_000_000_000, u64::MAX]);
+        verb!(c, ControlStrict { ca_guid, set, on, seed, hold_ns }).map(drop)
+    },
+    |c, i| {
         if let Some(started) = verb!(c, StartCapture { h_ca: c.seen.draw(Kind::Ca, i) }) {
             c.note(Kind::Capture, started.h_capture);
             super::work::send(c, i);

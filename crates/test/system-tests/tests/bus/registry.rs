@@ -11,7 +11,7 @@ const REG_DWORD: u32 = 4;
 const REG_MULTI_SZ: u32 = 7;
 const REG_QWORD: u32 = 11;
 
-pub const NUMBERS: [&str; 11] = [
+pub const NUMBERS: [&str; 12] = [
     "DpcBudgetMicroseconds",
     "IbalDebugFlags",
     "IbalDebugLevel",
@@ -21,6 +21,7 @@ pub const NUMBERS: [&str; 11] = [
     "SmiPollInterval",
     "SoftAdapters",
     "SoftPorts",
+    "SoftStrict",
     "SoftSubnetManager",
     "SoftWinOfedIds",
 ];

@@ -11,6 +11,7 @@ mod pnp;
 mod posting;
 mod quotas;
 mod shapes;
+mod strict;
 mod wow64;
 
 /// Addresses that no process can use: null, unmapped, the kernel's, and one at which any range wraps.

@@ -9,6 +9,7 @@ mod fabric;
 mod partition;
 mod pingpong;
 mod script;
+mod strict;
 mod subnet;
 mod trace;
 mod traffic;
@@ -46,6 +47,8 @@ enum Command {
     Port(fabric::PortOptions),
     /// Make the software switch lose, duplicate, reorder or delay packets; with no option, make it stop
     Faults(fabric::FaultOptions),
+    /// Switch the software adapter's search for bugs in programs on or off, or show its state
+    Strict(strict::Options),
     /// Write the software switch's packets to a file or a pipe, for Wireshark
     Capture(capture::Options),
     /// Add or remove the child device of a partition
@@ -117,6 +120,7 @@ impl Command {
             Self::Bw(options) => bandwidth::run(context, options)?,
             Self::Port(options) => fabric::port(context, options)?,
             Self::Faults(options) => fabric::faults(context, options)?,
+            Self::Strict(options) => strict::run(context, options)?,
             Self::Partition(options) => partition::run(context, options)?,
         }
         Ok(None)

@@ -231,6 +231,21 @@ fn faults_can_delay_and_can_spare_all_but_one_port_qp_or_packet() {
 }
 
 #[test]
+fn strict_mode_is_switched_and_shown() {
+    assert_eq!(
+        output("ibctl strict then strict ON then strict off"),
+        "strict mode is off; reports so far: 0\n\
+         strict mode is on (seed 0, hold 5ms); reports so far: 0\n\
+         strict mode is off; reports so far: 0\n"
+    );
+    let lines = json_lines(
+        "ibctl strict on --seed 0x1a --hold 200us --json then pingpong -n 3 then strict",
+    );
+    assert_eq!(lines[2], json!({"strict": true, "seed": 26, "hold_us": 200.0, "reports": 0}));
+    assert_eq!(json_lines("ibctl --json --set SoftStrict=1 strict")[0]["strict"], true);
+}
+
+#[test]
 fn a_capture_is_completed_even_if_a_later_command_fails() {
     let printed = assert_fails(
         &mut command("ibctl capture kept.pcap then pingpong -n 5 then capture other.pcap"),
