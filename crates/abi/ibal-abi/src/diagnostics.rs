@@ -23,6 +23,10 @@ requests! {
     ListTrace = 0x003B_200C, "LIST_TRACE", Cursor => ListOut;
     /// Changes the trace settings, if asked to, and gives them with the trace's counters.
     ControlTrace = 0x003B_2010, "CONTROL_TRACE", ControlTraceIn => ControlTraceOut;
+    /// Lists every RC, UC and UD queue pair that its adapter describes, as [`QpRecord`]s.
+    ListQps = 0x003B_2014, "LIST_QPS", Cursor => ListOut;
+    /// Lists every memory region that its adapter describes, as [`RegionRecord`]s.
+    ListRegions = 0x003B_2018, "LIST_REGIONS", Cursor => ListOut;
     /// Plugs or unplugs a port of a software adapter.
     SetLink = 0x003B_2040, "SET_LINK", SetLinkIn => StatusOut;
     /// Replaces the faults of the switch behind a software adapter.
@@ -71,6 +75,64 @@ layout! {
         29 usable: u8,
         /// Zeros.
         30 _pad30: [u8; 2],
+    }
+
+    /// A queue pair.
+    pub struct QpRecord[80] {
+        /// The process that owns it.
+        0 process: u64,
+        /// Its handle.
+        8 handle: u64,
+        /// The handle of the SRQ that it receives from, or 0.
+        16 srq: u64,
+        /// Its QP number.
+        24 number: u32,
+        /// An [`iba::verbs::QpType`].
+        28 qp_type: u32,
+        /// An [`iba::verbs::QpState`].
+        32 state: u32,
+        /// Its port's number, or 0 before INIT.
+        36 port: u8,
+        /// 0 if its adapter cannot tell `sends` and `receives`, as real ones cannot.
+        37 has_fill: u8,
+        /// The LID that it is connected to, or 0.
+        38 peer_lid: u16,
+        /// The QP number that it is connected to.
+        40 peer_qp: u32,
+        /// The next PSN that it will send.
+        44 sq_psn: u32,
+        /// The next PSN that it expects.
+        48 rq_psn: u32,
+        /// The size of its send queue.
+        52 sq_depth: u32,
+        /// The size of its own receive queue.
+        56 rq_depth: u32,
+        /// The requests on its send queue that are not yet carried out.
+        60 sends: u32,
+        /// The receives that wait in its queue or its SRQ.
+        64 receives: u32,
+        /// Zeros.
+        68 _pad68: [u8; 12],
+    }
+
+    /// A memory region.
+    pub struct RegionRecord[56] {
+        /// The process that owns it.
+        0 process: u64,
+        /// Its handle.
+        8 handle: u64,
+        /// Its first address, as work requests name it.
+        16 address: u64,
+        /// Its size in bytes.
+        24 length: u64,
+        /// Its key for local work requests.
+        32 lkey: u32,
+        /// Its key for peers.
+        36 rkey: u32,
+        /// The bits of an [`iba::verbs::Access`].
+        40 access: u32,
+        /// Zeros.
+        44 _pad44: [u8; 12],
     }
 
     /// The live allocations from one place in the source.

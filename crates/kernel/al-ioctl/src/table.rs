@@ -181,6 +181,8 @@ table! {
     ListBudget      any          Admin  Grows   AtLeast custom      inspect::budget;
     ListTrace       any          Admin  Grows   AtLeast custom      inspect::trace;
     ControlTrace    any          Admin  Grows   Grows   custom      inspect::control_trace;
+    ListQps         any          Admin  Grows   AtLeast custom      inspect::qps;
+    ListRegions     any          Admin  Grows   AtLeast custom      inspect::regions;
     SetLink         any          Admin  Grows   Grows   verb        fabric::set_link;
     SetFaults       any          Admin  Grows   Grows   verb        fabric::set_faults;
     StartCapture    any          Admin  Grows   Grows   verb        fabric::start_capture;

@@ -31,7 +31,7 @@ self_contained! {
 // Diagnostics.
 self_contained! {
     ListObjects ListSites ListBudget ListTrace ControlTrace SetLink SetFaults StartCapture ReadCapture StopCapture
-    ControlStrict
+    ControlStrict ListQps ListRegions
 }
 
 // Connections. Their pointer fields are only flags.

@@ -4,11 +4,12 @@ use std::borrow::Cow;
 
 use ibal_abi::Plain;
 pub use ibal_abi::diagnostics::{
-    BudgetRecord, ControlTraceOut as TraceState, Cursor, ObjectRecord, ObjectType, SiteRecord,
-    TraceRecord,
+    BudgetRecord, ControlTraceOut as TraceState, Cursor, ObjectRecord, ObjectType, QpRecord,
+    RegionRecord, SiteRecord, TraceRecord,
 };
 use ibal_abi::diagnostics::{
-    ControlTrace, ControlTraceIn, ListBudget, ListObjects, ListOut, ListSites, ListTrace,
+    ControlTrace, ControlTraceIn, ListBudget, ListObjects, ListOut, ListQps, ListRegions,
+    ListSites, ListTrace,
 };
 use ibal_sys::SelfContained;
 use zerocopy::{FromBytes, IntoBytes};
@@ -26,6 +27,16 @@ impl Instance {
     /// Every object that has a handle, in any process.
     pub fn objects(&self) -> Result<Vec<ObjectRecord>> {
         self.list::<ListObjects, _>(&mut Cursor::default())
+    }
+
+    /// The RC, UC and UD queue pairs of every process. One that its adapter does not describe is left out.
+    pub fn queue_pairs(&self) -> Result<Vec<QpRecord>> {
+        self.list::<ListQps, _>(&mut Cursor::default())
+    }
+
+    /// The memory regions of every process. One that its adapter does not describe is left out.
+    pub fn regions(&self) -> Result<Vec<RegionRecord>> {
+        self.list::<ListRegions, _>(&mut Cursor::default())
     }
 
     /// The places in the driver's source that have live allocations.

@@ -203,6 +203,11 @@ impl<K: Kind> Ref<K> {
         Self { object, kind: PhantomData }
     }
 
+    /// Refers to `object`, if it is a `K`.
+    pub fn of(object: &Arc<Object>) -> Option<Self> {
+        (object.handle.object_type() == Some(K::TYPE)).then(|| Self::new(object.clone()))
+    }
+
     /// Keeps the body from ending until the result is dropped. Do not destroy this object or an ancestor meanwhile.
     pub fn hold(&self) -> Result<Held<'_, K>> {
         let body = self.object.body.acquire().and_then(|body| {

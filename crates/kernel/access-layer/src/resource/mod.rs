@@ -12,6 +12,7 @@ mod av;
 mod ca;
 mod capture;
 mod cq;
+mod fill;
 mod memory;
 mod pd;
 mod post;

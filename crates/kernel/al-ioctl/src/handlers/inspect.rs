@@ -1,15 +1,17 @@
 //! The administrators' view into the driver.
 
-use access_layer::object::{Handle, Object};
-use complib_kmode::OrBug;
+use access_layer::object::Object;
 use complib_kmode::defer::budget;
 use complib_kmode::mem::{Arc, tracker};
 use complib_kmode::trace::{self, Text};
+use complib_kmode::{OrBug, Passive};
 use ibal_abi::diagnostics::*;
 use ibal_abi::{Plain, ntstatus};
 
+use super::records;
 use crate::Buffers;
 use crate::call::Call;
+use crate::session::Session;
 use crate::shape::Reply;
 
 /// The output of a listing, as it fills.
@@ -61,8 +63,27 @@ impl<'a> Listing<'a> {
     }
 }
 
-/// The cursor's group is an instance's handle, and its position a slot in that instance's table.
 pub(crate) fn objects(call: &mut Call<'_>, start: &Cursor, buffers: Buffers<'_>) -> Reply {
+    list_objects(call, start, buffers, records::object)
+}
+
+pub(crate) fn qps(call: &mut Call<'_>, start: &Cursor, buffers: Buffers<'_>) -> Reply {
+    list_objects(call, start, buffers, records::qp)
+}
+
+pub(crate) fn regions(call: &mut Call<'_>, start: &Cursor, buffers: Buffers<'_>) -> Reply {
+    list_objects(call, start, buffers, records::region)
+}
+
+/// Lists the objects that `describe` has a record for.
+///
+/// The cursor's group is an instance's handle, and its position a slot in that instance's table.
+fn list_objects<T: Plain>(
+    call: &Call<'_>,
+    start: &Cursor,
+    buffers: Buffers<'_>,
+    describe: fn(Passive, &Session, &Arc<Object>) -> Option<T>,
+) -> Reply {
     let mut listing = Listing::new(start, buffers);
     let mut lowest = start.group;
     while let Some(session) = call
@@ -79,26 +100,13 @@ pub(crate) fn objects(call: &mut Call<'_>, start: &Cursor, buffers: Buffers<'_>)
         };
         for (slot, object) in session.instance.objects(first) {
             let next = Cursor { group, position: u64::from(slot) + 1 };
-            if !listing.add(&describe(session.process.0, &object), next) {
+            if describe(call.passive, &session, &object).is_some_and(|it| !listing.add(&it, next)) {
                 return listing.finish();
             }
         }
         lowest = group + 1;
     }
     listing.finish()
-}
-
-fn describe(process: u64, object: &Arc<Object>) -> ObjectRecord {
-    ObjectRecord {
-        process,
-        handle: object.handle().to_raw(),
-        parent: object.parent().map_or(0, Handle::to_raw),
-        // Less the listing's own.
-        references: Arc::strong_count(object) as u32 - 1,
-        object_type: object.handle().object_type().map_or(0, ObjectType::to_raw),
-        usable: object.is_usable().into(),
-        ..Default::default()
-    }
 }
 
 pub(crate) fn sites(call: &mut Call<'_>, start: &Cursor, buffers: Buffers<'_>) -> Reply {

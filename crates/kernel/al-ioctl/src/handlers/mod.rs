@@ -14,5 +14,6 @@ pub(super) mod memory;
 pub(super) mod pnp;
 pub(super) mod post;
 pub(super) mod qp;
+mod records;
 pub(super) mod sa;
 pub(super) mod srq;

@@ -50,6 +50,8 @@ pub const STEPS: &[Step] = &[
     |c, i| {
         i.pick::<Step>(&[
             list::<ListObjects>,
+            list::<ListQps>,
+            list::<ListRegions>,
             list::<ListSites>,
             list::<ListBudget>,
             list::<ListTrace>,

@@ -273,6 +273,7 @@ fn partitions(stage: &Stage<'_>) -> Result<()> {
 fn diagnostics(stage: &Stage<'_>) -> Result<()> {
     let instance = &stage.instance;
     instance.objects().and_then(|_| instance.allocation_sites())?;
+    instance.queue_pairs().and_then(|_| instance.regions())?;
     instance.dpc_budget().and_then(|_| instance.trace(&mut Default::default()))?;
     for class in [PnpClass::Ca, PnpClass::Port] {
         let mut watch = instance.watch(class)?;

@@ -1,84 +1,15 @@
-//! `ibctl objects`, `leaks` and `budget`.
+//! `ibctl leaks` and `ibctl budget`.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashSet};
 
 use anyhow::Result;
-use ibal::diagnostics::{BudgetRecord, ObjectRecord, ObjectType, text};
+use ibal::diagnostics::{BudgetRecord, text};
 use serde_json::{Value, json};
 
 use super::Context;
 use crate::table;
 
 const BAR_WIDTH: u64 = 40;
-
-/// Each process's objects under the handle of their parent, which is 0 for a root.
-type Children = BTreeMap<(u64, u64), Vec<ObjectRecord>>;
-
-pub fn objects(context: &mut Context<'_>) -> Result<()> {
-    let objects = context.instance.objects()?;
-    // The listing is not one snapshot, so an object's parent may be missing from it.
-    let listed: HashSet<_> = objects.iter().map(|object| (object.process, object.handle)).collect();
-    let mut children = Children::new();
-    for object in objects {
-        let parent =
-            if listed.contains(&(object.process, object.parent)) { object.parent } else { 0 };
-        children.entry((object.process, parent)).or_default().push(object);
-    }
-    let processes: Vec<_> =
-        children.keys().filter(|(_, parent)| *parent == 0).map(|&(process, _)| process).collect();
-    if context.json {
-        let trees = processes
-            .iter()
-            .map(|&process| json!({"process": process, "objects": tree(&children, process, 0)}));
-        return Ok(writeln!(context.out, "{}", Value::from_iter(trees))?);
-    }
-    for process in processes {
-        writeln!(context.out, "process {process}")?;
-        draw(context, &children, (process, 0), "")?;
-    }
-    Ok(())
-}
-
-fn type_name(object: &ObjectRecord) -> String {
-    ObjectType::from_raw(object.object_type)
-        .map_or(format!("type {}", object.object_type), |known| known.to_string())
-}
-
-fn tree(children: &Children, process: u64, parent: u64) -> Value {
-    let objects = children.get(&(process, parent)).into_iter().flatten();
-    Value::from_iter(objects.map(|object| {
-        json!({
-            "type": type_name(object),
-            "handle": format!("{:#x}", object.handle),
-            "references": object.references,
-            "usable": object.usable != 0,
-            "children": tree(children, process, object.handle),
-        })
-    }))
-}
-
-fn draw(
-    context: &mut Context<'_>,
-    children: &Children,
-    parent: (u64, u64),
-    indent: &str,
-) -> Result<()> {
-    let objects = children.get(&parent).map_or(&[][..], Vec::as_slice);
-    for (index, object) in objects.iter().enumerate() {
-        let (branch, trunk) =
-            if index + 1 == objects.len() { ("└─", "   ") } else { ("├─", "│  ") };
-        let note = if object.usable == 0 { "  (its adapter has left)" } else { "" };
-        let ObjectRecord { handle, references, .. } = object;
-        writeln!(
-            context.out,
-            "{indent}{branch} {} {handle:#x}  references={references}{note}",
-            type_name(object)
-        )?;
-        draw(context, children, (object.process, *handle), &format!("{indent}{trunk}"))?;
-    }
-    Ok(())
-}
 
 pub fn leaks(context: &mut Context<'_>) -> Result<()> {
     let mut sites = context.instance.allocation_sites()?;

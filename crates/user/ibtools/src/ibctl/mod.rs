@@ -6,6 +6,7 @@ mod bridge;
 mod capture;
 mod diagnostics;
 mod fabric;
+mod objects;
 mod partition;
 mod pingpong;
 mod script;
@@ -31,7 +32,7 @@ enum Command {
     Watch(watch::Options),
     /// List adapters and ports, as vstat does
     Vstat(vstat::Options),
-    /// Show the tree of objects in every process
+    /// Show the tree of objects in every process, with the state of each QP and region
     Objects,
     /// List the driver's live allocations by place in the source
     Leaks,
@@ -113,7 +114,7 @@ impl Command {
             Self::Mcast(options) => return subnet::mcast(context, options),
             Self::Path(options) => subnet::path(context, options)?,
             Self::Nodes(source) => subnet::nodes(context, source)?,
-            Self::Objects => diagnostics::objects(context)?,
+            Self::Objects => objects::run(context)?,
             Self::Leaks => diagnostics::leaks(context)?,
             Self::Budget => diagnostics::budget(context)?,
             Self::Pingpong(options) => pingpong::run(context, options)?,
