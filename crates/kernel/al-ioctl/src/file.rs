@@ -71,7 +71,7 @@ impl File {
         drop(self.has_waiters.with(Option::take));
         let Some((role, session)) = self.binding() else { return };
         match role {
-            Role::Main => session.close(passive),
+            Role::Main => session.end(passive, &self.server.layer),
             // No request can come to say that a callback has returned.
             Role::Completion => session.completions.forget_reader(),
             Role::Misc => session.misc.forget_reader(),

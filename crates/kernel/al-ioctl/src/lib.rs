@@ -30,6 +30,7 @@ mod endpoints;
 mod file;
 mod handlers;
 mod in_flight;
+mod leftovers;
 mod managed;
 mod received_mad;
 mod server;

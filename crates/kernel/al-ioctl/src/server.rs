@@ -47,7 +47,7 @@ impl Server {
     /// Windows stops if a process ends with pages locked. So this waits while an adapter refuses to let go
     /// of some, until it does or is removed.
     pub fn process_exited(&self, passive: Passive, process: ProcessId) {
-        self.sessions.close_all(passive, process);
+        self.sessions.close_all(passive, &self.layer, process);
         let is_locked = || self.layer.locks_pages_of(passive, process.0);
         if is_locked() {
             trace_error!(

@@ -13,7 +13,7 @@ use verbs::{OrNoMemory, Result, Status};
 use super::callback_queue::CallbackQueue;
 use super::destroys::Destroys;
 use super::endpoints::Endpoints;
-use super::{ProcessId, TAG, callbacks};
+use super::{ProcessId, TAG, callbacks, leftovers};
 
 pub(super) struct Session {
     pub(super) process: ProcessId,
@@ -53,8 +53,14 @@ impl Session {
         Arc::try_new(TAG, session).or_no_memory()
     }
 
+    /// Closes the session, because its process has exited or has closed its first file.
+    pub(super) fn end(&self, passive: Passive, layer: &AccessLayer) {
+        leftovers::report(passive, layer, self);
+        self.close(passive);
+    }
+
     /// Frees all that the session has made.
-    pub(super) fn close(&self, passive: Passive) {
+    fn close(&self, passive: Passive) {
         self.completions.close();
         self.misc.close();
         self.destroys.close();
@@ -125,9 +131,9 @@ impl Sessions {
     }
 
     /// Closes a process's sessions. One that another thread is closing is waited for, since it may lock pages.
-    pub(crate) fn close_all(&self, passive: Passive, process: ProcessId) {
+    pub(crate) fn close_all(&self, passive: Passive, layer: &AccessLayer, process: ProcessId) {
         while let Some(session) = self.lowest(passive, |session| session.process == process) {
-            session.close(passive);
+            session.end(passive, layer);
             self.0.lock(passive).retain(|it| !Arc::ptr_eq(&it.session, &session));
         }
     }

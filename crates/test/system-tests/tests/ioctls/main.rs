@@ -5,6 +5,8 @@ mod binding;
 mod callbacks;
 mod growth;
 mod handles;
+mod leftovers;
+mod listings;
 mod memory;
 mod objects;
 mod pnp;

@@ -1,6 +1,9 @@
 //! Files, ioctls and events, from Windows or from the testbed. Failures are `NTSTATUS` values.
 
 #[cfg(not(windows))]
+#[allow(unsafe_code)]
+mod exit;
+#[cfg(not(windows))]
 mod testbed;
 #[cfg(windows)]
 #[allow(unsafe_code)]

@@ -2,17 +2,22 @@
 
 use std::cell::RefCell;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use ibal_abi::DEVICE_PATH;
 use testbed::{Account, Config, Handle, Machine, Mode, Status};
 
-use super::FOREVER;
+use super::{FOREVER, exit};
 use crate::Error;
 
+fn failure(status: Status) -> i32 {
+    exit::hold_if_exiting();
+    status.0
+}
+
 fn checked<T>(status: Status, value: T) -> Result<T, i32> {
-    if status.is_success() { Ok(value) } else { Err(status.0) }
+    if status.is_success() { Ok(value) } else { Err(failure(status)) }
 }
 
 /// The process that calls the driver.
@@ -32,8 +37,7 @@ impl From<testbed::Process> for Process {
 impl Process {
     /// A process on the one machine that runs `$IBBUS_SYS`, which is booted if it is not running.
     pub fn current() -> Result<Self, Error> {
-        static RUNNING: Mutex<Weak<Machine>> = Mutex::new(Weak::new());
-        let mut running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut running = exit::running();
         let machine = match running.upgrade() {
             Some(machine) => machine,
             None => {
@@ -47,7 +51,7 @@ impl Process {
     }
 
     pub fn open_device(&self) -> Result<File, i32> {
-        let handle = self.inner.open(DEVICE_PATH, Mode::Overlapped).map_err(|status| status.0)?;
+        let handle = self.inner.open(DEVICE_PATH, Mode::Overlapped).map_err(failure)?;
         Ok(File(Owned { process: self.clone(), handle }))
     }
 
@@ -152,10 +156,6 @@ impl Event {
 
     /// Whether the event was set in time.
     pub fn wait(&self, timeout: Duration) -> Result<bool, i32> {
-        self.0
-            .process
-            .inner
-            .wait_event(self.0.handle, Some(timeout.min(FOREVER)))
-            .map_err(|status| status.0)
+        self.0.process.inner.wait_event(self.0.handle, Some(timeout.min(FOREVER))).map_err(failure)
     }
 }
