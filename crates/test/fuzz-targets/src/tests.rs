@@ -49,7 +49,7 @@ fn seeded_packets_go_deep_and_break_nothing() {
 fn seeded_bytes_on_the_wire_go_deep_and_break_nothing() {
     let reached = inputs(60, 6000).flat_map(|input| wire(&input)).collect();
     let sends = ["IB_WC_SEND", "IB_WC_RDMA_WRITE", "IB_WC_RDMA_READ", "IB_WC_FETCH_ADD"];
-    let others = ["IB_WC_RECV", "IB_WC_RECV_RDMA_WRITE", "a refusal by the parser"];
+    let others = ["IB_WC_RECV", "IB_WC_RECV_RDMA_WRITE", "a multicast", "a refusal by the parser"];
     assert_reached(reached, &[&sends[..], &others].concat());
 }
 

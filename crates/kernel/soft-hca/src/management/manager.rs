@@ -2,11 +2,12 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use iba::mad::smp::{SmInfo, capability};
+use iba::mad::smp::{FIRST_MULTICAST_LID, SmInfo, capability};
 use verbs::Gid;
 
 use super::Agents;
 use super::port::{ACTIVE, INIT, Side};
+use crate::limits::MAX_GROUPS;
 use crate::network::{LinkId, NO_PORT};
 
 /// A packet crosses the switch within 4.096 µs times 2 to this power, even on a busy machine.
@@ -56,7 +57,7 @@ impl Agents<'_> {
         }
     }
 
-    /// Routes each port's LIDs, whoever set them. Multicast goes to every port, where attachments select it.
+    /// Routes each port's LIDs, whoever set them, and each group to the members that it still has.
     fn program_routes(&mut self) {
         let switch = &self.subnet.switch;
         let lids = |link: LinkId| {
@@ -76,8 +77,11 @@ impl Agents<'_> {
             );
         }
         switch.unicast_top.store(top as u16, Relaxed);
-        let every_cable = u64::MAX >> (u64::BITS - u32::from(self.subnet.config.cables()));
-        switch.multicast.iter().for_each(|ports| ports.store(every_cable, Relaxed));
+        if let Some(administrator) = &self.state.administrator {
+            for mlid in (FIRST_MULTICAST_LID..).take(MAX_GROUPS) {
+                administrator.program_multicast_route(switch, mlid);
+            }
+        }
     }
 
     pub(super) fn manager_info(&self) -> SmInfo {

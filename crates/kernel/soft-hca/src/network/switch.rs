@@ -3,6 +3,7 @@
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU64};
 
+use complib_kmode::OrBug;
 use complib_kmode::mem::{AllocError, Vec};
 use iba::mad::smp::{FIRST_MULTICAST_LID, PortInfo};
 use soft_transport::PkeyTable;
@@ -124,12 +125,24 @@ impl Switch {
         self.port(entry.load(Relaxed))
     }
 
+    fn multicast_entry(&self, lid: u16) -> Option<&AtomicU64> {
+        self.multicast.get(usize::from(lid.wrapping_sub(FIRST_MULTICAST_LID)))
+    }
+
+    /// Makes packets for the multicast `lid` leave by `exits` alone. The switch's own port takes none.
+    pub fn set_multicast_route(&self, lid: u16, exits: impl Iterator<Item = LinkId>) {
+        let ports = exits.filter_map(LinkId::port_id).fold(0, |ports, port| ports | 1 << port.0);
+        if let Some(entry) = self.multicast_entry(lid).or_bug("an MLID is beyond the switch") {
+            // One store, so that the ports that stay miss no packet.
+            entry.store(ports, Relaxed);
+        }
+    }
+
     /// Whether packets for the multicast `lid` leave by `port`.
     pub fn replicates(&self, lid: u16, port: LinkId) -> bool {
-        let ports = self.multicast.get(usize::from(lid.wrapping_sub(FIRST_MULTICAST_LID)));
         port.0
             .checked_sub(1)
-            .zip(ports)
+            .zip(self.multicast_entry(lid))
             .is_some_and(|(bit, ports)| ports.load(Relaxed) >> bit & 1 != 0)
     }
 }

@@ -1,7 +1,7 @@
 //! MAD services and requests to the subnet administrator.
 
 use host_rig::Process;
-use iba::mad::sa::SaMad;
+use iba::mad::sa::{McMemberRecord, SaMad, requests};
 use iba::mad::{Address, Claim, Class, Mad, Mode};
 use ibal_abi::raw;
 use ibal_abi::request::*;
@@ -13,7 +13,7 @@ use crate::client::Client;
 use crate::input::Input;
 use crate::machine::pause;
 use crate::mads;
-use crate::seen::{Kind, Port};
+use crate::seen::{BROADCAST, Kind, Port};
 
 // Places in the process's scratch memory.
 const TOKEN: u64 = 0;
@@ -56,6 +56,27 @@ pub const STEPS: &[Step] = &[
 ];
 
 impl Client {
+    /// Lets the group's packets reach `port`. It does not wait, since the link may be down or losing packets.
+    pub(super) fn join_broadcast_group(&mut self, port: Port) {
+        let mut member = McMemberRecord::default();
+        (member.mgid, member.port_gid) = (BROADCAST, port.gid);
+        member.set_join_state(McMemberRecord::FULL_MEMBER);
+        self.send_sa_request(port, &requests::join(&member, false), 1000, 3);
+    }
+
+    fn send_sa_request(&mut self, port: Port, request: &SaMad, timeout_ms: u32, retry_cnt: u32) {
+        let input = SendSaReqIn {
+            port_guid: port.guid.into(),
+            timeout_ms,
+            retry_cnt,
+            sa_req: request.into(),
+            attr: request.data,
+            ph_sa_req: self.scratch + TOKEN,
+            p_status: self.scratch + STATUS,
+        };
+        self.call::<SendSaReq>(self.files.sa, &input);
+    }
+
     pub(super) fn open_pool(&mut self) -> Option<()> {
         let (h_ca, pd_type) = (self.seen.newest(Kind::Ca), PdType::Alias.to_raw());
         let h_pd = verb!(self, AllocPd { h_ca, pd_type })?.h_pd;
@@ -132,15 +153,6 @@ fn fetch(c: &mut Client, i: &mut Input) -> Option<()> {
 fn ask_administrator(c: &mut Client, i: &mut Input) -> Option<()> {
     let port = c.seen.own_port(i);
     let request: SaMad = transmute!(mads::administration(&c.seen, i, port));
-    let input = SendSaReqIn {
-        port_guid: port.guid.into(),
-        timeout_ms: i.mostly(5),
-        retry_cnt: i.below(3).into(),
-        sa_req: (&request).into(),
-        attr: request.data,
-        ph_sa_req: c.scratch + TOKEN,
-        p_status: c.scratch + STATUS,
-    };
-    c.call::<SendSaReq>(c.files.sa, &input);
+    c.send_sa_request(port, &request, i.mostly(5), i.below(3).into());
     c.note(Kind::SaRequest, c.read(c.scratch + TOKEN))
 }

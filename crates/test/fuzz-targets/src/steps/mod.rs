@@ -59,6 +59,7 @@ impl Client {
         self.create_av(&AvAttr { grh, ..AvAttr::new(near.number, BROADCAST_LID) })?;
         self.create_av(&AvAttr::new(near.number, far.lid))?;
         for port in [near, far] {
+            self.join_broadcast_group(port);
             self.datagram_qp(port)?;
             self.attach(self.seen.newest(Kind::DatagramQp))?;
         }

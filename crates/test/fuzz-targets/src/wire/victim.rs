@@ -6,22 +6,26 @@ use complib_kmode::host::{Ledger, attach_debugger, eventually, passive};
 use host_rig::direct::{
     ALL_ACCESS, Buffer, Events, Host, Owned, QKEY, Queue, qp_size, region, start_complib,
 };
+use iba::mad::GSI_QKEY;
+use iba::mad::sa::{McMemberRecord, SaMad, requests};
 use iba::packet;
 use slow_wire::SlowWire;
 use soft_transport::PortId;
 use verbs::*;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::frames;
 use crate::Reached;
 use crate::input::Input;
+use crate::seen::{BROADCAST, BROADCAST_LID, SWITCH_LID};
 
 /// Two RC QPs, of which the second has an SRQ, a UC QP and a UD QP.
 pub const QPS: u8 = 4;
 pub const MTU: u32 = 256;
 /// The QP on the second port that the connected QPs believe in. It does not exist.
 pub const PEER_QP: u32 = 0x77;
-pub const GROUP: Gid = Gid([0xff; 16]);
-pub const GROUP_LID: u16 = 0xc000;
+pub const GROUP: Gid = BROADCAST;
+pub const GROUP_LID: u16 = BROADCAST_LID;
 const REGION_BYTES: usize = 8192;
 const DEPTH: u32 = 16;
 
@@ -56,11 +60,12 @@ pub fn with_victim(attack: impl FnOnce(&mut Victim<'_>)) -> Reached {
     start_complib();
     let ledger = Ledger::open();
     let (fabric, wire) = SlowWire::start(Default::default());
-    wire.pause();
     let reached = {
         let adapter = fabric.adapters().next().unwrap();
         let [host, peer] =
             [1, 2].map(|port| Host::open(adapter.clone(), PortNumber::new(port).unwrap()));
+        [&host, &peer].into_iter().for_each(join_group);
+        wire.pause();
         let mut victim = Victim::new(&host, &peer, &wire);
         attack(&mut victim);
         victim.finish()
@@ -69,6 +74,22 @@ pub fn with_victim(attack: impl FnOnce(&mut Victim<'_>)) -> Reached {
     fabric.stop(passive());
     eventually("every block is freed", || ledger.live_blocks() == 0);
     reached
+}
+
+/// The switch forwards the group's packets only once it has both ports as members.
+fn join_group(host: &Host) {
+    const GRH_SIZE: usize = size_of::<packet::Grh>();
+    let mut member = McMemberRecord::default();
+    (member.mgid, member.port_gid) = (GROUP, host.gid());
+    member.set_join_state(McMemberRecord::FULL_MEMBER);
+    let buffer = host.buffer(GRH_SIZE + size_of::<SaMad>());
+    let (qp, av) = (host.datagram_qp(QpType::Qp1), host.av(AvAttr::new(host.port, SWITCH_LID)));
+    qp.receive(0, &[buffer.whole()]);
+    let request = requests::join(&member, false);
+    qp.post_datagram(0, &*av, (1, GSI_QKEY), Payload::Inline(request.as_bytes()));
+    qp.receives.expect(0, CompletionStatus::Success);
+    let answer = SaMad::read_from_bytes(&buffer.read(GRH_SIZE, size_of::<SaMad>())).unwrap();
+    assert_eq!(answer.header.status, 0, "the join is refused");
 }
 
 impl<'a> Victim<'a> {
@@ -139,10 +160,18 @@ impl<'a> Victim<'a> {
 
     /// Puts bytes on the second port's wire, and polls what they complete.
     pub fn inject(&mut self, bytes: &[u8]) {
+        // What completes from here on is the work of these bytes.
+        self.poll();
+        let outstanding = self.outstanding.len();
         if self.wire.inject(PortId(1), bytes).is_err() {
             self.reached.insert("a refusal by the parser");
         }
         self.poll();
+        // The DLID is the second field of the LRH.
+        if bytes.get(2..4) == Some(&GROUP_LID.to_be_bytes()) && self.outstanding.len() < outstanding
+        {
+            self.reached.insert("a multicast");
+        }
     }
 
     fn new_id(&mut self) -> u64 {

@@ -4,11 +4,12 @@ use std::time::{Duration, Instant};
 
 use iba::packet::MULTICAST_QP;
 use ibal::CompletionStatus::Success;
-use ibal::{Connection, Faults, Gid, MemoryRegion, Status, Work};
+use ibal::{Connection, Faults, MemoryRegion, Status, Work};
 use system_tests::{Bed, Node, QKEY, eventually, on_each_adapter, pattern};
 
 use crate::connection::*;
 use crate::faults::{assert_streams, faults};
+use crate::multicast::{MGID, MLID, join};
 use crate::unreliable_datagram::{GRH_SIZE, global_address};
 
 fn delayed(delay: Duration) -> Faults {
@@ -67,15 +68,15 @@ fn a_sender_waits_for_room_until_new_faults_release_what_is_held() {
 
 #[test]
 fn a_multicast_is_late_for_each_member() {
-    const GROUP: (Gid, u16) = (Gid([0xFF; 16]), 0xC001);
     on_each_adapter(|bed| {
         let (a, b) = bed.nodes();
+        let _memberships = [&a, &b].map(join);
         let (sender, members) = (a.datagram_qp(), [(); 12].map(|()| b.datagram_qp()));
         let _attachments = members.each_ref().map(|qp| {
             qp.post_recv(1, b.memory.segment(..GRH_SIZE)).unwrap();
-            qp.attach(GROUP.0, GROUP.1).unwrap()
+            qp.attach(MGID, MLID).unwrap()
         });
-        let av = a.pd.create_av(&global_address(&a, GROUP.1, GROUP.0)).unwrap();
+        let av = a.pd.create_av(&global_address(&a, MLID, MGID)).unwrap();
         bed.set_faults(delayed(Faults::MAX_DELAY)).unwrap();
         assert_eq!(run(&a, &sender, Work::send(0, &[]).to(&av, MULTICAST_QP, QKEY)), Success);
         b.assert_quiet();

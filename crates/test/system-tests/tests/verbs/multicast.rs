@@ -2,20 +2,86 @@
 
 use iba::packet::MULTICAST_QP;
 use ibal::CompletionStatus::Success;
-use ibal::{Gid, Payload, Status, Work};
-use system_tests::{Bed, QKEY, on_each_adapter, refusal};
+use ibal::mad::sa::McMemberRecord;
+use ibal::{Gid, Membership, Payload, Status, Work};
+use system_tests::{Bed, Node, QKEY, on_each_adapter, refusal};
 
 use crate::connection::*;
 use crate::unreliable_datagram::{GRH_SIZE, global_address};
 
-const MGID: Gid = Gid([0xFF, 0x12, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x12, 0x34]);
-const MLID: u16 = 0xC123;
+pub const MGID: Gid = Gid([0xFF, 0x12, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x12, 0x34]);
+pub const MLID: u16 = 0xC123;
+
+/// Makes `node`'s port a full member of the group, which is created if it does not exist.
+pub fn join(node: &Node) -> Membership {
+    let mut group = McMemberRecord::default();
+    (group.mgid, group.mlid) = (MGID, MLID.into());
+    (group.qkey, group.pkey) = (QKEY.into(), u16::MAX.into());
+    let administrator = node.adapter.subnet_administrator(node.port.attr.number).unwrap();
+    let membership = administrator.create_group(&group).unwrap();
+    assert_eq!(membership.record.mlid, MLID);
+    membership
+}
+
+/// Whether a datagram from `source` to the group reaches a QP that is attached on `target`.
+fn reaches(source: &Node, target: &Node) -> bool {
+    let (sender, receiver) = (source.datagram_qp(), target.datagram_qp());
+    let _attachment = receiver.attach(MGID, MLID).unwrap();
+    receiver.post_recv(1, target.memory.segment(..GRH_SIZE)).unwrap();
+    let av = source.pd.create_av(&global_address(source, MLID, MGID)).unwrap();
+    sender.post(Work::send(0, &[]).to(&av, MULTICAST_QP, QKEY)).unwrap();
+    source.success(0);
+    source.await_delivery(target);
+    let received = target.cq.poll().unwrap();
+    received.inspect(|it| assert_eq!((it.wr_id, it.status), (1, Success))).is_some()
+}
+
+#[test]
+fn an_attached_qp_receives_from_another_port_only_while_its_own_is_a_member() {
+    on_each_adapter(|bed| {
+        let (a, b) = bed.nodes();
+        assert!(!reaches(&a, &b), "there is no group");
+        let _sender = join(&a);
+        assert!(!reaches(&a, &b), "the port has not joined");
+        let membership = join(&b);
+        assert!(reaches(&a, &b) && reaches(&b, &a));
+        membership.end().unwrap();
+        assert!(!reaches(&a, &b), "the port has left");
+
+        let _lost = join(&b);
+        assert!(reaches(&a, &b));
+        bed.set_link(&b, false);
+        bed.set_link(&b, true);
+        assert!(!reaches(&a, &b), "the port has been down");
+    });
+}
+
+#[test]
+fn a_port_that_has_not_joined_receives_its_own_multicast() {
+    on_each_adapter(|bed| {
+        let (a, _) = bed.nodes();
+        assert!(reaches(&a, &a.sibling(1)));
+    });
+}
+
+#[test]
+fn a_port_that_has_not_joined_reaches_a_group_of_two_members_or_more() {
+    let bed = Bed::with(|config| config.dword("SoftAdapters", 2));
+    let (a, b) = bed.nodes();
+    let outsider = a.sibling(2);
+    let _first = join(&a);
+    assert!(!reaches(&outsider, &a));
+    let _second = join(&b);
+    assert!(reaches(&outsider, &a) && reaches(&outsider, &b));
+    assert!(!reaches(&a, &outsider));
+}
 
 fn assert_reaches_each_attached_qp_once(bed: &Bed) {
     const MEMBERS: usize = 30;
     const SLOT: usize = GRH_SIZE + 8;
     let (a, b) = bed.nodes();
     let nodes = [a.sibling(2), a, b];
+    let _memberships = nodes.each_ref().map(join);
     let node_of = |index: usize| &nodes[index % nodes.len()];
     // Member 0 also sends. Its sends complete apart from the receives.
     let (source, send_cq) = (&nodes[0], nodes[0].adapter.create_cq(1).unwrap());

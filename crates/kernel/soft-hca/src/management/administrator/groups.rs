@@ -14,7 +14,7 @@ use crate::limits::MAX_GROUPS;
 use crate::management::Agents;
 use crate::management::agent::MadStatus;
 use crate::management::manager::PACKET_LIFE;
-use crate::network::LinkId;
+use crate::network::{LinkId, Switch};
 
 type M = McMemberRecord;
 type Request<'a> = Query<'a, McMemberRecord>;
@@ -37,6 +37,8 @@ const BROADCAST_RATE: u8 = 3;
 const FULL: u8 = M::FULL_MEMBER | M::SEND_ONLY_FULL_MEMBER;
 /// The components that must equal those of the group.
 const EXACT: u64 = M::QKEY | M::TRAFFIC_CLASS | M::SERVICE_LEVEL | M::FLOW_LABEL | M::HOP_LIMIT;
+
+const VANISHED: &str = "a group has vanished";
 
 #[derive(Clone, Copy)]
 struct Member {
@@ -94,6 +96,16 @@ impl Group {
 
     pub fn record(&self) -> &McMemberRecord {
         &self.record
+    }
+
+    pub fn mlid(&self) -> u16 {
+        self.record.mlid.get()
+    }
+
+    /// The ports that the switch sends the group's packets to. As in OpenSM, every join state receives, even one that
+    /// only sends, and a lone member gets no route.
+    fn exits(&self) -> impl Iterator<Item = LinkId> {
+        self.members.iter().map(|member| member.link).filter(|_| self.members.len() > 1)
     }
 
     pub fn has_member(&self, port: LinkId) -> bool {
@@ -167,13 +179,16 @@ impl Group {
 impl Administrator {
     /// The group that a path query names by MGID, or else by MLID.
     pub(super) fn group(&self, gid: Option<Gid>, lid: Option<u16>) -> Option<&Group> {
-        self.groups.iter().find(|Group { record, .. }| {
-            gid.map_or(lid == Some(record.mlid.get()), |gid| gid == record.mgid)
-        })
+        match gid {
+            Some(gid) => self.groups.by_mgid(gid),
+            None => self.groups.by_mlid(lid?),
+        }
     }
 
-    fn group_mut(&mut self, mgid: Gid) -> Option<&mut Group> {
-        self.groups.iter_mut().find(|group| group.record.mgid == mgid)
+    /// Makes the switch forward `mlid` to the members of its group, or nowhere if it has no group.
+    pub fn program_multicast_route(&self, switch: &Switch, mlid: u16) {
+        let exits = self.groups.by_mlid(mlid).into_iter().flat_map(Group::exits);
+        switch.set_multicast_route(mlid, exits);
     }
 
     /// Only a trusted request sees the members. Another gets one record for each group.
@@ -205,21 +220,6 @@ impl Administrator {
         Ok(())
     }
 
-    /// The MLID `wanted` if it is free, or else the lowest that is.
-    fn free_mlid(&self, wanted: u16) -> Option<u16> {
-        let index = |mlid: u16| usize::from(mlid.wrapping_sub(FIRST_MULTICAST_LID));
-        let mut taken = [false; MAX_GROUPS];
-        for group in &self.groups {
-            *taken
-                .get_mut(index(group.record.mlid.get()))
-                .or_bug("a group has an impossible MLID")? = true;
-        }
-        if taken.get(index(wanted)) == Some(&false) {
-            return Some(wanted);
-        }
-        Some(FIRST_MULTICAST_LID + taken.iter().position(|taken| !taken)? as u16)
-    }
-
     /// Whether a group may be created with the MGID that `request` gives.
     fn allows_mgid(&self, request: &Request<'_>) -> bool {
         let mgid = request.record.mgid;
@@ -230,7 +230,7 @@ impl Administrator {
             let [own, default] = [mgid, BROADCAST].map(|gid| u128::from_be_bytes(gid.0));
             let broadcast = Gid((default & !IP_SUBNET | own & IP_SUBNET).to_be_bytes());
             return mgid == broadcast
-                || self.group(Some(broadcast), None).is_some_and(|it| it.agrees_with(request));
+                || self.groups.by_mgid(broadcast).is_some_and(|it| it.agrees_with(request));
         }
         mgid.is_multicast()
             && flags_scope & RESERVED_FLAGS == 0
@@ -243,7 +243,7 @@ impl Administrator {
         let first = u128::from(head) << 96 | u128::from(Gid::DEFAULT_PREFIX) << 32;
         (0..MAX_GROUPS as u128)
             .map(|attempt| Gid((first | attempt << 16 | u128::from(mlid)).to_be_bytes()))
-            .find(|&mgid| self.group(Some(mgid), None).is_none())
+            .find(|&mgid| self.groups.by_mgid(mgid).is_none())
     }
 
     /// A group with no members yet, as `request` describes it.
@@ -265,7 +265,7 @@ impl Administrator {
         // OpenSM takes any lifetime as it is given.
         record.packet_life = (Property::Life.choose(life))
             .unwrap_or(Selected::new(Selector::Exactly, record.packet_life.value()));
-        let mlid = self.free_mlid(record.mlid.get()).ok_or(status::NO_RESOURCES)?;
+        let mlid = self.groups.free_mlid(record.mlid.get()).ok_or(status::NO_RESOURCES)?;
         if !is_named {
             let scope = request.given(M::SCOPE, record.scope()).unwrap_or(LINK_LOCAL);
             record.mgid = self.assign_mgid(scope, mlid).ok_or(status::NO_RESOURCES)?;
@@ -300,7 +300,7 @@ impl Agents<'_> {
         let port = self.subnet.switch.link(link);
         let in_partition = |group: &Group| super::has_pkey(port, group.record.pkey.get());
         let administrator = self.administrator()?;
-        let record = match administrator.group_mut(wanted.mgid) {
+        let record = match administrator.groups.by_mgid_mut(wanted.mgid) {
             Some(group) if group.agrees_with(request) && in_partition(group) => {
                 group.join(link, request)?
             }
@@ -309,7 +309,7 @@ impl Agents<'_> {
                 let group = Some(administrator.new_group(request)?).filter(in_partition);
                 let mut group = group.ok_or(status::INVALID_REQUEST)?;
                 let record = group.join(link, request)?;
-                administrator.groups.try_push(group).map_err(|_| status::NO_RESOURCES)?;
+                administrator.groups.insert(group).ok_or(status::NO_RESOURCES)?;
                 record
             }
         };
@@ -319,29 +319,33 @@ impl Agents<'_> {
 
     pub(super) fn leave(&mut self, request: &Request<'_>) -> Result<McMemberRecord, MadStatus> {
         let link = self.member_of(request)?;
-        let group = self.administrator()?.group_mut(request.record.mgid);
+        let group = self.administrator()?.groups.by_mgid_mut(request.record.mgid);
         let record =
             group.and_then(|group| group.leave(link, request)).ok_or(status::INVALID_REQUEST)?;
         self.update_group(record.mgid);
         Ok(record)
     }
 
-    /// Reports a group that has got its first full member, and ends one that has lost its last.
-    /// The broadcast group then only loses its other members.
+    /// Routes a group whose members have changed. Reports one that has got its first full member, and ends one that
+    /// has lost its last. The broadcast group then only loses its other members.
     fn update_group(&mut self, mgid: Gid) {
+        let switch = &self.subnet.switch;
         let Ok(administrator) = self.administrator() else { return };
-        let Some(group) = administrator.group_mut(mgid).or_bug("a group has vanished") else {
-            return;
-        };
-        let (in_use, pkey) = (group.has_full_member(), group.record.pkey.get());
-        if core::mem::replace(&mut group.in_use, in_use) == in_use {
-            return;
-        }
-        if !in_use {
+        let Some(group) = administrator.groups.by_mgid_mut(mgid).or_bug(VANISHED) else { return };
+        let (in_use, mlid, pkey) = (group.has_full_member(), group.mlid(), group.record.pkey.get());
+        let was_in_use = core::mem::replace(&mut group.in_use, in_use);
+        if was_in_use && !in_use {
             group.members.clear();
-            administrator.groups.retain(|group| group.record.mgid != mgid || mgid == BROADCAST);
+            if mgid != BROADCAST {
+                administrator.groups.remove(mgid).or_bug(VANISHED);
+            }
         }
-        self.report_gid(if in_use { trap::GROUP_CREATED } else { trap::GROUP_DELETED }, mgid, pkey);
+        // This precedes the report and the answer, either of which may cause traffic at once.
+        administrator.program_multicast_route(switch, mlid);
+        if in_use != was_in_use {
+            let number = if in_use { trap::GROUP_CREATED } else { trap::GROUP_DELETED };
+            self.report_gid(number, mgid, pkey);
+        }
     }
 
     /// Ends the groups whose last full member has gone down.

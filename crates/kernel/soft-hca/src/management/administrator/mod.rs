@@ -1,6 +1,7 @@
 //! The subnet administrator of the built-in manager. Where the specification leaves room, it answers as OpenSM does.
 
 mod bounds;
+mod group_table;
 mod groups;
 mod nodes;
 mod paths;
@@ -29,6 +30,7 @@ use super::performance::class_port_info;
 use super::{Agents, Sender};
 use crate::TAG;
 use crate::network::{Link, LinkId};
+use group_table::GroupTable;
 use groups::Group;
 use reports::{MAX_REPORTS, Report};
 use rmpp::Transfer;
@@ -41,7 +43,7 @@ const CAPABILITIES: u16 = 1 << 9 | 1 << 10 | 1 << 13;
 const CAPABILITIES2: u32 = 1 << 8 | 1 << 12;
 
 pub struct Administrator {
-    groups: Vec<Group>,
+    groups: GroupTable,
     services: Services,
     subscriptions: Vec<Subscription>,
     /// Has its room from the start, so that a port goes down without an allocation.
@@ -53,8 +55,10 @@ pub struct Administrator {
 
 impl Administrator {
     pub fn new() -> Result<Self, AllocError> {
+        let mut groups = GroupTable::new()?;
+        groups.insert(Group::broadcast()).ok_or(AllocError)?;
         Ok(Self {
-            groups: Vec::try_from_iter(TAG, [Group::broadcast()])?,
+            groups,
             services: Services::new(),
             subscriptions: Vec::new(TAG),
             reports: Vec::try_with_capacity(TAG, MAX_REPORTS)?,

@@ -9,6 +9,7 @@ use iba::mad::sa::{
 use iba::mad::smp::FIRST_MULTICAST_LID;
 use iba::mad::{Attribute, overlay};
 
+use super::groups::Group;
 use super::{Query, Records};
 use crate::management::Agents;
 use crate::management::agent::MadStatus;
@@ -111,7 +112,7 @@ impl Agents<'_> {
         let Some(lid) = self.switch_at(query.given(LID, query.record.lid.get())) else {
             return Ok(());
         };
-        let mlids = self.administrator()?.groups.iter().map(|group| group.record().mlid.get());
+        let mlids = self.administrator()?.groups.iter().map(Group::mlid);
         let top = mlids.fold(FIRST_MULTICAST_LID, u16::max);
         let mut record = MulticastForwardingTableRecord::default();
         record.lid.set(lid);

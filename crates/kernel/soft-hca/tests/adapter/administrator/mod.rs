@@ -2,6 +2,7 @@
 
 mod client;
 mod events;
+mod multicast;
 mod multipath;
 mod refusals;
 mod topology;

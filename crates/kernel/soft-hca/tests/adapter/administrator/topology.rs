@@ -67,6 +67,10 @@ fn the_multicast_forwarding_table_reaches_as_far_as_the_highest_mlid() {
     let subnet = full_subnet();
     let host = subnet.host(0, 1);
     let client = Client::new(&host);
+    for (adapter, port) in (0..16).flat_map(|adapter| (1..=4).map(move |port| (adapter, port))) {
+        let host = subnet.host(adapter, port);
+        client.join(member(u128::from_be_bytes(BROADCAST.0), &host, 1)).unwrap();
+    }
     let records = client.table(0, &Routes::default());
     let masks = records.iter().map(|record| (record.position(), record.table.port_masks[0].get()));
     assert!(masks.eq([(0, 0xfffe), (1, 0xffff), (2, 0xffff), (3, 0xffff), (4, 1)]));

@@ -13,9 +13,11 @@ fn neighbour(here: Gid, number: u128) -> Gid {
 
 impl Interview {
     /// OpenSM builds a tree only for a group with several members, and a moment after they have joined.
+    /// Each port joins in another state, and all are in the tree.
     fn fill_broadcast_group(&self, here: Gid) {
-        for gid in PORTS.map(|number| neighbour(here, number)) {
-            let join = SaMad::request(Method::SET, Member::TO_JOIN, &member(BROADCAST, gid, 1, 0));
+        for (number, state) in PORTS.into_iter().zip([1, 2, 4, 8]) {
+            let record = member(BROADCAST, neighbour(here, number), state, 0);
+            let join = SaMad::request(Method::SET, Member::TO_JOIN, &record);
             let join = OutgoingMad::new(&join, MadAddress::general(self.manager));
             assert_eq!(
                 self.service.call(join.awaiting(PATIENCE, 0)).unwrap().mad().header.status,
@@ -57,11 +59,10 @@ impl Interview {
             );
             let mut trees = MulticastForwardingTableRecord::default();
             trees.lid = lid;
-            // The built-in manager sends every group to every port.
             let _ = self.put(
                 &what("trees"),
                 SaMad::request(TABLE, 1, &trees),
-                |it: &mut MulticastForwardingTableRecord| it.table.port_masks[1..].fill(0.into()),
+                |_: &mut MulticastForwardingTableRecord| {},
             );
             let guids = GuidInfoRecord { lid, ..Default::default() };
             let _ = self.put(
