@@ -14,7 +14,7 @@ pub const JUDGES: &[&str] = &[
     "valgrind",
 ];
 /// The peers and meters of the benchmarks.
-pub const BENCHMARKS: &[&str] = &["gcc", "libopensm-dev", "valgrind"];
+pub const BENCHMARKS: &[&str] = &["gcc", "libfabric-bin", "libopensm-dev", "valgrind"];
 /// The import libraries of Windows' own DLLs.
 pub const WINDOWS_PROGRAMS: &[&str] = &["mingw-w64-x86-64-dev"];
 /// What makes the zip.

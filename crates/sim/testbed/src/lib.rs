@@ -46,6 +46,7 @@ pub use machine::{BootError, Counters, Machine};
 pub use nt::error_log::LogEntry;
 pub use nt::etw::EtwEvent;
 pub use nt::faults::FallibleCall;
+pub use nt::ioctl_meter::is_in_ioctl;
 pub use nt::security::Account;
 pub use pnp::{Child, DeviceId, Pnp, SpecialFile};
 pub use process::{Completion, Handle, IoStatus, Mode, Pending, Process, UserMemory};

@@ -62,7 +62,7 @@ impl fmt::Display for BootError {
 
 impl std::error::Error for BootError {}
 
-/// The driver's use of pool, MDLs included.
+/// The driver's use of pool, MDLs included, and the ioctls that it has been sent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counters {
     /// Allocations since boot.
@@ -71,6 +71,8 @@ pub struct Counters {
     pub live_allocations: u64,
     /// Their total size.
     pub live_bytes: u64,
+    /// The ioctls of all processes since boot, those that failed included.
+    pub ioctls: u64,
 }
 
 /// One simulated Windows machine. Any number can run in a process, each with its own copy of the
@@ -219,9 +221,9 @@ impl Machine {
         self.kernel.violations()
     }
 
-    /// The driver's use of pool.
+    /// The counters as they stand.
     pub fn counters(&self) -> Counters {
-        self.kernel.pool.counters()
+        Counters { ioctls: self.kernel.ioctls.count(), ..self.kernel.pool.counters() }
     }
 
     /// The thread CPU time of each DPC since the last call, with [`Config::measure_dpcs`].

@@ -11,6 +11,7 @@ pub(crate) mod exception;
 pub(crate) mod faults;
 mod format;
 mod held;
+pub(crate) mod ioctl_meter;
 mod lock;
 mod lock_order;
 pub(crate) mod mdl;
@@ -108,6 +109,7 @@ pub(crate) struct Kernel {
     pub faults: faults::Faults,
     pub lock_order: Option<lock_order::LockOrder>,
     pub spin_times: lock::SpinTimes,
+    pub ioctls: ioctl_meter::IoctlMeter,
     pub framework: wdf::Framework,
     pub pnp: pnp::Manager,
     /// Each with the driver that it belongs to.
@@ -140,6 +142,7 @@ impl Kernel {
             faults: Default::default(),
             lock_order: config.check_lock_order.then(Default::default),
             spin_times: Default::default(),
+            ioctls: Default::default(),
             framework: wdf::Framework::new(config.drivers.len()),
             pnp: Default::default(),
             natives: Default::default(),

@@ -208,6 +208,7 @@ impl Pool {
                 allocations: sum.allocations + part.allocations,
                 live_allocations: sum.live_allocations + part.live_allocations,
                 live_bytes: sum.live_bytes + part.live_bytes,
+                ..sum
             }
         })
     }

@@ -228,6 +228,7 @@ impl Ioctl {
         process: &Process,
         handle: u64,
     ) -> Result<Arc<Object>, Status> {
+        let _metered = kernel.ioctls.enter();
         let _call = process.begin_call()?;
         let shared = process.handles.get(handle)?;
         let result = match &shared.object().kind {

@@ -31,7 +31,10 @@ fn pool_is_zeroed_or_marked_aligned_and_counted() {
         assert_eq!([cpu.read::<[u8; 8]>(zeroed)?, cpu.read(marked)?], [[0; 8], [UNINITIALIZED; 8]]);
         free(cpu, zeroed)
     });
-    assert_eq!(machine.counters(), Counters { allocations: 2, live_allocations: 1, live_bytes: 8 });
+    assert_eq!(
+        machine.counters(),
+        Counters { allocations: 2, live_allocations: 1, live_bytes: 8, ioctls: 0 }
+    );
     assert_broke(machine.shutdown(), Rule::Leak, "8 bytes in 1 blocks of pool with tag 'Test'");
 }
 

@@ -1,65 +1,26 @@
-//! The verbs, through the ioctls of the driver that `$IBBUS_SYS` names. The testbed has no system-call cost.
+//! The verbs under load, through the driver that `$IBBUS_SYS` names.
 
 use std::hint::black_box;
-use std::io::ErrorKind;
-use std::net::UdpSocket;
 use std::sync::Barrier;
 use std::thread;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
-use bench::{median, ratio, report};
-use ibal::{Access, CompletionStatus, QueuePair, Work};
+use anyhow::{Result, ensure};
+use bench::flow::{Flow, spin};
+use bench::{TRIALS, pin, ratio, report, time_each};
+use ibal::{Access, Work};
 use ibtools::ibctl::Script;
-use system_tests::{ALL_ACCESS, Bed, Node, connect, pattern};
-
-const TRIALS: usize = 9;
+use system_tests::{ALL_ACCESS, Bed, connect, pattern};
 
 fn main() -> Result<()> {
     let bed = Bed::boot();
     report("write_vs_memcpy", write_vs_memcpy(&bed)?);
-    report(
-        "pingpong_vs_udp",
-        ratio("64-byte round trip", TRIALS, || rc_round_trip(&bed), udp_round_trip)?,
-    );
-    report("post_poll_allocations", post_poll_allocations(&bed)?);
     report(
         "two_thread_speedup",
         ratio("message on one thread", TRIALS, || message_time(&bed, 1), || message_time(&bed, 2))?,
     );
     drop(bed);
     report("dpc_p999_us", dpc_p999_us()?);
-    Ok(())
-}
-
-/// The nanoseconds that one of `count` calls takes.
-fn time_each(count: usize, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
-    let start = Instant::now();
-    (0..count).try_for_each(|_| work())?;
-    Ok(start.elapsed().as_nanos() as f64 / count as f64)
-}
-
-/// Keeps this thread on one processor. Left to the scheduler, two busy threads may take turns on the same one.
-fn pin(index: usize) -> Result<()> {
-    let cores = core_affinity::get_core_ids().unwrap_or_default();
-    let core = cores.get(index).context("this benchmark needs two processors")?;
-    ensure!(core_affinity::set_for_current(*core), "cannot keep a thread on processor {}", core.id);
-    Ok(())
-}
-
-/// Polls without sleeping until `count` requests have succeeded.
-fn spin(node: &Node, count: usize) -> Result<()> {
-    let mut remaining = count;
-    while remaining > 0 {
-        if let Some(completion) = node.cq.poll()? {
-            ensure!(
-                completion.status == CompletionStatus::Success,
-                "a request ended with {}",
-                completion.status
-            );
-            remaining -= 1;
-        }
-    }
     Ok(())
 }
 
@@ -88,106 +49,6 @@ fn write_vs_memcpy(bed: &Bed) -> Result<f64> {
         Ok(())
     };
     Ok(ratio("1 MiB write", TRIALS, || time_each(COUNT, write), || time_each(COUNT, copy))?.recip())
-}
-
-/// The median nanoseconds of an exchange, while another thread answers.
-fn round_trip(
-    mut ask: impl FnMut() -> Result<()> + Send,
-    mut answer: impl FnMut() -> Result<()> + Send,
-) -> Result<f64> {
-    const COUNT: usize = 2000;
-    thread::scope(|scope| {
-        // A failure on one side would leave the other polling for ever.
-        let or_exit = |result: Result<f64>| {
-            result.unwrap_or_else(|error| {
-                eprintln!("error: {error:#}");
-                std::process::exit(1)
-            })
-        };
-        scope.spawn(move || or_exit(pin(1).and_then(|()| time_each(COUNT, &mut answer))));
-        let mut asks =
-            move || (0..COUNT).map(|_| time_each(1, &mut ask)).collect::<Result<Vec<_>>>();
-        let asker = scope.spawn(move || or_exit(pin(0).and_then(|()| asks()).map(median)));
-        Ok(asker.join().expect("the asker panicked"))
-    })
-}
-
-fn rc_round_trip(bed: &Bed) -> Result<f64> {
-    let (a, b) = bed.nodes();
-    let (near, far) = connect(&a, &b);
-    let expect = |node: &Node, qp: &QueuePair| qp.post_recv(1, node.memory.segment(64..128));
-    // As in perftest, receives are posted ahead, and only every so often does a send give a completion.
-    let exchange = |node: &Node, qp: &QueuePair, sent: &mut u32, asks: bool| {
-        *sent += 1;
-        let (work, is_signaled) =
-            (Work::send(2, node.memory.segment(..64)), sent.is_multiple_of(64));
-        let work = if is_signaled { work } else { work.unsignaled() };
-        if asks {
-            qp.post(work)?;
-            expect(node, qp)?;
-            spin(node, 1 + usize::from(is_signaled))
-        } else {
-            spin(node, 1)?;
-            qp.post(work)?;
-            expect(node, qp)?;
-            spin(node, is_signaled.into())
-        }
-    };
-    (0..8).try_for_each(|_| expect(&a, &near).and(expect(&b, &far)))?;
-    let (mut asked, mut answered) = (0, 0);
-    round_trip(
-        || exchange(&a, &near, &mut asked, true),
-        || exchange(&b, &far, &mut answered, false),
-    )
-}
-
-fn udp_round_trip() -> Result<f64> {
-    let (near, far) = (UdpSocket::bind("127.0.0.1:0")?, UdpSocket::bind("127.0.0.1:0")?);
-    for (socket, peer) in [(&near, &far), (&far, &near)] {
-        socket.connect(peer.local_addr()?)?;
-        socket.set_nonblocking(true)?;
-    }
-    let send = |socket: &UdpSocket| Ok(socket.send(&[0; 64]).map(drop)?);
-    let receive = |socket: &UdpSocket| loop {
-        match socket.recv(&mut [0; 64]) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            result => break anyhow::Ok(result.map(drop)?),
-        }
-    };
-    round_trip(
-        || send(&near).and_then(|()| receive(&near)),
-        || receive(&far).and_then(|()| send(&far)),
-    )
-}
-
-/// Two connected queue pairs with processes, queues and memory of their own.
-struct Flow {
-    nodes: (Node, Node),
-    qps: (QueuePair, QueuePair),
-}
-
-impl Flow {
-    fn new(bed: &Bed) -> Self {
-        let nodes = bed.nodes();
-        Self { qps: connect(&nodes.0, &nodes.1), nodes }
-    }
-
-    /// Two posts, and the polls for their completions.
-    fn message(&self) -> Result<()> {
-        let ((a, b), (near, far)) = (&self.nodes, &self.qps);
-        far.post_recv(1, b.memory.segment(..64))?;
-        near.post(Work::send(2, a.memory.segment(..64)))?;
-        spin(a, 1).and_then(|()| spin(b, 1))
-    }
-}
-
-fn post_poll_allocations(bed: &Bed) -> Result<f64> {
-    const COUNT: usize = 10_000;
-    let flow = Flow::new(bed);
-    time_each(1000, || flow.message())?;
-    let before = bed.counters().allocations;
-    time_each(COUNT, || flow.message())?;
-    Ok((bed.counters().allocations - before) as f64 / (2 * COUNT) as f64)
 }
 
 /// The nanoseconds per message, when each of `threads` threads has a flow of its own.

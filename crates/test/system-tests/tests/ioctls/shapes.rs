@@ -216,3 +216,13 @@ fn arbitrary_requests_on_live_handles_break_nothing() {
     assert!(succeeded > 30, "only {succeeded} requests got past their checks");
     assert_eq!(bed.count(ObjectType::Pd) + bed.count(ObjectType::Cq), 0);
 }
+
+#[test]
+fn the_testbed_counts_each_ioctl_whether_or_not_it_is_served() {
+    let bed = Bed::boot();
+    let client = bed.client();
+    let before = bed.counters().ioctls;
+    assert!(client.send(client.main, ibal_abi::diagnostics::ListSites::CODE, &[], 4096).is_ok());
+    assert!(client.process.start_ioctl(client.main, 0, &[], 0).wait().status.is_error());
+    assert_eq!((bed.counters().ioctls - before, testbed::is_in_ioctl()), (2, false));
+}

@@ -3,3 +3,6 @@
 pub(super) mod faults;
 pub(super) mod pages;
 pub(super) mod thread;
+
+/// Under Wine an ioctl has made real system calls on its way here.
+pub(crate) fn null_system_call() {}
