@@ -1,5 +1,7 @@
 //! Turns the events of a session's objects into records in its callback queues.
 
+use core::sync::atomic::Ordering;
+
 use access_layer::mad::{Alias, Service};
 use access_layer::object::{Handle, Held, Kind};
 use access_layer::pnp::{Interest, Listener, Notice, Registration};
@@ -66,6 +68,25 @@ struct Sink {
     callbacks: Callbacks,
 }
 
+impl Sink {
+    fn report_cq_event(&self, source: Option<Handle>) {
+        if self.session.reports_cq_events.load(Ordering::SeqCst) {
+            let record = GetCompCbInfoOut { cq_context: self.callbacks.context };
+            let record = GetMiscCbInfoOut::new(MiscRecordType::CqNotified, &record);
+            self.session.misc.post(source, record);
+        }
+    }
+}
+
+impl Drop for Sink {
+    /// Nothing else would wake a reader that waits for a CQ which has ended with its adapter.
+    fn drop(&mut self) {
+        if self.callbacks.wait_object.is_some() {
+            self.report_cq_event(None);
+        }
+    }
+}
+
 impl EventSink for Sink {
     fn event(&self, event: AsyncEvent) {
         trace_info!(AL_DBG_PROXY_CB, "{} on {:#x}", event.code.name(), self.handle.to_raw());
@@ -81,7 +102,10 @@ impl EventSink for Sink {
 
     fn completion(&self) {
         match &self.callbacks.wait_object {
-            Some(event) => event.set(),
+            Some(event) => {
+                event.set();
+                self.report_cq_event(Some(self.handle));
+            }
             None => self
                 .session
                 .completions

@@ -180,9 +180,18 @@ impl Entry {
 
     /// Has the driver take the endpoint through the protocol from now on.
     pub(super) fn manage(&self, call: &Call<'_>, side: Side) -> Result<Arc<Managed>> {
-        let managed = Managed::try_new(call, self.cid, self.endpoint()?.clone(), side)?;
+        let managed =
+            Managed::try_new(call, self.this.clone(), self.cid, self.endpoint()?.clone(), side)?;
         self.managed.set(managed.clone()).or(Err(Status::InvalidState))?;
         Ok(managed)
+    }
+
+    /// Has `CEP_WAIT_ANY` name the endpoint.
+    pub(super) fn mark_ready(&self) {
+        if let Some((this, ready)) = self.this.upgrade().zip(self.ready.upgrade()) {
+            ready.with(|ready| ready.entries.claim_tail(&this));
+            announce(&ready);
+        }
     }
 
     /// Completes `request` once the endpoint has an event, and cancels the request that was waiting for that.
@@ -204,9 +213,8 @@ impl Wake for Entry {
             && waiter.unmark_cancelable()
         {
             waiter.complete(ntstatus::SUCCESS, &[]);
-        } else if let Some((this, ready)) = self.this.upgrade().zip(self.ready.upgrade()) {
-            ready.with(|ready| ready.entries.claim_tail(&this));
-            announce(&ready);
+        } else {
+            self.mark_ready();
         }
     }
 }

@@ -5,17 +5,18 @@
 
 use access_layer::AccessLayer;
 use access_layer::cm::{CmEvent, Connector, Endpoint};
-use access_layer::object::{Charge, Quotas, Ref, Resource};
+use access_layer::object::{Charge, Kind, Quotas, Ref, Resource};
 use complib_kmode::mem::{Arc, Box, Vec, Weak};
 use complib_kmode::sync::Mutex;
 use complib_kmode::{OrBug, Passive, Work, WorkItem};
 use iba::mad::sa::PathRecord;
-use ibal_abi::request::{CepOutcome, CepOutcomeOut};
+use ibal_abi::request::{CepOutcome, CepOutcomeOut, CepQueryOut};
 use ibal_abi::{HasStatus, ntstatus};
 use verbs::{OrNoMemory, Result, Status};
 use zerocopy::IntoBytes;
 
 use super::call::Call;
+use super::endpoints::Entry;
 use super::session::Session;
 use super::{PendedRequest, TAG};
 
@@ -40,6 +41,7 @@ pub(super) struct Managed {
     connector: Connector,
     side: Side,
     cid: u32,
+    entry: Weak<Entry>,
     layer: Arc<AccessLayer>,
     session: Weak<Session>,
     quotas: Arc<Quotas>,
@@ -55,7 +57,12 @@ struct State {
     path_request: Option<Request>,
     /// `CEP_DISCONNECT` and `CEP_WAIT_END`.
     waiters: Vec<(Request, Charge)>,
-    is_established: bool,
+    /// What the handshake has given, once it has succeeded.
+    established: Option<CepOutcomeOut>,
+    /// The QP is in SQD until then.
+    holds_sends: bool,
+    /// `CEP_WAIT_ANY` has yet to name the connection for its last change.
+    has_news: bool,
     /// Why the connector has failed to send the REQ, REP or RTU, until that is made the `end`.
     failure: Option<Status>,
     end: Option<CepOutcomeOut>,
@@ -88,6 +95,7 @@ impl Managed {
     #[inline(never)]
     pub(super) fn try_new(
         call: &Call<'_>,
+        entry: Weak<Entry>,
         cid: u32,
         endpoint: Ref<Endpoint>,
         side: Side,
@@ -96,7 +104,9 @@ impl Managed {
             handshake: None,
             path_request: None,
             waiters: Vec::new(TAG),
-            is_established: false,
+            established: None,
+            holds_sends: false,
+            has_news: false,
             failure: None,
             end: None,
             is_closed: false,
@@ -109,6 +119,7 @@ impl Managed {
             connector: Connector::new(endpoint),
             side,
             cid,
+            entry,
             layer: call.file.server.layer.clone(),
             session: Arc::downgrade(call.session),
             state: Mutex::new(state),
@@ -121,17 +132,46 @@ impl Managed {
         this.layer.queue_cm_work(this);
     }
 
-    /// Runs `send`, which sends the REQ or REP, and completes `request` when the handshake ends.
+    /// Runs `send`, which sends the REQ or REP, and completes `request` when the handshake ends. Unless it `waits`,
+    /// it completes as soon as that has begun.
     pub(super) fn begin(
         &self,
         passive: Passive,
         request: Request,
+        waits: bool,
         send: impl FnOnce(&Connector) -> Result<()>,
     ) {
         self.update(passive, |state| {
             state.handshake = Some(request);
             state.failure = send(&self.connector).err();
+            if !waits && state.failure.is_none() {
+                self.answer_handshake(passive, state, &outcome(CepOutcome::NotYet));
+            }
         });
+    }
+
+    /// Says how far the connection has come.
+    pub(super) fn query(&self, passive: Passive, output: &mut CepQueryOut) -> Result<()> {
+        let mut result = Err(Endpoint::INVALID);
+        self.update(passive, |state| {
+            output.end = state.end.unwrap_or_else(|| outcome(CepOutcome::NotYet));
+            output.handshake = state.established.unwrap_or(output.end);
+            result = Ok(());
+        });
+        result
+    }
+
+    /// Keeps the QP from sending until the RTU.
+    pub(super) fn hold_sends(&self, passive: Passive) -> Result<()> {
+        let mut result =
+            if self.side == Side::Passive { Ok(()) } else { Err(Status::InvalidState) };
+        self.update(passive, |state| {
+            if result.is_ok() && state.established.is_none() && state.end.is_none() {
+                result = self.connector.hold_sends(passive);
+                state.holds_sends |= result.is_ok();
+            }
+        });
+        result
     }
 
     /// Sends a LAP, and completes `request` with its answer.
@@ -157,7 +197,7 @@ impl Managed {
     /// Sends a DREQ, and completes `request` when the connection has ended.
     pub(super) fn disconnect(&self, passive: Passive, request: Request) {
         self.update(passive, |state| {
-            if !state.is_established && state.end.is_none() {
+            if state.established.is_none() && state.end.is_none() {
                 fail(request, Status::InvalidState);
             } else if state.add_waiter(&self.quotas, request) {
                 // This fails if the connection is ending in another way, which the request then learns.
@@ -198,6 +238,13 @@ impl Managed {
             self.advance(passive, &mut state);
         }
         let is_given_up = state.is_closed;
+        // Under the lock, so that an endpoint is never listed as ready after its destroy.
+        if core::mem::take(&mut state.has_news)
+            && !is_given_up
+            && let Some(entry) = self.entry.upgrade()
+        {
+            entry.mark_ready();
+        }
         drop(state);
         if is_given_up && let Some(session) = self.session.upgrade() {
             session.endpoints.destroy_managed(passive, self.cid, self);
@@ -219,7 +266,7 @@ impl Managed {
         if let Some(status) = state.failure.take()
             && (status != Status::InvalidState || state.end.is_none())
         {
-            state.end = Some(failure(status));
+            (state.end, state.has_news) = (Some(failure(status)), true);
         }
         let Some(end) = state.end else { return };
         if self.side == Side::Active && state.handshake.is_some() {
@@ -241,7 +288,7 @@ impl Managed {
             CmEvent::ConnectResponse(rep) => match answered {
                 Ok(()) => {
                     let output = CepOutcomeOut::new(CepOutcome::Done, &rep.private_data);
-                    self.established(passive, state, &CepOutcomeOut { cid: self.cid, ..output });
+                    self.established(passive, state, &output);
                 }
                 Err(status) => state.failure = Some(status),
             },
@@ -253,7 +300,8 @@ impl Managed {
                 self.established(passive, state, &outcome(CepOutcome::Done));
                 state.ended(outcome(CepOutcome::Disconnected));
             }
-            CmEvent::Disconnected(_) => state.ended(outcome(CepOutcome::Disconnected)),
+            CmEvent::Disconnected(Some(_)) => state.ended(outcome(CepOutcome::Disconnected)),
+            CmEvent::Disconnected(None) => state.ended(outcome(CepOutcome::Unconfirmed)),
             CmEvent::Unreachable => state.ended(outcome(CepOutcome::TimedOut)),
             CmEvent::Rejected(rej) => {
                 let output = CepOutcomeOut::new(CepOutcome::Rejected, &rej.private_data);
@@ -271,13 +319,32 @@ impl Managed {
     }
 
     fn established(&self, passive: Passive, state: &mut State, output: &CepOutcomeOut) {
-        state.is_established = true;
-        let Some(mut request) = state.handshake.take() else { return };
-        if request.unmark_cancelable() {
-            request.complete(ntstatus::SUCCESS, output.as_bytes());
+        if state.established.is_none() {
+            if state.holds_sends {
+                // This fails if the QP has failed or been flushed meanwhile, and then it has nothing to send.
+                _ = self.connector.release_sends(passive);
+            }
+            state.established = Some(*output);
+            state.has_news |= !self.answer_handshake(passive, state, output);
+        }
+    }
+
+    /// Completes the request that has begun the handshake, and says whether that was still waiting.
+    fn answer_handshake(
+        &self,
+        passive: Passive,
+        state: &mut State,
+        output: &CepOutcomeOut,
+    ) -> bool {
+        let Some(mut request) = state.handshake.take() else { return false };
+        let is_waiting = request.unmark_cancelable();
+        if is_waiting {
+            let cid = if self.side == Side::Active { self.cid } else { 0 };
+            request.complete(ntstatus::SUCCESS, CepOutcomeOut { cid, ..*output }.as_bytes());
         } else if self.side == Side::Active {
             self.shut(passive, state);
         }
+        is_waiting
     }
 }
 
@@ -294,6 +361,7 @@ impl Work for Managed {
 impl State {
     /// Records the first end.
     fn ended(&mut self, end: CepOutcomeOut) {
+        self.has_news |= self.end.is_none();
         self.end.get_or_insert(end);
     }
 

@@ -1,5 +1,7 @@
 //! What BIND makes: an instance for a process, with its two callback queues.
 
+use core::sync::atomic::AtomicBool;
+
 use access_layer::AccessLayer;
 use access_layer::object::{Instance, Quotas, Ref};
 use access_layer::sa::Joins;
@@ -20,6 +22,8 @@ pub(super) struct Session {
     pub(super) instance: Ref<Instance>,
     pub(super) completions: Box<CallbackQueue<GetCompCbInfoOut>>,
     pub(super) misc: Box<CallbackQueue<GetMiscCbInfoOut>>,
+    /// Whether the process has sent `REPORT_CQ_EVENTS`.
+    pub(super) reports_cq_events: AtomicBool,
     pub(super) destroys: Destroys,
     pub(super) joins: Joins,
     pub(super) endpoints: Endpoints,
@@ -46,6 +50,7 @@ impl Session {
             instance: instance.clone(),
             completions: CallbackQueue::try_new(instance)?,
             misc: CallbackQueue::try_new(instance)?,
+            reports_cq_events: AtomicBool::new(false),
             destroys: Destroys::try_new()?,
             joins: Joins::default(),
             endpoints: Endpoints::try_new()?,

@@ -195,6 +195,9 @@ table! {
     CepLoadPath     any          Anyone Grows   Grows   custom      managed::load_path;
     CepDisconnect   any          Anyone Grows   Grows   custom      managed::disconnect;
     CepWaitEnd      any          Anyone Grows   Grows   custom      managed::wait_for_end;
+    CepQuery        any          Anyone Grows   Grows   verb        managed::query;
+    CepHoldSends    any          Anyone Grows   Grows   verb        managed::hold_sends;
+    ReportCqEvents  any          Anyone Grows   Grows   verb        binding::report_cq_events;
 }
 
 const _: () = {

@@ -5,6 +5,7 @@
 //! - [`posting`] posts work requests and polls through a [`Client`].
 //! - [`kernel_client`] calls the C interface as another driver would.
 //! - [`Node`] is a port with a PD, a CQ and an MR, for tests of data transfer through `ibal`.
+//! - [`Task`] polls a future step by step, with no runtime.
 
 mod bed;
 mod capture;
@@ -13,6 +14,7 @@ pub mod kernel_client;
 mod node;
 pub mod posting;
 pub mod source;
+mod task;
 pub mod wireshark;
 
 use std::time::Duration;
@@ -22,6 +24,7 @@ pub use capture::{Capture, Packet};
 pub use client::{Client, Objects, Waiting, leak_in};
 pub use complib_kmode::host::{PATIENCE, eventually};
 pub use node::{ALL_ACCESS, MEMORY_SIZE, Node, QKEY, connect, connect_with, pattern};
+pub use task::{Task, block_on};
 
 /// How long a test watches for something that must not happen.
 pub const GLANCE: Duration = Duration::from_millis(30);

@@ -2,7 +2,9 @@
 
 use iba::verbs::{AsyncEvent, CompletionStatus};
 use ibal_abi::raw;
-use ibal_abi::request::{GetCompCbInfo, GetMiscCbInfo, MiscRecordType, READ_AHEAD};
+use ibal_abi::request::{
+    GetCompCbInfo, GetCompCbInfoOut, GetMiscCbInfo, MiscRecordType, READ_AHEAD,
+};
 
 use crate::ioctl::output_of;
 use crate::{File, Pending, Result, UnfetchedMad};
@@ -12,6 +14,8 @@ use crate::{File, Pending, Result, UnfetchedMad};
 pub enum MiscRecord {
     /// An asynchronous event of an adapter, CQ, QP or SRQ.
     Event(AsyncEvent),
+    /// A completion queue has set its event, or has ended. The request `ReportCqEvents` turns these on.
+    CqNotified,
     /// A MAD service's send has ended.
     MadSent {
         /// The address of the send's element.
@@ -29,12 +33,15 @@ pub enum MiscRecord {
 }
 
 fn decode_misc(returned: &[u8]) -> Result<Option<(u64, MiscRecord)>> {
-    use MiscRecordType::{CaError, CqError, MadRecv, MadSend, Pnp, QpError, SrqError};
+    use MiscRecordType::{CaError, CqError, CqNotified, MadRecv, MadSend, Pnp, QpError, SrqError};
     let output = output_of::<GetMiscCbInfo>(returned)?;
     Ok(match MiscRecordType::from_raw(output.rec_type) {
         Some(CaError | CqError | QpError | SrqError) => {
             let record: raw::AsyncEventRec = output.record();
             Some((record.context, MiscRecord::Event(AsyncEvent::from(&record))))
+        }
+        Some(CqNotified) => {
+            Some((output.record::<GetCompCbInfoOut>().cq_context, MiscRecord::CqNotified))
         }
         Some(MadSend) => {
             let record: raw::MadSendRec = output.record();

@@ -21,7 +21,7 @@ macro_rules! self_contained {
 }
 
 // Roles of files, and child devices.
-self_contained!(BindMisc BindCq BindPnp BindCm ReqCreatePdo ReqRemovePdo);
+self_contained!(BindMisc BindCq BindPnp BindCm ReportCqEvents ReqCreatePdo ReqRemovePdo);
 
 // Destroys.
 self_contained! {
@@ -37,5 +37,5 @@ self_contained! {
 // Connections. Their pointer fields are only flags.
 self_contained! {
     CreateCep DestroyCep CepListen CepRej CepMra CepPoll CepWaitAny
-    CepConnect CepAccept CepLoadPath CepDisconnect CepWaitEnd
+    CepConnect CepAccept CepLoadPath CepDisconnect CepWaitEnd CepQuery CepHoldSends
 }

@@ -1,32 +1,31 @@
 //! Channel adapters.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use iba::mad::perf::{self, PerfMad, PortCounters};
 use iba::mad::smp::{self, Smp};
 use iba::mad::{Attribute, Class, Header, Mad, Method, overlay, overlay_mut};
-use iba::verbs::{AsyncEvent, PortModify, Status};
+use iba::verbs::{PortModify, Status};
 use iba::{Guid, PortNumber};
 use ibal_abi::request::{CloseCa, QueryCa};
 use zerocopy::transmute;
 
-use crate::callbacks::Events;
 use crate::error::failed;
+use crate::events::Events;
 use crate::object::{Links, Object};
 use crate::session::Session;
-use crate::{Attributes, Error, PortInfo, Result};
+use crate::{Attributes, Error, PortInfo, Result, Source};
 
 /// An open channel adapter.
 pub struct Adapter {
     pub(crate) object: Arc<Object>,
     guid: Guid,
-    events: Events,
+    pub(crate) events: Events,
 }
 
 impl Adapter {
     pub(crate) fn open(session: &Arc<Session>, guid: Guid) -> Result<Self> {
-        let events = Events::new(session);
+        let events = Events::new(session, Source::Adapter);
         let handle = session.main.open_ca(guid, events.context())?;
         Ok(Self { object: Object::new::<CloseCa>(session, handle, Links::default()), guid, events })
     }
@@ -80,13 +79,6 @@ impl Adapter {
         let mut request = PerfMad { header, ..Default::default() };
         overlay_mut::<PortCounters, _>(&mut request.data).port_select = port.get();
         Ok(*overlay(&self.local_mad(port, &transmute!(request))?.view::<PerfMad>().data))
-    }
-
-    /// The next event about the adapter or its ports, or `None` if there is none within `timeout`.
-    ///
-    /// Each object keeps its latest 1,024 unread events.
-    pub fn next_event(&self, timeout: Duration) -> Option<AsyncEvent> {
-        self.events.next(timeout)
     }
 
     /// Closes the adapter now, and destroys everything that was made on it.

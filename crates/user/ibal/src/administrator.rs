@@ -12,8 +12,9 @@ use ibal_abi::request::SendSaReq;
 use ibal_sys::{File, Pending, UnfetchedMad};
 
 use crate::management::millis;
+use crate::monitor::Monitor;
 use crate::session::Session;
-use crate::{Adapter, Error, IncomingMad, Result};
+use crate::{Adapter, Error, IncomingMad, Result, lock};
 
 /// A request's handle, and the wait for its response.
 type Started = (u64, Pending<UnfetchedMad>);
@@ -113,6 +114,13 @@ impl SubnetAdministrator {
         self.path_to(Gid::new(self.gid.prefix(), destination))
     }
 
+    /// Like [`Self::path_to_port`], as a future. Dropping that cancels the request.
+    pub async fn path_to_port_async(&self, destination: Guid) -> Result<Option<PathRecord>> {
+        let query = Query::PathByGids(self.gid, Gid::new(self.gid.prefix(), destination));
+        let response = self.start(&query.request())?.wait_async().await?;
+        Ok(sa::records(response.bytes()).next())
+    }
+
     /// Joins a group that exists. `join_state` holds bits such as [`McMemberRecord::FULL_MEMBER`].
     ///
     /// To receive, [attach](crate::QueuePair::attach) a queue pair to the membership's MGID and MLID.
@@ -175,14 +183,48 @@ impl PendingQuery {
         self.finish()
     }
 
+    /// Like [`Self::wait`], as a future. One thread waits for all of an instance's, in the order of their first polls.
+    pub async fn wait_async(mut self) -> Result<IncomingMad> {
+        let answer = Arc::new(Monitor::new(None));
+        let (mut pending, slot) = (self.take_pending(), answer.clone());
+        // The thread must not keep the instance open.
+        let session = Arc::downgrade(&self.session);
+        let _unless_answered = CancelOnDrop(&self);
+        lock(&self.session.query_thread).submit(move || {
+            let response = pending.wait(Duration::MAX);
+            let response = session.upgrade().map(|session| fetch(&session, response));
+            slot.update(|slot| *slot = response);
+        })?;
+        answer.until(Option::take).await
+    }
+
+    fn take_pending(&mut self) -> Pending<UnfetchedMad> {
+        self.pending.take().expect("a query is finished only once")
+    }
+
     fn finish(&mut self) -> Result<IncomingMad> {
-        let mut pending = self.pending.take().expect("a query is finished only once");
-        let response = pending.wait(Duration::MAX)?.expect("the wait has no time limit");
-        let response = self.session.main.fetch_mad(response)?;
-        match response.mad().header.status.get() {
-            0 => Ok(response),
-            status => Err(Error::MadStatus(status)),
-        }
+        let response = self.take_pending().wait(Duration::MAX);
+        fetch(&self.session, response)
+    }
+}
+
+fn fetch(
+    session: &Session,
+    response: ibal_sys::Result<Option<UnfetchedMad>>,
+) -> Result<IncomingMad> {
+    let response = session.main.fetch_mad(response?.expect("the wait has no time limit"))?;
+    match response.mad().header.status.get() {
+        0 => Ok(response),
+        status => Err(Error::MadStatus(status)),
+    }
+}
+
+struct CancelOnDrop<'a>(&'a PendingQuery);
+
+impl Drop for CancelOnDrop<'_> {
+    fn drop(&mut self) {
+        // If this fails, the request ends with its last attempt.
+        let _ = self.0.cancel();
     }
 }
 

@@ -1,26 +1,38 @@
 //! The driver's callback queues: a thread reads each, and hands every record to the object that it names.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle, ThreadId};
 use std::time::Duration;
 
-use iba::verbs::AsyncEvent;
 use ibal_abi::ntstatus;
-use ibal_sys::{Error as SysError, File, MiscRecord, Pending};
+use ibal_sys::{Error as SysError, File, Pending};
 
-use crate::session::Session;
 use crate::{Error, Result, lock};
-
-/// How many unread events an object keeps. Beyond that the oldest goes.
-const MAX_UNREAD_EVENTS: usize = 1024;
 
 /// How long a reader pauses when the driver has no memory for its request.
 const RETRY_DELAY: Duration = Duration::from_millis(10);
 
-type Handler<Record> = Arc<dyn Fn(&Record) + Send + Sync>;
+/// What a handler is told.
+#[derive(Clone, Copy)]
+pub enum Delivery<Record> {
+    /// A record with its context.
+    Record(Record),
+    /// The driver has dropped records here, and any of them may have had its context.
+    Overrun,
+    /// The driver has gone, so nothing more will come.
+    Closed,
+}
+
+type Handler<Record> = Arc<dyn Fn(Delivery<Record>) + Send + Sync>;
+
+/// A context that no other object of the process has had.
+pub fn new_context() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
 
 /// Whom a handler serves.
 #[derive(Clone, Copy)]
@@ -53,10 +65,10 @@ fn await_handler<Record>(table: MutexGuard<'_, Table<Record>>, concerns: impl Fn
 pub struct Callbacks<Record> {
     file: Arc<File>,
     table: Arc<Mutex<Table<Record>>>,
-    thread: Option<JoinHandle<ibal_sys::Result<()>>>,
+    thread: Option<JoinHandle<()>>,
 }
 
-impl<Record: 'static> Callbacks<Record> {
+impl<Record: Copy + 'static> Callbacks<Record> {
     /// Reads `file` with the requests that `next` starts. `split` takes each output apart into a context and a record.
     pub fn start<Output: 'static>(
         file: File,
@@ -73,7 +85,11 @@ impl<Record: 'static> Callbacks<Record> {
         let (thread_file, thread_table) = (file.clone(), table.clone());
         let thread = thread::Builder::new()
             .name("ibal callbacks".into())
-            .spawn(move || Self::deliver(&thread_file, &thread_table, next, split))
+            .spawn(move || {
+                if Self::deliver(&thread_file, &thread_table, next, split).is_err() {
+                    Self::broadcast(&thread_table, Delivery::Closed);
+                }
+            })
             .map_err(Error::Thread)?;
         Ok(Self { file, table, thread: Some(thread) })
     }
@@ -99,7 +115,10 @@ impl<Record: 'static> Callbacks<Record> {
         while let Some(mut pending) = waiting {
             let output = match pending.wait(Duration::MAX) {
                 // After an overrun the driver has dropped some records, and goes on with newer ones.
-                Err(SysError::Request { ntstatus: ntstatus::DATA_OVERRUN, .. }) => None,
+                Err(SysError::Request { ntstatus: ntstatus::DATA_OVERRUN, .. }) => {
+                    Self::broadcast(table, Delivery::Overrun);
+                    None
+                }
                 Err(error) if is_out_of_memory(&error) => {
                     thread::sleep(RETRY_DELAY);
                     None
@@ -108,19 +127,24 @@ impl<Record: 'static> Callbacks<Record> {
             };
             waiting = send()?;
             if let Some((context, record)) = output.and_then(split) {
-                Self::handle(table, context, &record);
+                Self::handle(table, context, Delivery::Record(record));
             }
         }
         Ok(())
     }
 
-    fn handle(table: &Mutex<Table<Record>>, context: u64, record: &Record) {
+    fn broadcast(table: &Mutex<Table<Record>>, delivery: Delivery<Record>) {
+        let contexts: Vec<_> = lock(table).handlers.keys().copied().collect();
+        contexts.into_iter().for_each(|context| Self::handle(table, context, delivery));
+    }
+
+    fn handle(table: &Mutex<Table<Record>>, context: u64, delivery: Delivery<Record>) {
         let mut locked = lock(table);
         let Some((owner, handler)) = locked.handlers.get(&context).cloned() else { return };
         locked.running = owner.adapter.map(|_| (owner, thread::current().id()));
         drop(locked);
         // The panic has been reported, and the other objects still need their records.
-        drop(catch_unwind(AssertUnwindSafe(move || handler(record))));
+        drop(catch_unwind(AssertUnwindSafe(move || handler(delivery))));
         if owner.adapter.is_some() {
             let mut locked = lock(table);
             locked.running = None;
@@ -128,30 +152,21 @@ impl<Record: 'static> Callbacks<Record> {
         }
     }
 
-    /// Calls `handler` with each record that carries the new subscription's context.
+    /// Calls `handler` with each record that carries `context`.
     pub fn subscribe(
         &self,
-        handler: impl Fn(&Record) + Send + Sync + 'static,
-    ) -> Subscription<Record> {
-        static NEXT_CONTEXT: AtomicU64 = AtomicU64::new(1);
-        self.subscribe_as(NEXT_CONTEXT.fetch_add(1, Ordering::Relaxed), handler)
-    }
-
-    /// Like [`Self::subscribe`], with the context of the same object's subscription to the other queue.
-    pub fn subscribe_as(
-        &self,
         context: u64,
-        handler: impl Fn(&Record) + Send + Sync + 'static,
+        handler: impl Fn(Delivery<Record>) + Send + Sync + 'static,
     ) -> Subscription<Record> {
         self.add(Owner { context, adapter: None }, Arc::new(handler))
     }
 
-    /// Like [`Self::subscribe_as`], for a callback of the program. Dropping the subscription waits for it to return.
+    /// Like [`Self::subscribe`], for a callback of the program. Dropping the subscription waits for it to return.
     pub fn subscribe_callback(
         &self,
         context: u64,
         adapter: u64,
-        handler: impl Fn(&Record) + Send + Sync + 'static,
+        handler: impl Fn(Delivery<Record>) + Send + Sync + 'static,
     ) -> Subscription<Record> {
         self.add(Owner { context, adapter: Some(adapter) }, Arc::new(handler))
     }
@@ -186,7 +201,7 @@ impl<Record> Drop for Callbacks<Record> {
         if let Some(thread) =
             self.thread.take().filter(|thread| thread.thread().id() != thread::current().id())
         {
-            // It ends with the cancelled request's error.
+            // A panic has been reported.
             let _ = thread.join();
         }
     }
@@ -206,41 +221,5 @@ impl<Record> Drop for Subscription<Record> {
         await_handler(table, |owner| owner.context == self.context);
         // The handler may own other subscriptions, so it is dropped outside the lock.
         drop(handler);
-    }
-}
-
-/// The asynchronous events of one object.
-pub struct Events {
-    unread: Arc<(Mutex<VecDeque<AsyncEvent>>, Condvar)>,
-    subscription: Subscription<MiscRecord>,
-}
-
-impl Events {
-    pub fn new(session: &Session) -> Self {
-        let unread = Arc::new((Mutex::new(VecDeque::new()), Condvar::new()));
-        let shared = unread.clone();
-        let subscription = session.misc.subscribe(move |record| {
-            let MiscRecord::Event(event) = record else {
-                panic!("the driver gave {record:?} the context of an adapter or a queue")
-            };
-            let mut events = lock(&shared.0);
-            if events.len() == MAX_UNREAD_EVENTS {
-                events.pop_front();
-            }
-            events.push_back(*event);
-            shared.1.notify_one();
-        });
-        Self { unread, subscription }
-    }
-
-    /// The context to create the object with.
-    pub fn context(&self) -> u64 {
-        self.subscription.context
-    }
-
-    pub fn next(&self, timeout: Duration) -> Option<AsyncEvent> {
-        let (events, arrived) = &*self.unread;
-        let waited = arrived.wait_timeout_while(lock(events), timeout, |events| events.is_empty());
-        waited.unwrap_or_else(PoisonError::into_inner).0.pop_front()
     }
 }

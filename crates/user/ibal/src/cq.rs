@@ -1,15 +1,14 @@
 //! Completion queues.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use iba::verbs::{AsyncEvent, Notify, WorkCompletion};
+use iba::verbs::{Notify, WorkCompletion};
 use ibal_abi::request::DestroyCq;
-use ibal_sys::Event;
 
-use crate::callbacks::{Events, Subscription};
+use crate::events::Events;
+use crate::notifier::Notifier;
 use crate::object::Object;
-use crate::{Adapter, Error, Result};
+use crate::{Adapter, Result, Source};
 
 /// How many completions one request to the driver takes.
 const POLL_BATCH: usize = 32;
@@ -17,20 +16,15 @@ const POLL_BATCH: usize = 32;
 /// Where work requests report their end.
 pub struct CompletionQueue {
     pub(crate) object: Arc<Object>,
-    notifier: Notifier,
-    events: Events,
-}
-
-enum Notifier {
-    Event(Event),
-    Callback(#[expect(dead_code, reason = "held to keep the callback in place")] Subscription<()>),
+    pub(crate) notifier: Notifier,
+    pub(crate) events: Events,
 }
 
 impl Adapter {
     /// Makes a queue for at least `size` completions, which threads can [wait](CompletionQueue::wait) on.
     pub fn create_cq(&self, size: u32) -> Result<CompletionQueue> {
-        let event = self.object.file().create_event()?;
-        self.finish_cq(size, Notifier::Event(event), Events::new(&self.object.session))
+        let events = Events::new(&self.object.session, Source::Cq);
+        self.finish_cq(size, Notifier::with_event(&self.object)?, events)
     }
 
     /// Makes a queue that calls `notify` once for each time that it is [armed](CompletionQueue::arm).
@@ -42,21 +36,12 @@ impl Adapter {
         size: u32,
         notify: impl Fn() + Send + Sync + 'static,
     ) -> Result<CompletionQueue> {
-        let events = Events::new(&self.object.session);
-        // The driver puts one context in both kinds of record.
-        let subscription = self.object.session.completions()?.subscribe_callback(
-            events.context(),
-            self.object.handle,
-            move |_| notify(),
-        );
-        self.finish_cq(size, Notifier::Callback(subscription), events)
+        let events = Events::new(&self.object.session, Source::Cq);
+        self.finish_cq(size, Notifier::with_callback(&self.object, &events, notify)?, events)
     }
 
     fn finish_cq(&self, size: u32, notifier: Notifier, events: Events) -> Result<CompletionQueue> {
-        let event = match &notifier {
-            Notifier::Event(event) => Some(event),
-            Notifier::Callback(_) => None,
-        };
+        let event = notifier.event();
         let handle =
             self.object.file().create_cq(self.object.handle, size, event, events.context())?;
         Ok(CompletionQueue {
@@ -88,54 +73,19 @@ impl CompletionQueue {
         let mut taken = None;
         self.object
             .file()
-            .poll_cq::<1>(self.object.handle, |completion| taken = Some(completion))?;
+            .poll_cq::<1>(self.object.handle, |completion| taken = Some(self.noted(completion)))?;
         Ok(taken)
     }
 
     /// Appends up to 32 completions to `completions` with one call to the driver, and says how many.
     pub fn poll_into(&self, completions: &mut Vec<WorkCompletion>) -> Result<usize> {
-        let push = |completion| completions.push(completion);
+        let push = |completion| completions.push(self.noted(completion));
         Ok(self.object.file().poll_cq::<POLL_BATCH>(self.object.handle, push)?)
-    }
-
-    /// Takes the oldest completion, sleeping until there is one. Gives `None` if `timeout` passes first.
-    ///
-    /// A notification wakes one thread, so only one should wait on a queue at a time.
-    pub fn wait(&self, timeout: Duration) -> Result<Option<WorkCompletion>> {
-        let start = Instant::now();
-        loop {
-            if let Some(completion) = self.poll()? {
-                return Ok(Some(completion));
-            }
-            self.arm(Notify::Next)?;
-            // A completion that came before the queue was armed raises no notification.
-            if let Some(completion) = self.poll()? {
-                return Ok(Some(completion));
-            }
-            if !self.notified(timeout.saturating_sub(start.elapsed()))? {
-                return self.poll();
-            }
-        }
     }
 
     /// Asks for one notification.
     pub fn arm(&self, notify: Notify) -> Result<()> {
         Ok(self.object.file().arm_cq(self.object.handle, notify)?)
-    }
-
-    /// Waits for the notification that [`Self::arm`] asked for, and says whether it came within `timeout`.
-    pub fn notified(&self, timeout: Duration) -> Result<bool> {
-        match &self.notifier {
-            Notifier::Event(event) => Ok(event.wait(timeout)?),
-            Notifier::Callback(_) => Err(Error::InvalidArgument(
-                "a completion queue with a callback cannot be waited on",
-            )),
-        }
-    }
-
-    /// The next event about the queue, such as its overflow, or `None` if there is none within `timeout`.
-    pub fn next_event(&self, timeout: Duration) -> Option<AsyncEvent> {
-        self.events.next(timeout)
     }
 
     /// Destroys the queue now, with every queue pair that uses it.

@@ -56,6 +56,8 @@ pub enum Error {
     PathRefused(crate::cm::PathStatus),
     /// No active port of the queue pair's adapter has a path to this port.
     NoPath(iba::Guid),
+    /// The adapter with this GUID has no active port.
+    NoActivePort(iba::Guid),
     /// Another listener takes some of the requests for this service ID.
     ServiceInUse(u64),
     /// An argument is unusable, for this reason.
@@ -123,7 +125,16 @@ impl fmt::Display for Error {
                 write!(f, "the peer refused the alternate path with {status:?}")
             }
             Self::NoPath(port) => {
-                write!(f, "no active port of the adapter has a path to port {port}")
+                write!(
+                    f,
+                    "no active port of the adapter has a path to port {port}, which may be down or absent"
+                )
+            }
+            Self::NoActivePort(adapter) => {
+                write!(
+                    f,
+                    "adapter {adapter} has no active port: check its cables and the subnet manager"
+                )
             }
             Self::ServiceInUse(id) => {
                 write!(f, "another listener takes requests for service {id:#x}")

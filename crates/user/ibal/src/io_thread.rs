@@ -1,4 +1,4 @@
-//! A thread that starts requests for others, because Windows cancels a request when the thread that started it ends.
+//! A thread that runs jobs for others, in order.
 
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
@@ -12,11 +12,18 @@ type Job = Box<dyn FnOnce() + Send>;
 pub struct IoThread(Option<(mpsc::Sender<Job>, JoinHandle<()>)>);
 
 impl IoThread {
-    /// Has the thread call `start`, and gives the result.
+    /// Has the thread call `start`, and gives the result. Windows cancels a request when the thread that started it ends.
     pub fn run<T: Send + 'static>(
         &mut self,
         start: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        let (done, result) = mpsc::channel();
+        self.submit(move || drop(done.send(start())))?;
+        result.recv().map_err(|gone| Error::Thread(std::io::Error::other(gone)))?
+    }
+
+    /// Has the thread call `job`, without waiting for that.
+    pub fn submit(&mut self, job: impl FnOnce() + Send + 'static) -> Result<()> {
         let (jobs, _) = match &mut self.0 {
             Some(running) => running,
             none => {
@@ -28,18 +35,19 @@ impl IoThread {
                 none.insert((jobs, thread))
             }
         };
-        let (done, result) = mpsc::channel();
-        // If the thread has gone, the job is dropped with `done`, and the wait below fails.
-        let _ = jobs.send(Box::new(move || drop(done.send(start()))));
-        result.recv().map_err(|gone| Error::Thread(std::io::Error::other(gone)))?
+        jobs.send(Box::new(job))
+            .map_err(|gone| Error::Thread(std::io::Error::other(gone.to_string())))
     }
 }
 
 impl Drop for IoThread {
     fn drop(&mut self) {
-        if let Some((jobs, thread)) = self.0.take() {
+        // A job may hold the last object of its instance, and a thread cannot wait for itself.
+        if let Some((jobs, thread)) = self.0.take()
+            && thread.thread().id() != thread::current().id()
+        {
             drop(jobs);
-            // A panic has been reported to the caller of `run`.
+            // A panic has been reported.
             let _ = thread.join();
         }
     }

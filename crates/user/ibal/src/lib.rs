@@ -36,17 +36,22 @@ mod cq;
 pub mod diagnostics;
 mod domain;
 mod error;
+mod events;
 mod fabric;
 mod instance;
 mod io_thread;
 mod management;
 #[allow(unsafe_code)]
 mod memory;
+mod monitor;
+mod notifier;
 mod object;
 mod pnp;
 mod qp;
 mod session;
 mod srq;
+mod stream;
+mod unread;
 mod work;
 
 pub use adapter::Adapter;
@@ -58,6 +63,7 @@ pub use connect::{Connection, Endpoint};
 pub use cq::CompletionQueue;
 pub use domain::{AddressVector, ProtectionDomain};
 pub use error::{Error, Result};
+pub use events::Source;
 pub use fabric::{Capture, CapturedPacket};
 pub use iba::mad::sa::requests::{self as sa, Query};
 pub use iba::mad::{Address as MadAddress, Claim, Interface, Mode as MadMode};
@@ -72,6 +78,7 @@ pub use memory::{MemoryRegion, MemoryWindow, RegionChange};
 pub use pnp::PnpWatch;
 pub use qp::{MulticastAttachment, QpBuilder, QueuePair};
 pub use srq::SharedReceiveQueue;
+pub use stream::{Event, EventStream};
 pub use work::Work;
 
 /// Locks a mutex whose data is whole between any two statements, so that a panic cannot spoil it.

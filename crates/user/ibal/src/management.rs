@@ -12,7 +12,7 @@ use ibal_abi::request::{DeallocPd, DeregMadPool, DeregMadSvc, DestroyQp};
 use ibal_sys::{MiscRecord, UnfetchedMad, address_of};
 use zerocopy::IntoBytes;
 
-use crate::callbacks::Subscription;
+use crate::callbacks::{Delivery, Subscription, new_context};
 use crate::object::Object;
 use crate::{Adapter, Error, IncomingMad, Result, lock};
 
@@ -124,8 +124,8 @@ impl Inbox {
                 // `call` has given up on this send.
                 None => {}
             },
-            MiscRecord::Event(event) => {
-                panic!("the driver gave {event:?} the context of a MAD service")
+            MiscRecord::Event(_) | MiscRecord::CqNotified => {
+                panic!("the driver gave {record:?} the context of a MAD service")
             }
         }
     }
@@ -160,9 +160,11 @@ impl Adapter {
 
         let inbox = Arc::new((Mutex::new(Inbox::default()), Condvar::new()));
         let shared = inbox.clone();
-        let subscription = self.object.session.misc.subscribe(move |record| {
-            lock(&shared.0).take(record);
-            shared.1.notify_all();
+        let subscription = self.object.session.misc.subscribe(new_context(), move |delivery| {
+            if let Delivery::Record(record) = delivery {
+                lock(&shared.0).take(&record);
+                shared.1.notify_all();
+            }
         });
         let service =
             file.register_mad_service(alias.handle, mode, claim.as_ref(), subscription.context)?;

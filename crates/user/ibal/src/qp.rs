@@ -1,18 +1,17 @@
 //! Queue pairs.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use iba::verbs::{AsyncEvent, QpAttr, QpCreate, QpModify, QpType};
+use iba::verbs::{QpAttr, QpCreate, QpModify, QpType};
 use iba::{Gid, Guid};
 use ibal_abi::request::{DestroyQp, DetachMcast};
 use ibal_sys::QpQueues;
 
-use crate::callbacks::Events;
+use crate::events::Events;
 use crate::object::{Dependency, Object};
 use crate::work::post_sends;
 use crate::{
-    CompletionQueue, Payload, ProtectionDomain, Receive, Result, SharedReceiveQueue, Work,
+    CompletionQueue, Payload, ProtectionDomain, Receive, Result, SharedReceiveQueue, Source, Work,
 };
 
 /// The choices for a new queue pair, from [`ProtectionDomain::qp`].
@@ -78,7 +77,7 @@ impl<'a> QpBuilder<'a> {
     /// Makes the queue pair, in the RESET state.
     pub fn create(self) -> Result<QueuePair> {
         let pd = &self.pd.object;
-        let events = Events::new(&pd.session);
+        let events = Events::new(&pd.session, Source::Qp);
         let queues = QpQueues {
             send_cq: pd.handle_of(&self.send_cq.object)?,
             recv_cq: pd.handle_of(&self.recv_cq.object)?,
@@ -103,7 +102,7 @@ pub struct QueuePair {
     pub(crate) object: Arc<Object>,
     pub(crate) adapter: Guid,
     number: u32,
-    events: Events,
+    pub(crate) events: Events,
 }
 
 impl QueuePair {
@@ -146,11 +145,6 @@ impl QueuePair {
     pub fn attach(&self, mgid: Gid, mlid: u16) -> Result<MulticastAttachment> {
         let handle = self.object.file().attach_mcast(self.object.handle, mgid, mlid)?;
         Ok(MulticastAttachment { _object: self.object.child::<DetachMcast>(handle, Vec::new()) })
-    }
-
-    /// The next event about the queue pair, or `None` if there is none within `timeout`.
-    pub fn next_event(&self, timeout: Duration) -> Option<AsyncEvent> {
-        self.events.next(timeout)
     }
 }
 

@@ -1,12 +1,17 @@
 //! The files and threads of one instance.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use ibal_abi::request::{BindCm, BindCq, BindFileIn, BindMisc, BindPnp, CepWaitAny};
+use ibal_abi::request::{
+    BindCm, BindCq, BindFileIn, BindMisc, BindPnp, CepWaitAny, ReportCqEvents,
+};
 use ibal_sys::{File, MiscRecord, Process, SelfContained};
 
 use crate::callbacks::Callbacks;
+use crate::cm::Links;
 use crate::io_thread::IoThread;
+use crate::stream::Outlet;
 use crate::{Result, lock};
 
 /// An instance in the driver. It ends when the last object that was made in it is dropped.
@@ -16,6 +21,13 @@ pub struct Session {
     completions: Mutex<Option<Arc<Callbacks<()>>>>,
     connections: Mutex<Option<Arc<Callbacks<()>>>>,
     io_thread: Mutex<IoThread>,
+    /// Waits for the subnet administrator on behalf of futures.
+    pub query_thread: Mutex<IoThread>,
+    reports_cq_events: AtomicBool,
+    /// The way into the instance's event stream.
+    pub outlet: Outlet,
+    /// The instance's connections.
+    pub links: Arc<Links>,
     /// The file that carries PnP requests.
     pub pnp: File,
     /// The first file, which carries the verbs. It is declared after the others so that it closes last.
@@ -35,6 +47,10 @@ impl Session {
             completions: Mutex::default(),
             connections: Mutex::default(),
             io_thread: Mutex::default(),
+            query_thread: Mutex::default(),
+            reports_cq_events: AtomicBool::new(false),
+            outlet: Outlet::default(),
+            links: Arc::default(),
             pnp: main.bind::<BindPnp>()?,
             main,
             destroying: Mutex::default(),
@@ -49,6 +65,15 @@ impl Session {
         // The call consumes the clone before `run` returns, so the I/O thread never drops the session.
         let session = self.clone();
         lock(&self.io_thread).run(move || Ok(start(&session.main)?))
+    }
+
+    /// Has the notifications of completion queues reach `misc` too. A program that only blocks is spared that.
+    pub fn report_cq_events(&self) -> Result<()> {
+        if !self.reports_cq_events.load(Ordering::Acquire) {
+            self.main.verb::<ReportCqEvents>(&())?;
+            self.reports_cq_events.store(true, Ordering::Release);
+        }
+        Ok(())
     }
 
     /// Delivers completion callbacks, from a thread that starts when it is first needed.

@@ -1,25 +1,24 @@
 //! Shared receive queues.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use iba::verbs::{AsyncEvent, SrqAttr, SrqModify};
+use iba::verbs::{SrqAttr, SrqModify};
 use ibal_abi::request::DestroySrq;
 
-use crate::callbacks::Events;
+use crate::events::Events;
 use crate::object::Object;
-use crate::{Payload, ProtectionDomain, Receive, Result};
+use crate::{Payload, ProtectionDomain, Receive, Result, Source};
 
 /// Receives that any of several queue pairs may take.
 pub struct SharedReceiveQueue {
     pub(crate) object: Arc<Object>,
-    events: Events,
+    pub(crate) events: Events,
 }
 
 impl ProtectionDomain {
     /// Makes a shared queue for `max_wr` receives of up to `max_sge` segments.
     pub fn create_srq(&self, max_wr: u32, max_sge: u32) -> Result<SharedReceiveQueue> {
-        let events = Events::new(&self.object.session);
+        let events = Events::new(&self.object.session, Source::Srq);
         let handle =
             self.object.file().create_srq(self.object.handle, max_wr, max_sge, events.context())?;
         Ok(SharedReceiveQueue {
@@ -48,11 +47,6 @@ impl SharedReceiveQueue {
     /// Posts receives with one call to the driver. [`Error::Post`](crate::Error::Post) says how far it got.
     pub fn post_recv_all(&self, list: &[Receive<'_>]) -> Result<()> {
         Ok(self.object.file().post_srq_recv(self.object.handle, list)?)
-    }
-
-    /// The next event about the queue, such as reaching its limit, or `None` if there is none within `timeout`.
-    pub fn next_event(&self, timeout: Duration) -> Option<AsyncEvent> {
-        self.events.next(timeout)
     }
 
     /// Destroys the queue now, with every queue pair that uses it.

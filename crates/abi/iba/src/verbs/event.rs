@@ -42,6 +42,8 @@ named_enum! {
         Reset4Rmv = 35 => "IB_AE_RESET_4_RMV",
         CqOverflow = 36 => "IB_AE_CQ_OVERFLOW",
         Unknown = 37 => "IB_AE_UNKNOWN",
+        /// No adapter raises this. `ibal` puts it where a full queue has dropped events.
+        EventsLost = 0x100 => "EVENTS_LOST",
     }
 }
 

@@ -1,6 +1,6 @@
 //! Managed connections, whose QP the driver takes through its states and whose peer it answers. These are ibbus's own.
 //!
-//! Each request is always pended, and can be cancelled until it completes. A connection is named by its endpoint's
+//! A request that can wait is always pended, and can be cancelled until it completes. A connection is named by its endpoint's
 //! `cid`. [`DestroyCep`](super::DestroyCep) disconnects it without waiting, moves the QP to ERROR, and cancels its
 //! requests. WinOFED's other endpoint requests give `InvalidState` for it.
 
@@ -8,11 +8,11 @@ use iba::mad::cm::{ConnParam, PathStatus, RejectReason, RepParam, ReqParam, fail
 use iba::mad::sa::PathRecord;
 use iba::verbs::Status;
 
-use super::Cid;
+use super::{Cid, StatusOut};
 use crate::{Be64, has_status, layout, requests};
 
 requests! {
-    /// Makes an endpoint, connects a QP, and completes once the RTU is sent. Only [`CepOutcome::Done`] leaves an
+    /// Makes an endpoint, connects a QP, and completes once the RTU is sent. A failure leaves no
     /// endpoint. If it is cancelled, the attempt is given up at the peer's next message or with the last timeout.
     CepConnect = 0x003B_2084, "CEP_CONNECT", CepConnectIn => CepOutcomeOut;
     /// Answers the REQ of an endpoint that [`CepPoll`](super::CepPoll) has given, and completes with the RTU.
@@ -24,6 +24,12 @@ requests! {
     CepDisconnect = 0x003B_2090, "CEP_DISCONNECT", Cid => CepOutcomeOut;
     /// Completes once the connection has ended and its QP is in ERROR. Several can wait.
     CepWaitEnd = 0x003B_2094, "CEP_WAIT_END", Cid => CepOutcomeOut;
+    /// Says how far the connection has come, without waiting. [`CepWaitAny`](super::CepWaitAny) names a connection
+    /// when it ends, and when it is established while no request waits for that.
+    CepQuery = 0x003B_2098, "CEP_QUERY", Cid => CepQueryOut;
+    /// Keeps the QP of an accepted connection in SQD until the RTU, so that sends can be posted before the peer is
+    /// ready for them. It does nothing once the handshake is over.
+    CepHoldSends = 0x003B_209C, "CEP_HOLD_SENDS", Cid => StatusOut;
 }
 
 iba::named_enum! {
@@ -36,6 +42,10 @@ iba::named_enum! {
         /// A REQ, REP or LAP got no answer.
         TimedOut = 3 => "TIMED_OUT",
         PathRefused = 4 => "PATH_REFUSED",
+        /// This side has disconnected, and its DREQ got no answer.
+        Unconfirmed = 5 => "UNCONFIRMED",
+        /// It has not happened yet.
+        NotYet = 6 => "NOT_YET",
     }
 }
 
@@ -49,7 +59,7 @@ layout! {
         80 alt_path: PathRecord,
         /// The QP's rights.
         144 access_ctrl: u32,
-        /// [`CepConnectIn::HAS_ALT_PATH`], or 0.
+        /// Any of [`CepConnectIn::HAS_ALT_PATH`] and [`CepConnectIn::NO_WAIT`].
         148 flags: u32,
         152 resp_res: u8,
         153 init_depth: u8,
@@ -102,17 +112,29 @@ layout! {
         15 pdata_len: u8,
         16 pdata: [u8; 196],
     }
+
+    /// Output of [`CepQuery`].
+    pub struct CepQueryOut[428] {
+        0 status: u32,
+        /// What a [`CepConnect`] or [`CepAccept`] that waits would have given.
+        4 handshake: CepOutcomeOut,
+        /// What [`CepWaitEnd`] would have given.
+        216 end: CepOutcomeOut,
+    }
 }
 
 has_status!(CepOutcomeOut);
+has_status!(CepQueryOut);
 
 impl CepConnectIn {
     /// The REQ is to carry `alt_path`.
     pub const HAS_ALT_PATH: u32 = 1;
+    /// The request completes once the REQ is sent, with [`CepOutcome::NotYet`] and an endpoint for [`CepQuery`].
+    pub const NO_WAIT: u32 = 2;
 
     /// The REQ that it asks for.
     pub fn to_param(&self) -> Result<ReqParam<'_>, Status> {
-        if self.flags & !Self::HAS_ALT_PATH != 0 {
+        if self.flags & !(Self::HAS_ALT_PATH | Self::NO_WAIT) != 0 {
             return Err(Status::InvalidParameter);
         }
         Ok(ReqParam {

@@ -1,5 +1,6 @@
 //! Binding files to a process, the callback queues and PnP registration.
 
+use super::StatusOut;
 use crate::{Plain, layout, raw, read_member, requests, union_of};
 
 /// The bits of [`RegPnpIn::pnp_class`] that hold the class.
@@ -24,6 +25,8 @@ iba::named_enum! {
         MadSend = 5 => "MAD_SEND_REC",
         MadRecv = 6 => "MAD_RECV_REC",
         Pnp = 9 => "PNP_REC",
+        /// ibbus's own, after [`ReportCqEvents`]. It holds a [`GetCompCbInfoOut`].
+        CqNotified = 0x100 => "CQ_NOTIFIED_REC",
     }
 }
 
@@ -57,6 +60,9 @@ requests! {
     RearmPnp = 0x003B_01A8, "REARM_PNP", RearmPnpIn => PnpEventOut;
     /// Ends a registration, and waits until it is gone.
     DeregPnp = 0x003B_01AC, "DEREG_PNP", DeregPnpIn => ();
+    /// ibbus's own. From now on each of the instance's completion queues that has an event also queues a
+    /// [`MiscRecordType::CqNotified`] when it sets that, and when it ends. One reader can then serve them all.
+    ReportCqEvents = 0x003B_20C0, "REPORT_CQ_EVENTS", () => StatusOut;
 }
 
 layout! {

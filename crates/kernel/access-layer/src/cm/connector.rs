@@ -8,6 +8,7 @@
 //! | Send the REQ | [`connect`](Connector::connect) | INIT |
 //! | Answer the REQ | [`accept`](Connector::accept) | INIT, RTR, RTS |
 //! | Answer the REP | [`establish`](Connector::establish) | RTR, RTS |
+//! | Go on before the RTU | [`hold_sends`](Connector::hold_sends), and [`release_sends`](Connector::release_sends) after it | SQD, RTS |
 //! | Refuse either | [`reject`](Connector::reject) | ERROR |
 //! | Answer a LAP | [`answer_lap`](Connector::answer_lap) | Gets the alternate path |
 //! | Take an event | [`apply`](Connector::apply) | ERROR if the connection is over. Gets the path that an APR accepts |
@@ -22,7 +23,7 @@ use complib_kmode::{OrBug, Passive};
 use iba::mad::cm::{
     Apr, Drep, Dreq, Lap, Message, Mra, PathStatus, Rej, RejectReason, Rep, RepParam, ReqParam, Rtu,
 };
-use verbs::{Access, QpModify, QpState, Result, Status, ToInit};
+use verbs::{Access, QpModify, QpState, Result, Status, ToInit, ToRts};
 
 use super::qp::QpEventHook;
 use super::{Endpoint, Event, LocalQp, State};
@@ -187,6 +188,17 @@ impl Connector {
             endpoint.send_rtu(private_data)
         };
         self.or_reject(passive, RejectReason::NO_QP, confirm())
+    }
+
+    /// Takes the QP from RTS to SQD, where it accepts sends and starts none.
+    pub fn hold_sends(&self, passive: Passive) -> Result<()> {
+        self.modify_qp(passive, &QpModify::Sqd { event: false })
+    }
+
+    /// Takes the QP back to RTS.
+    #[inline(never)]
+    pub fn release_sends(&self, passive: Passive) -> Result<()> {
+        self.modify_qp(passive, &QpModify::Rts(ToRts::default()))
     }
 
     /// Gives up a REQ or REP that this side cannot go on with, so that the peer does not wait in vain.

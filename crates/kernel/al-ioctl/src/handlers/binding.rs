@@ -1,8 +1,10 @@
 //! Binding files to a session, and waiting on its callback queues.
 
+use core::sync::atomic::Ordering;
+
 use complib_kmode::trace::AL_DBG_ERROR;
 use complib_kmode::{Passive, thread, trace_error};
-use ibal_abi::request::{BindFileIn, BindIn, READ_AHEAD};
+use ibal_abi::request::{BindFileIn, BindIn, READ_AHEAD, StatusOut};
 use ibal_abi::{VERSION, ntstatus};
 use verbs::Status;
 
@@ -72,6 +74,11 @@ pub(crate) fn wait_for_completion(call: &mut Call<'_>, _: &(), buffers: Buffers<
 
 pub(crate) fn wait_for_misc(call: &mut Call<'_>, _: &(), buffers: Buffers<'_>) -> Reply {
     wait_on(&call.session.misc, call, &buffers)
+}
+
+pub(crate) fn report_cq_events(call: &Call<'_>, _: &(), _: &mut StatusOut) -> verbs::Result<()> {
+    call.session.reports_cq_events.store(true, Ordering::SeqCst);
+    Ok(())
 }
 
 fn wait_on<R: Record>(

@@ -1,9 +1,9 @@
-//! Managed connections. Each request is pended first, so that it has one way to complete.
+//! Managed connections. A request that can wait is pended first, so that it has one way to complete.
 
 use access_layer::cm::{Accept, Connector, QpInit, RtrChanges, State};
 use complib_kmode::mem::{Arc, Box};
 use iba::mad::cm::RejectReason;
-use ibal_abi::request::{CepAcceptIn, CepConnectIn, CepLoadPathIn, Cid};
+use ibal_abi::request::{CepAcceptIn, CepConnectIn, CepLoadPathIn, CepQueryOut, Cid, StatusOut};
 use verbs::{Access, Result, Status};
 
 use crate::call::Call;
@@ -35,7 +35,8 @@ fn strict(access_ctrl: u32) -> Result<QpInit> {
 
 pub(crate) fn connect(call: &mut Call<'_>, input: &CepConnectIn, _: Buffers<'_>) -> Reply {
     pend(call, create, |call, managed, request| {
-        managed.begin(call.passive, request, |connector| {
+        let waits = input.flags & CepConnectIn::NO_WAIT == 0;
+        managed.begin(call.passive, request, waits, |connector| {
             let (qp, init) = (call.lookup(input.h_qp)?, strict(input.access_ctrl)?);
             connector.connect(call.passive, &qp, &input.to_param()?, init, || {})
         });
@@ -57,7 +58,7 @@ pub(crate) fn accept(call: &mut Call<'_>, input: &CepAcceptIn, _: Buffers<'_>) -
         call,
         |call| take_over(call, input.cid),
         |call, managed, request| {
-            managed.begin(call.passive, request, |connector| {
+            managed.begin(call.passive, request, true, |connector| {
                 let sent = send_rep(call, connector, input);
                 if sent.is_err() {
                     // The peer is told, unless the connector has done that.
@@ -105,6 +106,14 @@ pub(crate) fn disconnect(call: &mut Call<'_>, input: &Cid, _: Buffers<'_>) -> Re
         |call| find(call, input.cid),
         |call, managed, request| managed.disconnect(call.passive, request),
     )
+}
+
+pub(crate) fn query(call: &Call<'_>, input: &Cid, output: &mut CepQueryOut) -> Result<()> {
+    find(call, input.cid)?.query(call.passive, output)
+}
+
+pub(crate) fn hold_sends(call: &Call<'_>, input: &Cid, _: &mut StatusOut) -> Result<()> {
+    find(call, input.cid)?.hold_sends(call.passive)
 }
 
 pub(crate) fn wait_for_end(call: &mut Call<'_>, input: &Cid, _: Buffers<'_>) -> Reply {

@@ -30,10 +30,13 @@ pub const STEPS: &[Step] = &[
     |c, i| accept_managed(c, i).map(drop),
     |c, i| {
         let cid = endpoint(c, i);
-        match i.below(4) {
+        match i.below(7) {
             0 => load_path(c, i, cid),
             1 => c.call::<CepDisconnect>(Process::MAIN, &Cid { cid }).map(drop),
             2 => c.call::<CepWaitEnd>(c.files.cm, &Cid { cid }).map(drop),
+            3 => c.call::<CepQuery>(Process::MAIN, &Cid { cid }).map(drop),
+            4 => c.call::<CepHoldSends>(Process::MAIN, &Cid { cid }).map(drop),
+            5 => c.call::<ReportCqEvents>(Process::MAIN, &()).map(drop),
             _ => {
                 let h_qp = c.seen.draw(Kind::Qp, i);
                 c.call::<CepAccept>(Process::MAIN, &CepAcceptIn { h_qp, cid, ..Default::default() })
@@ -252,7 +255,7 @@ fn start_connect(c: &mut Client, i: &mut Input) -> Option<Option<CepOutcomeOut>>
         svc_id: u64::from(i.mostly(SERVICE_ID as u32)).into(),
         primary_path: path(ports[0], ports[to]),
         alt_path: path(ports[1], ports[to ^ 1]),
-        flags: i.below(2).into(),
+        flags: u32::from(i.below(2)) | if i.one_in(8) { CepConnectIn::NO_WAIT } else { 0 },
         access_ctrl: i.mostly(Access::LOCAL_WRITE.bits()),
         resp_res: 2,
         init_depth: 2,

@@ -13,8 +13,9 @@ use crate::{SERVICE, both, path, two_adapters};
 /// The trace flags for ioctls and for the connection manager.
 const DEV: u32 = 0x4000;
 const CM: u32 = 0x400;
-/// The reading of the trace, and the waits that the library's threads renew whenever they get to it.
-const BACKGROUND: [&str; 4] = ["CONTROL_TRACE", "LIST_TRACE", "GET_MISC_CB_INFO", "CEP_WAIT_ANY"];
+/// The reading of the trace, and the library's threads, which start once and renew their waits when they get to it.
+const BACKGROUND: [&str; 5] =
+    ["CONTROL_TRACE", "LIST_TRACE", "GET_MISC_CB_INFO", "BIND_CM", "CEP_WAIT_ANY"];
 
 struct Trace {
     instance: Instance,

@@ -8,9 +8,7 @@ use ibal::{Access, CompletionStatus, Error, Guid, PortCapabilities, QpState, QpT
 use ibtools::ibctl::Script;
 use system_tests::{Bed, GLANCE, Node, PATIENCE, eventually};
 
-use crate::{SERVICE, both, connected, path, transfer, two_adapters};
-
-const RC: QpType = QpType::ReliableConnected;
+use crate::{RC, SERVICE, both, connected, path, transfer, two_adapters};
 
 #[track_caller]
 fn rejection(result: ibal::Result<Connection>) -> (RejectReason, Vec<u8>) {

@@ -52,7 +52,8 @@ fn connect_all(faults: Faults, response_timeout: u8, message_retries: u8) -> usi
     let server = || {
         while !finished.load(SeqCst) {
             let Some(request) = listener.next(GLANCE).unwrap() else { continue };
-            let connection = clean(request.accept(qp(&b), &Options::default()));
+            let accepted = request.accept(qp(&b), &Options::default());
+            let connection = clean(accepted.and_then(|it| it.confirmed(Duration::MAX).map(|_| it)));
             servers
                 .lock()
                 .unwrap()
@@ -77,7 +78,8 @@ fn connect_all(faults: Faults, response_timeout: u8, message_retries: u8) -> usi
         let near = client.query().unwrap();
         // The server gives up if every RTU is lost. Its REJ may be lost too, which no protocol can rule out.
         let Some(server) = servers.remove(&near.dest_number) else {
-            client.disconnect().unwrap();
+            let disconnected = client.disconnect();
+            assert!(matches!(disconnected, Ok(()) | Err(Error::Connection(End::TimedOut))));
             continue;
         };
         let far = server.query().unwrap();

@@ -1,13 +1,16 @@
 //! The connection manager, through its ioctls and through `ibal::cm`.
 
+mod awaiting;
 mod counts;
 mod endings;
+mod failures;
 mod ioctls;
 mod library;
 mod loss;
 mod managed;
 mod migration;
 mod raw_pair;
+mod slow_clients;
 mod wireshark;
 
 use ibal::cm::{Connection, Listener, Options};
@@ -16,6 +19,7 @@ use ibal::{PortNumber, QpType, Work};
 use system_tests::{Bed, Node, PATIENCE, pattern};
 
 const SERVICE: u64 = 0x1000_0000_0000_0042;
+const RC: QpType = QpType::ReliableConnected;
 
 /// A machine with two adapters of two ports.
 fn two_adapters() -> Bed {
@@ -39,10 +43,10 @@ fn both<C, S: Send>(client: impl FnOnce() -> C, server: impl FnOnce() -> S + Sen
 
 /// A client on `a` and a server on `b`, between their first ports.
 fn connected(a: &Node, b: &Node, options: &Options<'_>) -> (Connection, Connection) {
-    let (listener, rc) = (Listener::bind(&b.instance, SERVICE).unwrap(), QpType::ReliableConnected);
+    let listener = Listener::bind(&b.instance, SERVICE).unwrap();
     both(
-        || Connection::connect_with(a.qp(rc), &path(a, b, 1), SERVICE, options).unwrap(),
-        || listener.next(PATIENCE).unwrap().unwrap().accept(b.qp(rc), &Options::default()).unwrap(),
+        || Connection::connect_with(a.qp(RC), &path(a, b, 1), SERVICE, options).unwrap(),
+        || listener.next(PATIENCE).unwrap().unwrap().accept(b.qp(RC), &Options::default()).unwrap(),
     )
 }
 

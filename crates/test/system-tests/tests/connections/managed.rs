@@ -214,7 +214,7 @@ fn a_connect_with_a_bad_argument_fails_and_leaves_the_qp_alone() {
     let good = pair.connect_input();
     for (input, status) in [
         (CepConnectIn { h_qp: 0, ..good }, Status::InvalidQpHandle),
-        (CepConnectIn { flags: 2, ..good }, Status::InvalidParameter),
+        (CepConnectIn { flags: 4, ..good }, Status::InvalidParameter),
         (CepConnectIn { access_ctrl: 1 << 30, ..good }, Status::InvalidPermission),
         (CepConnectIn { pdata_len: 93, ..good }, Status::InvalidSetting),
         (CepConnectIn { flags: CepConnectIn::HAS_ALT_PATH, ..good }, Status::InvalidSetting),
@@ -325,4 +325,37 @@ fn the_requests_that_wait_for_an_end_are_limited_and_cancelled_ones_do_not_count
     waits[0] = active.on();
     passive.destroy();
     assert!(waits.iter().all(|wait| outcome(wait) == Ok(CepOutcome::Disconnected)));
+}
+
+impl Side {
+    /// What `CEP_QUERY` says of the handshake and of the end.
+    fn progress(&self) -> [CepOutcome; 2] {
+        let output = self.call::<CepQuery>().unwrap();
+        [output.handshake, output.end].map(|it| CepOutcome::from_raw(it.outcome).unwrap())
+    }
+}
+
+#[test]
+fn a_connect_that_does_not_wait_is_announced_and_can_be_queried() {
+    use CepOutcome::{Disconnected, Done, NotYet};
+    let bed = two_adapters();
+    let mut pair = Pair::new(&bed);
+    let connect =
+        pair.connect_with(CepConnectIn { flags: CepConnectIn::NO_WAIT, ..pair.connect_input() });
+    let Pair { mut active, passive, .. } = pair;
+    active.cid = connect.finish().unwrap().cid;
+    assert_eq!((outcome(&connect), active.progress()), (Ok(NotYet), [NotYet; 2]));
+    assert_eq!(active.call::<CepHoldSends>().err(), Some(Status::InvalidState));
+    assert_eq!(passive.call::<CepQuery>().err(), Some(Status::InvalidState));
+
+    let announced = || active.start::<CepWaitAny>(&()).finish().unwrap().cid;
+    passive.send_rep();
+    assert_eq!((announced(), active.progress()), (active.cid, [Done, NotYet]));
+    passive.expect::<Rtu>(0);
+    passive.destroy();
+    assert_eq!((announced(), active.progress()), (active.cid, [Done, Disconnected]));
+    let handshake = active.call::<CepQuery>().unwrap().handshake;
+    assert_eq!(handshake.private_data(), Some(&[b'p'; 196][..]));
+    active.destroy();
+    assert_eq!(active.call::<CepQuery>().err(), Some(Status::InvalidHandle));
 }

@@ -7,12 +7,14 @@ use std::time::Duration;
 use iba::Guid;
 use iba::mad::sa::PathRecord;
 use iba::verbs::{LinkState, Status};
-use ibal_abi::Request;
+use ibal_abi::HasStatus;
 use ibal_abi::request::*;
 
 use super::endpoint::{Endpoint, outcome, put};
+use super::link::Watch;
 use super::{End, Options};
-use crate::{Adapter, Error, QueuePair, Result, lock};
+use crate::error::failed;
+use crate::{Adapter, Error, QueuePair, Result, SubnetAdministrator, lock};
 
 /// An RC or UC queue pair that is connected and ready to send. It dereferences to the queue pair.
 ///
@@ -21,7 +23,8 @@ use crate::{Adapter, Error, QueuePair, Result, lock};
 /// When the connection ends, for whatever reason, the queue pair goes to the error state, which flushes its
 /// requests. Dropping the connection disconnects it without waiting.
 pub struct Connection {
-    /// Declared first, so that the peer gets a DREQ before the queue pair is destroyed.
+    watch: Watch,
+    /// Declared before the queue pair, so that the peer gets a DREQ before that is destroyed.
     endpoint: Endpoint,
     qp: Arc<QueuePair>,
     private_data: Vec<u8>,
@@ -36,8 +39,27 @@ impl Connection {
     /// the queue pair back, to try again or to use it for the next connection, passes it in an `Arc`.
     pub fn connect(qp: impl Into<Arc<QueuePair>>, peer: Guid, service_id: u64) -> Result<Self> {
         let qp = qp.into();
-        let path = path_to(&qp, peer)?;
-        Self::connect_with(qp, &path, service_id, &Options::default())
+        for administrator in administrators(&qp)? {
+            if let Some(path) = administrator.path_to_port(peer)? {
+                return Self::connect_with(qp, &path, service_id, &Options::default());
+            }
+        }
+        Err(Error::NoPath(peer))
+    }
+
+    /// Like [`Self::connect`], as a future. Dropping that gives the attempt up, and frees the queue pair for another.
+    pub async fn connect_async(
+        qp: impl Into<Arc<QueuePair>>,
+        peer: Guid,
+        service_id: u64,
+    ) -> Result<Self> {
+        let qp = qp.into();
+        for administrator in administrators(&qp)? {
+            if let Some(path) = administrator.path_to_port_async(peer).await? {
+                return Self::connect_with_async(qp, &path, service_id, &Options::default()).await;
+            }
+        }
+        Err(Error::NoPath(peer))
     }
 
     /// Connects over a given path. The queue pair may be in RESET, in the error state, or in INIT with receives
@@ -49,36 +71,39 @@ impl Connection {
         options: &Options<'_>,
     ) -> Result<Self> {
         let qp = qp.into();
-        let mut input = CepConnectIn {
-            h_qp: qp.object.handle,
-            svc_id: service_id.into(),
-            primary_path: *path,
-            alt_path: options.alternate.unwrap_or_default(),
-            flags: if options.alternate.is_some() { CepConnectIn::HAS_ALT_PATH } else { 0 },
-            access_ctrl: options.access.bits(),
-            resp_res: options.reads,
-            init_depth: options.reads,
-            remote_resp_timeout: options.response_timeout,
-            local_resp_timeout: options.response_timeout,
-            max_cm_retries: options.message_retries,
-            retry_cnt: options.retries,
-            rnr_nak_timeout: options.rnr_timeout,
-            rnr_retry_cnt: options.rnr_retries,
-            ..Default::default()
-        };
-        input.pdata_len = put(
-            &mut input.pdata,
-            options.private_data,
-            "a client can send at most 92 bytes of private data",
-        )?;
-        let session = qp.object.session.clone();
-        let output = session.main.request::<CepConnect>(&input)?;
+        let output =
+            qp.object.file().request::<CepConnect>(&request(&qp, path, service_id, options)?)?;
         let private_data = outcome::<CepConnect>(&output).map_err(explain)?;
-        Ok(Self::new(Endpoint { session, cid: output.cid }, qp, private_data))
+        let endpoint = Endpoint { session: qp.object.session.clone(), cid: output.cid };
+        Ok(Self::new(Watch::new(&endpoint, &qp)?, endpoint, qp, private_data))
     }
 
-    pub(super) fn new(endpoint: Endpoint, qp: Arc<QueuePair>, private_data: Vec<u8>) -> Self {
-        Self { endpoint, qp, private_data, loading: Mutex::default() }
+    /// Like [`Self::connect_with`], as a future. Dropping that gives the attempt up, and frees the queue pair for another.
+    pub async fn connect_with_async(
+        qp: impl Into<Arc<QueuePair>>,
+        path: &PathRecord,
+        service_id: u64,
+        options: &Options<'_>,
+    ) -> Result<Self> {
+        let qp = qp.into();
+        let mut input = request(&qp, path, service_id, options)?;
+        input.flags |= CepConnectIn::NO_WAIT;
+        let cid =
+            qp.object.file().verb::<CepConnect>(&input).map_err(|error| explain(error.into()))?.cid;
+        let endpoint = Endpoint { session: qp.object.session.clone(), cid };
+        let watch = Watch::new(&endpoint, &qp)?;
+        let private_data = watch.link.changed.until(|| watch.link.handshake()).await?;
+        Ok(Self::new(watch, endpoint, qp, private_data))
+    }
+
+    pub(super) fn new(
+        watch: Watch,
+        endpoint: Endpoint,
+        qp: Arc<QueuePair>,
+        private_data: Vec<u8>,
+    ) -> Self {
+        watch.publish();
+        Self { watch, endpoint, qp, private_data, loading: Mutex::default() }
     }
 
     /// The peer's private data, followed by zeros: 196 bytes from a server, and 92 from a client.
@@ -86,22 +111,55 @@ impl Connection {
         &self.private_data
     }
 
-    /// Why the connection has ended, or `None` if it outlasts `timeout`.
-    pub fn ended(&self, timeout: Duration) -> Result<Option<End>> {
-        let mut pending = self.endpoint.session.main.start::<CepWaitEnd>(&self.endpoint.id())?;
-        let Some(output) = pending.wait(timeout)? else { return Ok(None) };
-        match outcome::<CepWaitEnd>(&output) {
-            Err(Error::Connection(end)) => Ok(Some(end)),
-            Err(error) => Err(error),
-            Ok(_) => Err(Error::BadAnswer(CepWaitEnd::NAME)),
-        }
+    /// Whether the client has confirmed the connection within `timeout`. It fails if the connection ends before that.
+    ///
+    /// Only an accept that has [not waited](super::Request::accept_now) gives a connection that is not confirmed yet.
+    pub fn confirmed(&self, timeout: Duration) -> Result<bool> {
+        let link = &self.watch.link;
+        Ok(link.changed.wait(timeout, || link.handshake())?.is_some())
     }
 
-    /// Disconnects, and waits until the peer has confirmed that or the retries are used up.
+    /// Like [`Self::confirmed`], as a future.
+    pub async fn confirmed_async(&self) -> Result<()> {
+        let link = &self.watch.link;
+        link.changed.until(|| link.handshake()).await.map(drop)
+    }
+
+    /// Why the connection has ended, or `None` if it outlasts `timeout`.
     ///
-    /// Sends that have not completed may be lost.
+    /// A queue pair that has failed counts too. This learns of that from the queue pair's event or when the failed
+    /// completion is polled, and otherwise within a second.
+    pub fn ended(&self, timeout: Duration) -> Result<Option<End>> {
+        let link = &self.watch.link;
+        link.changed.wait(timeout, || link.end())
+    }
+
+    /// Like [`Self::ended`], as a future. A failure that gives only a completion wakes it once that is polled.
+    pub async fn ended_async(&self) -> Result<End> {
+        let link = &self.watch.link;
+        link.changed.until(|| link.end()).await
+    }
+
+    /// Disconnects, and waits until the peer has confirmed that or has ended the connection itself.
+    ///
+    /// If the retries are used up first, it gives [`Error::Connection`] with [`End::TimedOut`]. This side is closed
+    /// either way. Sends that have not completed may be lost.
     pub fn disconnect(&self) -> Result<()> {
-        self.endpoint.verb::<CepDisconnect>(&self.endpoint.id()).map(drop)
+        // A DREQ cannot go before the client's confirmation.
+        ignore_end(self.confirmed(Duration::MAX).map(drop))?;
+        peers_answer(&self.endpoint.verb::<CepDisconnect>(&self.endpoint.id())?)
+    }
+
+    /// Like [`Self::disconnect`], as a future. Once the DREQ is sent, dropping that does not stop the exchange.
+    pub async fn disconnect_async(&self) -> Result<()> {
+        ignore_end(self.confirmed_async().await)?;
+        // Cancelling the request leaves the exchange to go on.
+        let started = self.endpoint.session.main.start::<CepDisconnect>(&self.endpoint.id());
+        if let Some(output) = started?.wait(Duration::ZERO)? {
+            output.status().map_err(failed::<CepDisconnect>)?;
+        }
+        let link = &self.watch.link;
+        peers_answer(&link.changed.until(|| link.managed_end()).await?)
     }
 
     /// Gives both queue pairs a path to migrate to, in place of any that they have. Only the client can.
@@ -139,14 +197,58 @@ fn explain(error: Error) -> Error {
     })
 }
 
-fn path_to(qp: &QueuePair, peer: Guid) -> Result<PathRecord> {
-    let adapter = Adapter::open(&qp.object.session, qp.adapter)?;
-    for port in
-        adapter.query()?.ports.iter().filter(|port| port.attr.link_state == LinkState::Active)
-    {
-        if let Some(path) = adapter.subnet_administrator(port.attr.number)?.path_to_port(peer)? {
-            return Ok(path);
+fn ignore_end(result: Result<()>) -> Result<()> {
+    result.or_else(|error| if matches!(error, Error::Connection(_)) { Ok(()) } else { Err(error) })
+}
+
+/// Fails unless the peer knows of this end.
+fn peers_answer(end: &CepOutcomeOut) -> Result<()> {
+    match CepOutcome::from_raw(end.outcome) {
+        Some(CepOutcome::Unconfirmed | CepOutcome::TimedOut) => {
+            Err(Error::Connection(End::TimedOut))
         }
+        _ => Ok(()),
     }
-    Err(Error::NoPath(peer))
+}
+
+fn request(
+    qp: &QueuePair,
+    path: &PathRecord,
+    service_id: u64,
+    options: &Options<'_>,
+) -> Result<CepConnectIn> {
+    let mut input = CepConnectIn {
+        h_qp: qp.object.handle,
+        svc_id: service_id.into(),
+        primary_path: *path,
+        alt_path: options.alternate.unwrap_or_default(),
+        flags: if options.alternate.is_some() { CepConnectIn::HAS_ALT_PATH } else { 0 },
+        access_ctrl: options.access.bits(),
+        resp_res: options.reads,
+        init_depth: options.reads,
+        remote_resp_timeout: options.response_timeout,
+        local_resp_timeout: options.response_timeout,
+        max_cm_retries: options.message_retries,
+        retry_cnt: options.retries,
+        rnr_nak_timeout: options.rnr_timeout,
+        rnr_retry_cnt: options.rnr_retries,
+        ..Default::default()
+    };
+    input.pdata_len = put(
+        &mut input.pdata,
+        options.private_data,
+        "a client can send at most 92 bytes of private data",
+    )?;
+    Ok(input)
+}
+
+/// The administrator of each active port of the queue pair's adapter.
+fn administrators(qp: &QueuePair) -> Result<Vec<SubnetAdministrator>> {
+    let adapter = Adapter::open(&qp.object.session, qp.adapter)?;
+    let mut ports = adapter.query()?.ports;
+    ports.retain(|port| port.attr.link_state == LinkState::Active);
+    if ports.is_empty() {
+        return Err(Error::NoActivePort(qp.adapter));
+    }
+    ports.iter().map(|port| adapter.subnet_administrator(port.attr.number)).collect()
 }

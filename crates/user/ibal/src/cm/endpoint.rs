@@ -42,11 +42,17 @@ pub fn outcome<R: Request>(output: &CepOutcomeOut) -> Result<Vec<u8>> {
     let end = match CepOutcome::from_raw(output.outcome).ok_or(Error::BadAnswer(R::NAME))? {
         CepOutcome::Done => return Ok(private_data),
         CepOutcome::PathRefused => return Err(Error::PathRefused(output.apr_status)),
-        CepOutcome::Disconnected => End::Disconnected,
+        CepOutcome::NotYet => return Err(Error::BadAnswer(R::NAME)),
+        CepOutcome::Disconnected | CepOutcome::Unconfirmed => End::Disconnected,
         CepOutcome::Rejected => End::Rejected { reason: output.rej_status, private_data },
         CepOutcome::TimedOut => End::TimedOut,
     };
     Err(Error::Connection(end))
+}
+
+/// Whether what `output` reports has happened.
+pub fn is_settled(output: &CepOutcomeOut) -> bool {
+    output.outcome != CepOutcome::NotYet.to_raw()
 }
 
 /// Copies `data` into a request's array, and gives its length.

@@ -1,24 +1,26 @@
 //! Waiting for connections.
 
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use iba::mad::cm::{Message, RejectReason, Req};
-use iba::verbs::Status;
-use iba::{Gid, Guid};
-use ibal_abi::request::{self, *};
+use iba::Guid;
+use iba::mad::cm::Message;
+use iba::verbs::{QpState, Status};
+use ibal_abi::request::*;
 use ibal_abi::{HasStatus, raw};
 
-use super::endpoint::{Endpoint, outcome, put};
-use super::{Connection, End, Options};
-use crate::callbacks::Subscription;
+use super::endpoint::{Endpoint, put};
+use super::request::blame_client;
+use super::{Connection, End, Options, Request};
+use crate::callbacks::{Subscription, new_context};
 use crate::error::failed;
-use crate::{Error, Instance, QueuePair, Result, lock};
+use crate::monitor::Signal;
+use crate::session::Session;
+use crate::{Error, Event, Instance, QueuePair, Result, Source, lock};
 
-/// How long accepting waits for the client's confirmation, whatever timeouts the client has chosen.
-const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
-/// How often a waiting listener asks the driver. No callback tells it that the driver has gone.
-const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a slow client may keep others waiting. That is halved for each in a row, so many cost little more than one.
+const PATIENCE: Duration = Duration::from_millis(100);
 
 /// The requests that a [`Listener`] takes. A bare service ID stands for all of that service's.
 #[derive(Clone, Copy, Debug)]
@@ -40,9 +42,12 @@ impl From<u64> for Service<'_> {
 /// Takes the requests for a service. The driver holds up to 1,024 that have not been taken, and rejects more.
 pub struct Listener {
     _subscription: Subscription<()>,
-    endpoint: Endpoint,
-    /// Notified after each request. The lock is held from a poll to the wait that follows it.
-    arrived: Arc<(Mutex<()>, Condvar)>,
+    source: Source,
+    arrived: Arc<Signal>,
+    /// The stream reports requests only while this lives.
+    _event: Arc<Event>,
+    backlog: Arc<Backlog>,
+    _endpoint: Endpoint,
 }
 
 impl Listener {
@@ -66,140 +71,122 @@ impl Listener {
         }
         let (session, callbacks) = (instance.session.clone(), instance.session.connections()?);
         let endpoint = Endpoint { cid: session.main.verb::<CreateCep>(&())?.cid, session };
-        let arrived = Arc::new((Mutex::new(()), Condvar::new()));
-        let shared = arrived.clone();
+        let source = Source::Listener(new_context());
+        let (arrived, event) = (Arc::new(Signal::default()), Arc::new(Event::Requested(source)));
+        let (told, origin) = (arrived.clone(), Arc::downgrade(&event));
+        let outlet = endpoint.session.outlet.clone();
         // The requests stay in the driver, where the backlog limits them, until they are asked for.
-        let _subscription = callbacks.subscribe_as(endpoint.cid.into(), move |_| {
-            let _not_polling = lock(&shared.0);
-            shared.1.notify_all();
+        let _subscription = callbacks.subscribe(endpoint.cid.into(), move |_| {
+            outlet.mark(origin.clone());
+            told.raise();
+        });
+        let backlog = Arc::new(Backlog {
+            session: endpoint.session.clone(),
+            listen: endpoint.id(),
+            first: Mutex::default(),
+            slow_clients: AtomicU32::new(0),
         });
         match endpoint.verb::<CepListen>(&CepListenIn { cid: endpoint.cid, ..input }) {
             Err(error) if error.status() == Some(Status::InvalidSetting) => {
                 Err(Error::ServiceInUse(id))
             }
-            result => result.map(|_| Self { _subscription, endpoint, arrived }),
+            result => result.map(|_| Self {
+                _subscription,
+                source,
+                arrived,
+                _event: event,
+                backlog,
+                _endpoint: endpoint,
+            }),
         }
     }
 
-    /// Waits for the next request, and connects `qp` to its sender.
+    /// What the [event stream](crate::EventStream) calls it.
+    pub fn source(&self) -> Source {
+        self.source
+    }
+
+    /// Waits for the next request, and connects `qp` to its sender as [`Request::accept`] does.
     ///
-    /// An error that concerns this one client is an [`Error::Connection`], and the listener goes on.
+    /// A client that dies or gives up meanwhile is passed over, unless `qp` was in INIT and so may have lost its
+    /// receives. An error that concerns one client is an [`Error::Connection`], and the listener goes on.
     pub fn accept(&self, qp: impl Into<Arc<QueuePair>>) -> Result<Connection> {
-        let request = self.next(Duration::MAX)?.ok_or(Error::Connection(End::TimedOut))?;
-        request.accept(qp, &Options::default())
+        let qp = qp.into();
+        loop {
+            let is_blank = qp.query()?.state != QpState::Init;
+            let request = self.next(Duration::MAX)?.ok_or(Error::Connection(End::TimedOut))?;
+            match request.accept_patiently(&qp, &Options::default()) {
+                Err(Error::Connection(_)) if is_blank => {}
+                result => return result.map_err(|error| blame_client(error, &qp)),
+            }
+        }
+    }
+
+    /// Waits for the next request, and connects `qp` to its sender as [`Request::accept_now`] does. Dropping the future
+    /// loses no request.
+    pub async fn accept_async(&self, qp: impl Into<Arc<QueuePair>>) -> Result<Connection> {
+        self.next_async().await?.accept_now(qp, &Options::default())
     }
 
     /// The next request, or `None` if there is none within `timeout`.
     pub fn next(&self, timeout: Duration) -> Result<Option<Request>> {
-        let (start, mut guard) = (Instant::now(), lock(&self.arrived.0));
-        loop {
-            let (request, left) = (self.poll()?, timeout.saturating_sub(start.elapsed()));
-            if request.is_some() || left.is_zero() {
-                return Ok(request);
-            }
-            let woken = self.arrived.1.wait_timeout(guard, left.min(POLL_INTERVAL));
-            guard = woken.unwrap_or_else(PoisonError::into_inner).0;
-        }
+        self.arrived.wait(timeout, || self.backlog.take())
     }
 
-    fn poll(&self) -> Result<Option<Request>> {
-        let session = &self.endpoint.session;
-        let event = session.main.request::<CepPoll>(&self.endpoint.id())?;
+    /// Like [`Self::next`], as a future. Dropping that loses no request.
+    pub async fn next_async(&self) -> Result<Request> {
+        self.arrived.until(|| self.backlog.take()).await
+    }
+}
+
+/// The requests that wait for a listener.
+pub(super) struct Backlog {
+    session: Arc<Session>,
+    listen: Cid,
+    /// The driver shows a request only by giving it away, so one that was only looked for is kept here.
+    first: Mutex<Option<Request>>,
+    /// How many handshakes in a row have been left to go on by themselves.
+    slow_clients: AtomicU32,
+}
+
+impl Backlog {
+    fn take(self: &Arc<Self>) -> Result<Option<Request>> {
+        let mut first = lock(&self.first);
+        first.take().map_or_else(|| self.poll(), |request| Ok(Some(request)))
+    }
+
+    /// How long a handshake is waited for before the backlog may go first.
+    pub(super) fn patience(self: &Arc<Self>) -> Duration {
+        PATIENCE / (1 << self.slow_clients.load(Ordering::Relaxed).min(31))
+    }
+
+    pub(super) fn restore_patience(self: &Arc<Self>) {
+        self.slow_clients.store(0, Ordering::Relaxed);
+    }
+
+    /// Whether a request waits, for whose sake the caller is to leave a slow handshake.
+    pub(super) fn goes_first(self: &Arc<Self>) -> bool {
+        let mut first = lock(&self.first);
+        if first.is_none() {
+            // The listener's own poll will meet a failure that lasts.
+            *first = self.poll().unwrap_or_default();
+        }
+        self.slow_clients.fetch_add(first.is_some().into(), Ordering::Relaxed);
+        first.is_some()
+    }
+
+    fn poll(self: &Arc<Self>) -> Result<Option<Request>> {
+        let event = self.session.main.request::<CepPoll>(&self.listen)?;
         match event.status() {
             Err(Status::NotDone) => return Ok(None),
             status => status.map_err(failed::<CepPoll>)?,
         }
-        let endpoint = Endpoint { session: session.clone(), cid: event.new_cid };
+        let endpoint = Endpoint { session: self.session.clone(), cid: event.new_cid };
         match Message::of(&event.mad_buf) {
-            Some(Message::Req(req)) => Ok(Some(Request { endpoint, req: *req })),
-            _ => Err(Error::BadAnswer(<request::CepPoll as ibal_abi::Request>::NAME)),
-        }
-    }
-}
-
-/// A client that waits for an answer. Dropping the request rejects it.
-pub struct Request {
-    endpoint: Endpoint,
-    req: Req,
-}
-
-impl Request {
-    /// The client's 92 bytes of private data, of which those that it did not set are zeros.
-    pub fn private_data(&self) -> &[u8] {
-        &self.req.private_data
-    }
-
-    /// The client's port.
-    pub fn peer(&self) -> Gid {
-        self.req.primary.ends.local_gid
-    }
-
-    /// The port that the client connects to. The queue pair must be on its adapter.
-    pub fn local(&self) -> Gid {
-        self.req.primary.ends.remote_gid
-    }
-
-    /// Asks the client to wait for 4.096 µs times 2 to this power before each retry. It can be done once.
-    pub fn delay(&self, svc_timeout: u8) -> Result<()> {
-        let (cid, cm_mra) = (self.endpoint.cid, raw::CmMra { svc_timeout, ..Default::default() });
-        self.endpoint.verb::<CepMra>(&CepMraIn { cid, cm_mra, ..Default::default() }).map(drop)
-    }
-
-    /// Refuses the connection, with up to 148 bytes for the client.
-    pub fn reject(self, private_data: &[u8]) -> Result<()> {
-        let cid = self.endpoint.cid;
-        let mut input = CepRejIn { cid, rej_status: RejectReason::CONSUMER, ..Default::default() };
-        input.pdata_len = put(
-            &mut input.pdata,
-            private_data,
-            "a rejection can have at most 148 bytes of private data",
-        )?;
-        match self.endpoint.verb::<CepRej>(&input) {
-            // The client has given up already.
-            Err(error) if error.status() == Some(Status::InvalidState) => Ok(()),
-            result => result.map(drop),
-        }
-    }
-
-    /// Connects `qp` to the client, and waits until the client has confirmed that.
-    ///
-    /// The queue pair may be in RESET, in the error state, or in INIT with receives posted.
-    pub fn accept(
-        self,
-        qp: impl Into<Arc<QueuePair>>,
-        options: &Options<'_>,
-    ) -> Result<Connection> {
-        let (qp, Self { endpoint, req }) = (qp.into(), self);
-        if !Arc::ptr_eq(&qp.object.session, &endpoint.session) {
-            return Err(Error::InvalidArgument(
-                "the queue pair and the listener must be of one instance",
-            ));
-        }
-        let mut input = CepAcceptIn {
-            h_qp: qp.object.handle,
-            cid: endpoint.cid,
-            access_ctrl: options.access.bits(),
-            init_depth: options.reads.min(req.responder_resources()),
-            rnr_nak_timeout: options.rnr_timeout,
-            rnr_retry_cnt: options.rnr_retries,
-            ..Default::default()
-        };
-        input.pdata_len = put(
-            &mut input.pdata,
-            options.private_data,
-            "a server can send at most 196 bytes of private data",
-        )?;
-        let output = endpoint.session.main.start::<CepAccept>(&input)?.wait(HANDSHAKE_LIMIT)?;
-        match outcome::<CepAccept>(&output.ok_or(Error::Connection(End::TimedOut))?) {
-            Ok(_) => Ok(Connection::new(endpoint, qp, req.private_data.to_vec())),
-            // A client that asks for another transport or adapter must not look like the server's own fault.
-            Err(error) if error.status() == Some(Status::InvalidQpHandle) && qp.query().is_ok() => {
-                Err(Error::Connection(End::Rejected {
-                    reason: RejectReason::NO_QP,
-                    private_data: Vec::new(),
-                }))
+            Some(Message::Req(req)) => {
+                Ok(Some(Request { endpoint, req: *req, backlog: Arc::downgrade(self) }))
             }
-            Err(error) => Err(error),
+            _ => Err(Error::BadAnswer(<CepPoll as ibal_abi::Request>::NAME)),
         }
     }
 }

@@ -21,14 +21,18 @@
 
 mod connection;
 mod endpoint;
+mod link;
 mod listener;
+mod request;
 
 pub use iba::mad::cm::{PathStatus, RejectReason};
 use iba::mad::sa::PathRecord;
 use iba::verbs::Access;
 
 pub use self::connection::Connection;
-pub use self::listener::{Listener, Request, Service};
+pub(crate) use self::link::Links;
+pub use self::listener::{Listener, Service};
+pub use self::request::Request;
 
 /// The choices for one side of a connection. Those marked as the client's apply to both sides.
 #[derive(Clone, Copy, Debug)]
@@ -84,6 +88,9 @@ pub enum End {
     },
     /// The peer has not answered.
     TimedOut,
+    /// The queue pair has failed, as its completions or its events say. The peer is told when the connection is
+    /// disconnected or dropped.
+    QpFailed,
 }
 
 impl std::fmt::Display for End {
@@ -91,6 +98,7 @@ impl std::fmt::Display for End {
         let reason = match self {
             Self::Disconnected => return f.write_str("the connection is closed"),
             Self::TimedOut => return f.write_str("the peer does not answer"),
+            Self::QpFailed => return f.write_str("the queue pair has failed"),
             Self::Rejected { reason, .. } => *reason,
         };
         let cause = match reason {
