@@ -382,9 +382,9 @@ function formatArgument(kind, [first, second], [prefixed, zeroFilled, width, rad
     return zeroFilled ? lead + digits.padStart(width - lead.length, "0") : (lead + digits).padStart(Number(width));
 }
 
-/** @param {Place} site @param {number} kinds @param {Wide[]} words the arguments @returns {string} */
+/** @param {Place} site @param {Wide} kinds @param {Wide[]} words the arguments @returns {string} */
 function formatLine(site, kinds, words) {
-    const [ERROR, ENTRY, EXIT] = [2, 1, 2];
+    const [ERROR, ENTRY, EXIT, PHRASE] = [2, 1, 2, 7];
     const shape = site.at("shape").number();
     const isError = site.at("level").number() <= ERROR;
     const mark = shape === ENTRY ? " [" : shape === EXIT ? " ]" : isError ? " !ERROR!: " : ": ";
@@ -395,10 +395,12 @@ function formatLine(site, kinds, words) {
         }
         const index = next++;
         const parts = placeholder.slice(0, 4).map((part) => part || "");
-        return formatArgument((kinds >>> (8 * index)) & 0xff, words.slice(2 * index), parts);
+        const kind = (kinds.limbs[index >> 2] >>> (8 * (index & 3))) & 0xff;
+        const argument = words.slice(2 * index);
+        return kind === PHRASE ? expand(readText(argument[0], argument[1].number())) : formatArgument(kind, argument, parts);
     };
-    const message = site.at("format").text().replace(/\{\{|\}\}|\{(?::(#)?(0)?(\d*)([xX])?)?\}/g, fill);
-    return `[AL]:${site.at("function").text()}()${mark}${message}`;
+    const expand = (format) => format.replace(/\{\{|\}\}|\{(?::(#)?(0)?(\d*)([xX])?)?\}/g, fill);
+    return `[AL]:${site.at("function").text()}()${mark}${expand(site.at("format").text())}`;
 }
 
 /**
@@ -407,7 +409,7 @@ function formatLine(site, kinds, words) {
  * @param {*} [count] 100 unless given; 0 for all
  */
 function ibtrace(count = 100) {
-    const [TIME, SITE, KINDS, THREAD, ARGUMENTS] = [0, 1, 2, 3, 4];
+    const [TIME, SITE, KINDS, ORIGIN, ARGUMENTS] = [0, 1, 2, 3, 4];
     const site = Layout.named("complib_kmode::trace::record::Site");
     const records = [];
     let written = 0;
@@ -429,9 +431,9 @@ function ibtrace(count = 100) {
     const widths = [15, 3, 8];
     printRow(["Seconds", "CPU", "Thread", "Line"], widths);
     for (const { words } of records.slice(-Number(count))) {
-        const [kinds, processor] = words[KINDS].limbs;
-        const line = formatLine(new Place(words[SITE], site), kinds, words.slice(ARGUMENTS));
-        printRow([(words[TIME].number() / 1e9).toFixed(6), processor, words[THREAD].digits(16), line], widths);
+        const [thread, processor] = words[ORIGIN].limbs;
+        const line = formatLine(new Place(words[SITE], site), words[KINDS], words.slice(ARGUMENTS));
+        printRow([(words[TIME].number() / 1e9).toFixed(6), processor, thread.toString(16), line], widths);
     }
 }
 

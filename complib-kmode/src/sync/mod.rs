@@ -5,6 +5,7 @@ mod lock;
 mod once;
 pub(crate) mod parking;
 mod rundown;
+mod thread_slots;
 
 // The lock-free modules take their atomics from here, so that the model checker can supply its own.
 pub(crate) use core::sync::atomic;
@@ -13,3 +14,4 @@ pub use event::Event;
 pub use lock::{Mutex, MutexGuard, SpinLock};
 pub use once::Once;
 pub use rundown::{Rundown, RundownGuard};
+pub use thread_slots::ThreadSlots;

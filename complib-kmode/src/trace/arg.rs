@@ -18,6 +18,7 @@ pub(super) enum Kind {
     Custom = 4,
     Wide = 5,
     Note = 6,
+    Phrase = 7,
 }
 
 /// One argument of a record, in two words.
@@ -33,6 +34,24 @@ impl Arg {
     #[inline]
     pub fn custom(bits: u64, show: fn(u64, &mut fmt::Formatter<'_>) -> fmt::Result) -> Self {
         Self { kind: Kind::Custom, words: [bits, (show as *const ()).expose_provenance() as u64] }
+    }
+}
+
+/// The end of a message, chosen at run time. It takes the place of the message's last placeholder:
+/// `trace_error!(flags, "QP {}: {}", number; phrase)`.
+pub struct Phrase {
+    /// As that of a trace call.
+    pub format: &'static str,
+    /// Those beyond the format's placeholders are ignored.
+    pub arguments: [Arg; 3],
+}
+
+impl Phrase {
+    #[doc(hidden)]
+    #[inline]
+    pub fn to_args(&self) -> [Arg; 4] {
+        let [first, second, third] = self.arguments;
+        [Arg { kind: Kind::Phrase, ..self.format.to_arg() }, first, second, third]
     }
 }
 
@@ -100,6 +119,8 @@ pub(super) enum Value {
     Text(&'static str),
     Custom(u64, Show),
     Note(u64),
+    /// The format of the values that follow.
+    Phrase(&'static str),
 }
 
 /// # Safety
@@ -124,6 +145,8 @@ impl Value {
             () if is(Kind::Note) => Self::Note(low),
             // SAFETY: As the caller promises.
             () if is(Kind::Text) => Self::Text(unsafe { text(words) }),
+            // SAFETY: As the caller promises.
+            () if is(Kind::Phrase) => Self::Phrase(unsafe { text(words) }),
             () if is(Kind::Custom) => {
                 let show = core::ptr::with_exposed_provenance::<()>(high as usize);
                 // SAFETY: `Arg::custom` made the word from such a function.

@@ -107,7 +107,7 @@ pub const fn check_format(format: &str, arguments: usize) {
         };
     }
     assert!(placeholders == arguments, "a trace call needs one argument for each placeholder");
-    assert!(arguments <= MAX_ARGUMENTS, "a trace call takes at most four arguments");
+    assert!(arguments <= MAX_ARGUMENTS, "a trace call takes at most eight arguments");
 }
 
 pub(super) fn write_message(
@@ -126,8 +126,11 @@ pub(super) fn write_message(
             }
             [_, rest @ ..] => {
                 let (placeholder, rest) = parse(rest).ok_or(fmt::Error)?;
-                write_value(out, placeholder, values.next().ok_or(fmt::Error)?)?;
-                rest
+                match values.next().ok_or(fmt::Error)? {
+                    // A phrase ends its message.
+                    Value::Phrase(phrase) => phrase.as_bytes(),
+                    value => write_value(out, placeholder, value).map(|()| rest)?,
+                }
             }
             [] => &[],
         };
@@ -146,7 +149,7 @@ fn write_value(out: &mut fmt::Formatter<'_>, place: Placeholder, value: Value) -
         Value::Signed(number, bits) => {
             write_number(out, place, "", number as u128 & ((1 << bits.min(64)) - 1))
         }
-        Value::Text(text) => {
+        Value::Text(text) | Value::Phrase(text) => {
             out.write_str(text)?;
             fill(out, ' ', place.width.saturating_sub(text.len()))
         }

@@ -67,6 +67,20 @@ macro_rules! trace_message {
                 .write([$(($argument).to_arg()),*]);
         }
     }};
+    ($level:ident, $flags:expr, $format:literal $(, $argument:expr)*; $phrase:expr) => {{
+        const _: () = $crate::trace::check_format(
+            $format,
+            <[&str]>::len(&[$(::core::stringify!($argument)),*]) + 1,
+        );
+        const _: () = assert!(matches!($format.as_bytes(), [.., b'{', b'}']), "a phrase comes last");
+        if $crate::trace::enabled($crate::trace::Level::$level, $flags) {
+            #[allow(unused_imports)]
+            use $crate::trace::TraceArg as _;
+            let [format, first, second, third] = $crate::trace::Phrase::to_args(&$phrase);
+            $crate::trace_site!($level, $flags, Message, $format)
+                .write([$(($argument).to_arg(),)* format, first, second, third]);
+        }
+    }};
 }
 
 #[doc(hidden)]

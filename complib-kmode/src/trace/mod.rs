@@ -27,7 +27,7 @@ mod printer;
 mod record;
 mod ring;
 
-pub use arg::{Arg, TraceArg};
+pub use arg::{Arg, Phrase, TraceArg};
 pub use filter::*;
 #[doc(hidden)]
 pub use format::check_format;

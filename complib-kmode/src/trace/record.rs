@@ -14,15 +14,16 @@ use crate::mem::table;
 use crate::os::{self, PROCESSOR_SLOTS};
 use crate::time::Instant;
 
-pub(super) const MAX_ARGUMENTS: usize = 4;
+pub(super) const MAX_ARGUMENTS: usize = 8;
 const RECORDS_PER_RING: usize = 512;
 
 // The words of a record. The debugger script knows them.
 const TIME: usize = 0;
 const SITE: usize = 1;
-/// A byte with the kind of each argument, and the processor's number in the high half.
+/// A byte with the kind of each argument.
 const KINDS: usize = 2;
-const THREAD: usize = 3;
+/// The thread's ID, and the processor's number in the high half.
+const ORIGIN: usize = 3;
 /// Two words for each argument.
 const ARGUMENTS: usize = 4;
 const WORDS: usize = ARGUMENTS + 2 * MAX_ARGUMENTS;
@@ -94,7 +95,7 @@ impl Site {
     pub fn write<const N: usize>(&'static self, arguments: [Arg; N]) {
         const { assert!(N <= MAX_ARGUMENTS) };
         let kinds =
-            arguments.iter().rev().fold(0, |kinds, argument| kinds << 8 | argument.kind as u32);
+            arguments.iter().rev().fold(0, |kinds, argument| kinds << 8 | argument.kind as u64);
         let Some(record) = self.begin(kinds) else { return };
         for (index, argument) in arguments.iter().enumerate() {
             record.set(ARGUMENTS + 2 * index, argument.words[0]);
@@ -107,16 +108,16 @@ impl Site {
 
     #[cold]
     #[inline(never)]
-    fn begin(&'static self, kinds: u32) -> Option<Reservation<'static, WORDS>> {
+    fn begin(&'static self, kinds: u64) -> Option<Reservation<'static, WORDS>> {
         if !self.unhindered.load(Acquire) && !self.prepare() {
             return None;
         }
         let (processor, thread) = (os::processor(), os::thread_id());
-        let origin = u64::from(processor) << 32 | u64::from(kinds);
+        let origin = u64::from(processor) << 32 | u64::from(thread as u32);
         let record = table::entry(&g_cl_trace.rings, processor as usize).reserve(os::now)?;
         record.set(SITE, ptr::from_ref(self).expose_provenance() as u64);
-        record.set(KINDS, origin);
-        record.set(THREAD, thread as u64);
+        record.set(KINDS, kinds);
+        record.set(ORIGIN, origin);
         Some(record)
     }
 
@@ -190,7 +191,7 @@ impl Record {
 
     /// The processor on which it was made.
     pub fn processor(&self) -> u32 {
-        (self.0[KINDS] >> 32) as u32
+        (self.0[ORIGIN] >> 32) as u32
     }
 
     /// The message's level.

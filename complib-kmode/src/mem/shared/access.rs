@@ -51,3 +51,29 @@ pub(super) unsafe fn compare_swap(word: *mut u64, expected: u64, new: u64) -> u6
     }
     old
 }
+
+/// Reads a word. On x86-64 every load has acquire order.
+///
+/// # Safety
+///
+/// As for [`fetch_add`].
+#[inline]
+pub(super) unsafe fn load(word: *mut u64) -> u64 {
+    let value;
+    // SAFETY: As the caller promises.
+    unsafe {
+        asm!("mov {}, [{}]", out(reg) value, in(reg) word, options(nostack, preserves_flags))
+    };
+    value
+}
+
+/// Writes a word. On x86-64 every store has release order.
+///
+/// # Safety
+///
+/// As for [`fetch_add`].
+#[inline]
+pub(super) unsafe fn store(word: *mut u64, value: u64) {
+    // SAFETY: As the caller promises.
+    unsafe { asm!("mov [{}], {}", in(reg) word, in(reg) value, options(nostack, preserves_flags)) };
+}

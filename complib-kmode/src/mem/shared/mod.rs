@@ -182,8 +182,8 @@ impl<'a> From<&'a mut [u8]> for SharedBytesMut<'a> {
     }
 }
 
-/// An aligned word of a [`SharedBytesMut`]. Its operations are atomic, also against a process's own,
-/// and are full barriers. A copy that races one may see or overwrite any part of the word.
+/// An aligned word of a [`SharedBytesMut`]. Its operations are atomic, also against a process's own.
+/// Those that both read and write are full barriers. A copy that races one may see or overwrite any part of the word.
 #[derive(Clone, Copy, Debug)]
 pub struct SharedU64<'a>(SharedBytesMut<'a>);
 
@@ -191,6 +191,20 @@ impl SharedU64<'_> {
     #[inline]
     fn as_ptr(self) -> *mut u64 {
         self.0.start.as_ptr().cast()
+    }
+
+    /// Reads it, with acquire order.
+    #[inline]
+    pub fn load(self) -> u64 {
+        // SAFETY: The word is aligned and writable.
+        unsafe { access::load(self.as_ptr()) }
+    }
+
+    /// Writes it, with release order.
+    #[inline]
+    pub fn store(self, value: u64) {
+        // SAFETY: The word is aligned and writable.
+        unsafe { access::store(self.as_ptr(), value) }
     }
 
     /// Adds `value`, wrapping, and returns the old value.

@@ -4,7 +4,10 @@ use complib_kmode::mem::{Arc, Tag};
 use complib_kmode::sync::{Rundown, RundownGuard, SpinLock};
 use complib_kmode::trace::{AL_DBG_ERROR, AL_DBG_MGR};
 use complib_kmode::{Passive, trace_error, trace_info, unsize};
-use verbs::{Adapter, Attributes, CaAttr, EventSink, Guid, OrNoMemory, PortNumber, Result, Status};
+use verbs::{
+    Adapter, Attributes, CaAttr, EventSink, Field, Guid, OrNoMemory, OrRefuse, PortNumber, Result,
+    Status,
+};
 
 use crate::AccessLayer;
 use crate::object::Ref;
@@ -93,7 +96,8 @@ impl Device {
     }
 
     pub(crate) fn check_port(&self, port: PortNumber) -> Result<()> {
-        self.snapshot.with(|snapshot| snapshot.port(port).map(drop))
+        let ports = self.snapshot.with(|snapshot| snapshot.ports.len() as u8);
+        Field::Port.at_most(port.get(), ports, Status::InvalidPort).or_refuse().map(drop)
     }
 
     /// Queries the adapter again, and gives the attributes before and after.

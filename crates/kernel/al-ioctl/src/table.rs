@@ -198,6 +198,11 @@ table! {
     CepQuery        any          Anyone Grows   Grows   verb        managed::query;
     CepHoldSends    any          Anyone Grows   Grows   verb        managed::hold_sends;
     ReportCqEvents  any          Anyone Grows   Grows   verb        binding::report_cq_events;
+    MapRing         any          Anyone Grows   Grows   verb        software::map_ring;
+    Doorbell        any          Anyone Grows   Grows   verb        software::doorbell;
+    CreateType2Mw   any          Anyone Grows   Grows   verb        software::create_type2_window;
+    QueryQpCause    any          Anyone Grows   Grows   verb        software::qp_cause;
+    TakeRefusal     any          Anyone Grows   Grows   verb        software::take_refusal;
 }
 
 const _: () = {

@@ -8,7 +8,8 @@ use core::sync::atomic::Ordering::Relaxed;
 use complib_kmode::mem::{Arc, Box, unsize};
 use complib_kmode::{OrBug, Passive};
 use verbs::{
-    Ca, Cq, EventSink, OrNoMemory, Pd, PdType, PortNumber, Resource, Result, Status, Vendor,
+    Ca, Cause, Cq, EventSink, Field, ObjectType, OrNoMemory, Pd, PdType, PortNumber, Refusal,
+    Resource, Result, Status, Vendor, refuse,
 };
 
 use crate::limits::*;
@@ -28,8 +29,16 @@ pub mod kind {
     pub const ATTACHMENT: usize = 7;
 }
 
-const LIMITS: [u32; 8] =
-    [MAX_PDS, MAX_AVS, MAX_CQS, MAX_QPS, MAX_SRQS, MAX_REGIONS, MAX_WINDOWS, MAX_ATTACHMENTS];
+const LIMITS: [(ObjectType, u32); 8] = [
+    (ObjectType::Pd, MAX_PDS),
+    (ObjectType::Av, MAX_AVS),
+    (ObjectType::Cq, MAX_CQS),
+    (ObjectType::Qp, MAX_QPS),
+    (ObjectType::Srq, MAX_SRQS),
+    (ObjectType::Mr, MAX_REGIONS),
+    (ObjectType::Mw, MAX_WINDOWS),
+    (ObjectType::Attach, MAX_ATTACHMENTS),
+];
 
 /// The verbs of one adapter. Whoever owns its ports makes a [`verbs::Adapter`] of it.
 pub struct Device {
@@ -48,10 +57,8 @@ pub struct PortRange {
 
 impl PortRange {
     #[inline]
-    pub fn id(self, port: PortNumber) -> Result<PortId> {
-        if port.get() > self.count {
-            return Err(Status::InvalidPort);
-        }
+    pub fn id(self, port: PortNumber) -> Result<PortId, Refusal> {
+        Field::Port.at_most(port.get(), self.count, Status::InvalidPort)?;
         Ok(PortId(self.first.0 + (port.get() - 1)))
     }
 }
@@ -59,7 +66,8 @@ impl PortRange {
 impl Device {
     /// A device with `count` of the transport's ports, from `first` on.
     pub fn new(transport: Arc<SoftTransport>, first: PortId, count: u8) -> Result<Arc<Self>> {
-        let (ports, room) = (PortRange { first, count }, LIMITS.map(AtomicU32::new));
+        let (ports, room) =
+            (PortRange { first, count }, LIMITS.map(|(_, most)| AtomicU32::new(most)));
         Arc::try_new(TAG, Self { transport, ports, room }).or_no_memory()
     }
 
@@ -95,10 +103,16 @@ pub struct Counted<const KIND: usize>(Arc<Device>);
 
 impl<const KIND: usize> Counted<KIND> {
     pub fn new(device: &Arc<Device>) -> Result<Self> {
-        let room = Self::room(device).ok_or(Status::Error)?;
+        let (room, &(object_type, most)) =
+            Self::room(device).zip(LIMITS.get(KIND)).ok_or(Status::Error)?;
+        let status = if KIND == kind::ATTACHMENT {
+            Status::MaxMcastQpsReached
+        } else {
+            Status::InsufficientResources
+        };
         match room.try_update(Relaxed, Relaxed, |left| left.checked_sub(1)) {
             Ok(_) => Ok(Self(device.clone())),
-            Err(_) => Err(Status::InsufficientResources),
+            Err(_) => Err(refuse(status, Cause::AdapterLimit { most, object_type })),
         }
     }
 

@@ -2,6 +2,7 @@
 
 use complib_kmode::mem::SharedBytes;
 use iba::packet::Headers;
+use verbs::Cause;
 
 use crate::transmit::RunQueue;
 use crate::{Origin, Packet, PortId, SoftTransport, Transmitted, qp};
@@ -23,19 +24,6 @@ impl Recipient {
     pub fn unicast(port: PortId) -> Self {
         Self { port, attachment: None }
     }
-}
-
-/// Why no QP took a packet. The port counts it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dropped {
-    /// No QP of that number and service listens to that sender on that port.
-    NoQp,
-    /// The packet is of another partition.
-    Pkey,
-    /// The datagram has another Q_Key.
-    Qkey,
-    /// No receive is posted for the datagram.
-    NoReceive,
 }
 
 /// Takes packets from a port. What they cause to be sent waits here until the port has returned, so a port is never
@@ -82,23 +70,27 @@ impl<'a> Ingress<'a> {
     ///
     /// A connected QP takes it only if `may_come_from` accepts the number of the QP that it is connected to.
     /// A port that has only the packet's bytes cannot tell, and accepts every number.
+    ///
+    /// It gives the cause if the packet is dropped or refused. The port counts some causes, and may [pass it
+    /// on](Self::explain).
     #[inline]
     pub fn receive(
         &mut self,
         recipient: Recipient,
         packet: &Packet<'_>,
         may_come_from: impl FnOnce(u32) -> bool + Send,
-    ) -> Result<(), Dropped> {
+    ) -> Result<(), Cause> {
         let (transport, number) = (self.transport, packet.headers.bth.destination_qp());
+        let no_such_qp = Cause::NoSuchQp { qp: number };
         if packet.is_management() != (number == 0) {
-            return Err(Dropped::NoQp);
+            return Err(no_such_qp);
         }
         transport.rx.current().with(|rx| {
             let key = match recipient.attachment {
-                Some(attachment) => transport.attached_qp(attachment).ok_or(Dropped::NoQp)?,
+                Some(attachment) => transport.attached_qp(attachment).ok_or(no_such_qp)?,
                 None => qp::key_of(recipient.port, number),
             };
-            let qp = rx.qps.get(&transport.qps, key).ok_or(Dropped::NoQp)?;
+            let qp = rx.qps.get(&transport.qps, key).ok_or(no_such_qp)?;
             qp.prefetch();
             let (taken, must_run) = qp.context.with(|context| {
                 let had_work = context.has_work();
@@ -117,6 +109,19 @@ impl<'a> Ingress<'a> {
             }
             taken
         })
+    }
+
+    /// Tells the QP that sent a request why it has come to nothing, which no NAK could say. Only a port that knows both
+    /// the sender and the fate of a packet can call this. The QP acts as it would without, and keeps the cause for the
+    /// failure that may follow.
+    #[cold]
+    pub fn explain(&self, sender: u32, packet: &Packet<'_>, cause: Cause) {
+        // The numbers of QP0 and QP1 are no keys. A MAD's sender has timeouts of its own.
+        if packet.is_request()
+            && let Some(qp) = self.transport.qps.get(sender.into())
+        {
+            qp.context.with(|context| context.learn_fate(packet.headers, cause));
+        }
     }
 
     #[inline]

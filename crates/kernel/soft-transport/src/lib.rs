@@ -14,7 +14,7 @@
 //! 3. a processor's receive state;
 //! 4. a QP's context;
 //! 5. a memory window;
-//! 6. a CQ, an SRQ, a table or a port's wait queue.
+//! 6. a CQ, an SRQ, a table, strict mode's state or a port's wait queue.
 //!
 //! So no lock of a QP is held while a port runs. Event sinks are called with nothing held.
 
@@ -45,6 +45,7 @@ mod pkey;
 mod port;
 mod qp;
 mod queue;
+mod ring;
 mod strict;
 mod table;
 mod transmit;
@@ -52,7 +53,7 @@ mod transport;
 mod wait_queue;
 
 pub use device::Device;
-pub use ingress::{Dropped, Ingress, Recipient};
+pub use ingress::{Ingress, Recipient};
 pub use packet::Packet;
 pub use per_processor::PerProcessor;
 pub use pkey::PkeyTable;

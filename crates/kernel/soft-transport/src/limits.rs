@@ -9,13 +9,13 @@ pub const MAX_AVS: u32 = 1 << 24;
 /// Completion queues.
 pub const MAX_CQS: u32 = 1 << 18;
 /// Entries in a completion queue.
-pub const MAX_CQ_ENTRIES: u32 = 1 << 20;
+pub const MAX_CQ_ENTRIES: u32 = ring_abi::MAX_COMPLETIONS;
 /// Queue pairs.
 pub const MAX_QPS: u32 = 1 << 18;
 /// Shared receive queues.
 pub const MAX_SRQS: u32 = 1 << 16;
 /// Work requests outstanding on one queue.
-pub const MAX_WORK_REQUESTS: u32 = 1 << 14;
+pub const MAX_WORK_REQUESTS: u32 = ring_abi::MAX_WORK_REQUESTS;
 /// Segments in a work request.
 pub const MAX_SEGMENTS: u32 = verbs::MAX_SEGMENTS as u32;
 /// Bytes in an inline send.

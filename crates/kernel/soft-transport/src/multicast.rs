@@ -4,7 +4,7 @@ use complib_kmode::Passive;
 use complib_kmode::map::{MapItem, map_adapter};
 use complib_kmode::mem::{Arc, Box, unsize};
 use iba::packet::{MULTICAST_LIDS, MULTICAST_QP, Transport};
-use verbs::{Gid, OrNoMemory, Resource, Result, Status};
+use verbs::{Cause, Gid, OrNoMemory, Resource, Result, Status, refuse};
 
 use crate::device::{Counted, kind};
 use crate::{Device, Packet, Recipient, SoftTransport, TAG};
@@ -72,12 +72,12 @@ struct AttachmentHandle {
 
 pub fn attach(device: &Arc<Device>, qp: u32, mgid: Gid, mlid: u16) -> Result<Box<dyn Resource>> {
     if !mgid.is_multicast() {
-        return Err(Status::InvalidGid);
+        return Err(refuse(Status::InvalidGid, Cause::NotMulticastGid));
     }
     if !MULTICAST_LIDS.contains(&mlid) {
-        return Err(Status::InvalidLid);
+        return Err(refuse(Status::InvalidLid, Cause::NotMulticastLid { lid: mlid }));
     }
-    let counted = Counted::new(device).map_err(|_| Status::MaxMcastQpsReached)?;
+    let counted = Counted::new(device)?;
     let table = &device.transport.attachments;
     let key = table.fresh_key(|serial| key_of(mlid, qp, serial));
     let handle = Box::try_new(TAG, AttachmentHandle { device: counted, key }).or_no_memory()?;

@@ -7,12 +7,12 @@ use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box, unsize};
 use complib_kmode::sync::SpinLock;
 use verbs::{
-    Av, AvAttr, EventSink, Mr, Mw, OrNoMemory, Pd, PortNumber, Qp, QpCreate, QpQueues, Region,
-    Resource, Result, Srq, SrqAttr, Status, Vendor,
+    Av, AvAttr, EventSink, Field, Mr, Mw, OrNoMemory, OrRefuse, Pd, PortNumber, Qp, QpCreate,
+    QpQueues, Refusal, Region, Resource, Result, Srq, SrqAttr, Status, Vendor, WindowType,
 };
 
 use crate::TAG;
-use crate::device::{Counted, Device, Owned, kind};
+use crate::device::{Counted, Device, Owned, PortRange, kind};
 use crate::memory::{RegionHandle, WindowHandle};
 use crate::qp::QpHandle;
 use crate::queue::SrqHandle;
@@ -47,7 +47,7 @@ impl Resource for ProtectionDomain {
 
 impl Pd for ProtectionDomain {
     fn create_av(&self, attr: &AvAttr, _: Vendor<'_>) -> Result<Box<dyn Av>> {
-        check_route(&self.device, attr)?;
+        check_route(self.device.ports, attr).or_refuse()?;
         let av = AddressVector { device: Counted::new(&self.device)?, route: SpinLock::new(*attr) };
         Ok(unsize!(Box::try_new(TAG, av).or_no_memory()? => dyn Av))
     }
@@ -101,15 +101,20 @@ impl Pd for ProtectionDomain {
     }
 
     fn create_mw(&self, _: Passive, _: Vendor<'_>) -> Result<Box<dyn Mw>> {
-        Ok(unsize!(WindowHandle::new(self)? => dyn Mw))
+        Ok(unsize!(WindowHandle::new(self, WindowType::Type1)? => dyn Mw))
+    }
+
+    fn create_type2_mw(&self, _: Passive) -> Result<Box<dyn Mw>> {
+        Ok(unsize!(WindowHandle::new(self, WindowType::Type2)? => dyn Mw))
     }
 }
 
 /// Checks the fields of a route that go into packets.
-pub fn check_route(device: &Device, route: &AvAttr) -> Result<()> {
-    device.ports.id(route.port)?;
-    let fits = route.sl < 1 << 4 && route.grh.is_none_or(|grh| grh.flow_label < 1 << 20);
-    fits.then_some(()).ok_or(Status::InvalidSetting)
+pub fn check_route(ports: PortRange, route: &AvAttr) -> Result<(), Refusal> {
+    ports.id(route.port)?;
+    Field::Sl.at_most(route.sl, 15, Status::InvalidSetting)?;
+    let flow_label = route.grh.map_or(0, |grh| grh.flow_label);
+    Field::FlowLabel.at_most(flow_label, (1 << 20) - 1, Status::InvalidSetting).map(drop)
 }
 
 pub struct AddressVector {
@@ -137,7 +142,7 @@ impl Av for AddressVector {
     }
 
     fn modify(&self, attr: &AvAttr, _: Vendor<'_>) -> Result<()> {
-        check_route(&self.device, attr)?;
+        check_route(self.device.ports, attr).or_refuse()?;
         self.route.with(|route| *route = *attr);
         Ok(())
     }

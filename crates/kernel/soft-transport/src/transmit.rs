@@ -102,6 +102,10 @@ impl RunQueue {
         if core::mem::take(&mut self.own_has_work) {
             self.step(own);
         }
+        // In strict mode a responder answers as late as it can: when the requester may send no more.
+        if self.own_has_work && own.transport.strict.is_on() {
+            return;
+        }
         if let Some(other) = self.other.take() {
             self.step(&other);
         }

@@ -26,6 +26,7 @@
 mod adapter;
 mod limits;
 mod memory;
+mod refusal;
 mod resource;
 mod vendor;
 
@@ -34,6 +35,7 @@ pub use iba::verbs::*;
 pub use iba::{Gid, Guid, PortNumber};
 pub use limits::*;
 pub use memory::*;
+pub use refusal::*;
 pub use resource::*;
 pub use vendor::*;
 

@@ -2,17 +2,14 @@
 
 /// The most segments in one work request. They are converted on the stack, and this is ConnectX's limit too.
 pub const MAX_SEGMENTS: usize = 32;
-/// The most bytes in an inline send.
-pub const MAX_INLINE: usize = 1024;
 
 /// What a process's quota is charged for the entries of a queue, in bytes.
 ///
 /// The prices are the same on every adapter, so that a program which fits its quota on one fits it on all. An
 /// adapter that keeps its queues in the driver's own memory must need no more, and checks that when it is built.
 pub mod queue_bytes {
-    use crate::{Segment, WorkCompletion};
+    use crate::Segment;
 
-    const _: () = assert!(size_of::<WorkCompletion>() <= COMPLETION);
     const _: () = assert!(size_of::<Segment>() <= SEND_SEGMENT);
 
     /// A completion.

@@ -6,9 +6,9 @@ use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box};
 
 use crate::{
-    Access, AvAttr, BindRequest, DatagramTarget, EventSink, Gid, MrAttr, MrKeys, Notify, PdType,
-    PortNumber, QpAttr, QpCreate, QpModify, QueueFill, Region, Result, Segment, SendRequest,
-    SrqAttr, SrqModify, Status, Vendor, VendorCall, WorkCompletion,
+    Access, AvAttr, BindRequest, Cause, DatagramTarget, EventSink, Gid, Memory, MrAttr, MrKeys,
+    Notify, PayloadSize, PdType, PortNumber, QpAttr, QpCreate, QpModify, QueueFill, Region, Result,
+    Segment, SendRequest, SrqAttr, SrqModify, Status, Vendor, VendorCall, WorkCompletion,
 };
 
 /// Any object of an adapter. The adapter finds its own type again through [`Any`].
@@ -108,6 +108,11 @@ pub trait Pd: Resource {
 
     /// Makes a memory window, not yet bound.
     fn create_mw(&self, passive: Passive, vendor: Vendor<'_>) -> Result<Box<dyn Mw>>;
+
+    /// Makes a type 2 window. WinOFED's adapters have none.
+    fn create_type2_mw(&self, _: Passive) -> Result<Box<dyn Mw>> {
+        Err(Status::Unsupported)
+    }
 }
 
 /// An address vector. Dropping it destroys it, at any IRQL; requests already posted keep their route.
@@ -119,8 +124,27 @@ pub trait Av: Any + Send + Sync {
     fn modify(&self, attr: &AvAttr, vendor: Vendor<'_>) -> Result<()>;
 }
 
+/// What a CQ, a QP or an SRQ of the software adapter offers to a process, in place of ioctls.
+pub trait Rings {
+    /// Moves the queue into `memory`, laid out as `ring-abi` says, or from there into other memory. From then on its
+    /// verbs that post or poll give `InvalidState`. The adapter lets go of the memory when the queue is destroyed.
+    fn map(&self, passive: Passive, memory: Arc<dyn Memory>) -> Result<()>;
+
+    /// For a QP, starts what the process has posted. For a CQ, learns that the process has found it empty.
+    ///
+    /// Says whether strict mode holds back requests that the next empty CQ of the calling thread would release.
+    fn doorbell(&self) -> bool {
+        false
+    }
+}
+
 /// A completion queue.
 pub trait Cq: Resource {
+    /// Its ring.
+    fn rings(&self) -> Option<&dyn Rings> {
+        None
+    }
+
     /// How many entries it can hold.
     fn size(&self, passive: Passive, vendor: Vendor<'_>) -> Result<u32>;
 
@@ -146,6 +170,18 @@ pub enum Payload<'a> {
     Inline(&'a [u8]),
 }
 
+impl Payload<'_> {
+    /// Its size, up to `u32::MAX`.
+    #[inline]
+    pub fn size(self) -> PayloadSize {
+        let count = |length: usize| length.try_into().unwrap_or(u32::MAX);
+        match self {
+            Self::Segments(segments) => PayloadSize::Segments(count(segments.len())),
+            Self::Inline(bytes) => PayloadSize::Inline(count(bytes.len())),
+        }
+    }
+}
+
 /// Where a datagram goes.
 #[derive(Clone, Copy)]
 pub struct Destination<'a> {
@@ -157,6 +193,16 @@ pub struct Destination<'a> {
 
 /// A queue pair.
 pub trait Qp: Resource {
+    /// Its rings.
+    fn rings(&self) -> Option<&dyn Rings> {
+        None
+    }
+
+    /// What last went wrong on it since its reset. Only the software adapter can tell.
+    fn cause(&self) -> Option<Cause> {
+        None
+    }
+
     /// The present attributes.
     fn query(&self, passive: Passive, vendor: Vendor<'_>) -> Result<QpAttr>;
 
@@ -194,6 +240,11 @@ pub trait Qp: Resource {
 
 /// A shared receive queue.
 pub trait Srq: Resource {
+    /// Its ring.
+    fn rings(&self) -> Option<&dyn Rings> {
+        None
+    }
+
     /// The present attributes.
     fn query(&self, passive: Passive, vendor: Vendor<'_>) -> Result<SrqAttr>;
 

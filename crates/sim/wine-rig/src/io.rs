@@ -5,6 +5,8 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
+use ibal_abi::Request;
+use ibal_abi::request::MapRing;
 use testbed::{Completion, Handle, Mode, Pending, Process, Status};
 use zerocopy::TryFromBytes;
 
@@ -70,6 +72,11 @@ extern "system" fn control(_: Device, irp: Irp) -> i32 {
     if code == failure::ASK {
         *lock(&FAILURE) = Some(Failure::try_read_from_bytes(irp.input()).expect("a `Failure`"));
         return irp.complete(Status::SUCCESS, &[]);
+    }
+    // The driver has only a copy of a Wine process's pages, and a ring needs the pages themselves. So the library is told
+    // what a driver without rings would say, and posts and polls by ioctls.
+    if code == MapRing::CODE {
+        return irp.complete(Status::INVALID_DEVICE_REQUEST, &[]);
     }
     let failure = lock(&FAILURE).take_if(|failure| failure.code == code);
     match failure {

@@ -12,6 +12,7 @@ mod machine;
 mod mads;
 mod peer;
 mod registry;
+mod rings;
 mod seen;
 mod steps;
 #[cfg(test)]
@@ -24,6 +25,7 @@ use crate::input::Input;
 use crate::machine::Machine;
 use crate::peer::Peer;
 pub use crate::registry::registry;
+pub use crate::rings::rings;
 pub use crate::wire::wire;
 
 /// The names of the ioctls or the kinds of work that have succeeded, which show how deep an input went.

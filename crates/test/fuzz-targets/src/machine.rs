@@ -46,7 +46,9 @@ impl Machine {
         (bystander.open_domain(0).and_then(|()| bystander.register(Access::all())))
             .expect("the bystander has its region");
         let mut client = Client::new(&rig.server, &ports);
-        client.seen.note(Kind::Key, bystander.seen.newest(Kind::Key));
+        for kind in [Kind::Key, Kind::RemoteKey] {
+            client.seen.note(kind, bystander.seen.newest(kind));
+        }
         client.furnish().expect("the process has its objects");
         client.reached.clear();
         let patience = PATIENCE;

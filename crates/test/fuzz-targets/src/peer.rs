@@ -54,7 +54,7 @@ impl Peer {
         let address = client.data - DATA_OFFSET;
         let buffer =
             host.register(Region { address, ..region(2 * DATA_SIZE as usize, ALL_ACCESS) });
-        client.seen.note(Kind::WindowKey, buffer.key.into());
+        client.seen.note(Kind::WindowKey, buffer.rkey.into());
         let mut peer = Self { qps: Vec::new(), buffer, cq: host.cq(1024), host, port };
         for qp_type in TYPES {
             let create = QpCreate {

@@ -38,6 +38,7 @@ pub enum Kind {
     Listener,
     Endpoint,
     Key,
+    RemoteKey,
     WindowKey,
     QpNumber,
     Address,

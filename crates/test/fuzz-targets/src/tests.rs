@@ -9,8 +9,9 @@ use complib_kmode::{Passive, unsize};
 use ibal_abi::request::PkeyArray;
 
 use crate::machine::Machine;
+use crate::rings::with_process;
 use crate::wire::with_victim;
-use crate::{Reached, ioctls, ioctls_on, packets, registry, wire};
+use crate::{Reached, ioctls, ioctls_on, packets, registry, rings, wire};
 
 const TAG: Tag = Tag::new(b"Test");
 
@@ -63,6 +64,28 @@ fn a_planted_write_past_a_key_is_found() {
 #[should_panic(expected = "requests never completed")]
 fn a_planted_lost_request_is_found() {
     with_victim(|victim| assert!(victim.outstanding.insert(u64::MAX)));
+}
+
+#[test]
+fn seeded_rings_go_deep_and_break_nothing_while_they_are_rewritten() {
+    let reached = inputs(30, 6000).flat_map(|input| rings(&input)).collect();
+    let work = ["IB_WC_SEND", "IB_WC_RECV", "IB_WC_RDMA_WRITE", "IB_WC_RDMA_READ", "IB_WC_MW_BIND"];
+    assert_reached(reached, &[&work[..], &["an impossible count", "a malformed entry"]].concat());
+}
+
+#[test]
+#[should_panic(expected = "memory beside a ring has changed")]
+fn a_planted_write_past_a_ring_is_found() {
+    with_process(|process| {
+        let ring = &process.rings()[0];
+        ring.store(ring.words(), 1);
+    });
+}
+
+#[test]
+#[should_panic(expected = "guarded memory has changed")]
+fn a_planted_write_to_a_bystander_is_found() {
+    with_process(|process| process.guarded.write(7, &[1]));
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use ibal::diagnostics::ObjectType;
-use ibal::{Faults, Instance, LinkState, Status};
+use ibal::{Faults, Instance, LinkState, Status, Strict};
 use lower_hca::LowerHca;
 use testbed::{Account, Config, Machine, Pnp, Process};
 
@@ -28,6 +28,7 @@ struct BackEnd {
 
 const BACK_ENDS: &[BackEnd] = &[
     BackEnd { name: "the software adapter", boot: Bed::boot, in_memory: true },
+    BackEnd { name: "the software adapter in strict mode", boot: Bed::strict, in_memory: true },
     BackEnd { name: "a lower driver", boot: Bed::filter, in_memory: true },
     BackEnd { name: "a lower driver on a slow wire", boot: Bed::on_slow_wire, in_memory: false },
 ];
@@ -65,6 +66,13 @@ impl Bed {
     /// Boots with the default settings: one software adapter with two ports.
     pub fn boot() -> Self {
         Self::with(|config| config)
+    }
+
+    /// As [`Self::boot`], in strict mode with a short hold.
+    pub fn strict() -> Self {
+        let bed = Self::boot();
+        bed.set_strict(Some(Strict { seed: 1, hold: Strict::MIN_HOLD }));
+        bed
     }
 
     /// Boots with registry values or other settings.
@@ -140,6 +148,19 @@ impl Bed {
             Some(hca) => hca.set_faults(faults),
             None => status_of(self.instance().first_adapter().unwrap().set_faults(faults)),
         }
+    }
+
+    /// Switches the software adapter's strict mode.
+    pub fn set_strict(&self, strict: Option<Strict>) {
+        self.instance().first_adapter().unwrap().set_strict(strict).unwrap();
+    }
+
+    /// Waits until the debugger has shown a line that ends with `text`, and gives how many such lines it has shown.
+    #[track_caller]
+    pub fn await_line(&self, text: &str) -> usize {
+        let count = || self.debugger_output().lines().filter(|line| line.ends_with(text)).count();
+        eventually(&format!("the trace has {text:?}"), || count() != 0);
+        count()
     }
 
     /// Records every packet until the result is dropped.

@@ -8,7 +8,9 @@ use ibal_abi::request::*;
 use ibal_abi::{HasStatus, Request};
 use zerocopy::{IntoBytes, transmute};
 
-use crate::{Error, File, Result, address_of};
+use std::sync::Mutex;
+
+use crate::{Error, File, Result, address_of, lock};
 
 /// A port with its GID and P_Key tables.
 pub type PortInfo = Port<Vec<Gid>, Vec<u16>>;
@@ -105,9 +107,13 @@ impl File {
     }
 
     /// Makes an address vector.
-    pub fn create_av(&self, h_pd: u64, attr: &AvAttr) -> Result<u64> {
+    pub fn create_av(&self, h_pd: u64, attr: &AvAttr) -> Result<Av> {
         let input = CreateAvIn { h_pd, attr: attr.into(), ..Default::default() };
-        Ok(self.device.verb::<CreateAv>(&input)?.h_av)
+        Ok(Av {
+            handle: self.device.verb::<CreateAv>(&input)?.h_av,
+            h_pd,
+            route: Mutex::new(*attr),
+        })
     }
 
     /// An address vector's attributes.
@@ -117,8 +123,24 @@ impl File {
     }
 
     /// Replaces an address vector's attributes.
-    pub fn modify_av(&self, h_av: u64, attr: &AvAttr) -> Result<()> {
-        let input = ModifyAvIn { h_av, attr: attr.into(), ..Default::default() };
-        self.device.verb::<ModifyAv>(&input).map(drop)
+    pub fn modify_av(&self, av: &Av, attr: &AvAttr) -> Result<()> {
+        let input = ModifyAvIn { h_av: av.handle, attr: attr.into(), ..Default::default() };
+        let mut route = lock(&av.route);
+        self.device.verb::<ModifyAv>(&input).map(|_| *route = *attr)
+    }
+}
+
+/// An address vector. It keeps its route, which a datagram in a ring has to carry.
+#[derive(Debug)]
+pub struct Av {
+    /// Its handle.
+    pub handle: u64,
+    pub(crate) h_pd: u64,
+    route: Mutex<AvAttr>,
+}
+
+impl Av {
+    pub(crate) fn route(&self) -> AvAttr {
+        *lock(&self.route)
     }
 }

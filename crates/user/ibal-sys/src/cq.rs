@@ -1,11 +1,21 @@
 //! Completion queues.
 
+use std::sync::Arc;
+
 use iba::verbs::{CompletionType, Notify, Status, WorkCompletion};
 use ibal_abi::request::*;
 use ibal_abi::{HasStatus, Request, raw};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
+use crate::ring::CqRing;
 use crate::{Error, Event, File, Result};
+
+/// A completion queue, with its ring if the adapter has rings. Drop it after the queue is destroyed.
+pub struct Cq {
+    /// Its handle.
+    pub handle: u64,
+    pub(crate) ring: Option<Arc<CqRing>>,
+}
 
 impl File {
     /// Makes a queue for at least `size` completions. A notification sets `event`, or without one queues a
@@ -16,11 +26,13 @@ impl File {
         size: u32,
         event: Option<&Event>,
         context: u64,
-    ) -> Result<u64> {
+    ) -> Result<Cq> {
         let h_wait_obj = event.map_or(0, |event| event.0.handle());
         let input =
             CreateCqIn { h_ca, h_wait_obj, context, size, ev_notify: 1, ..Default::default() };
-        Ok(self.device.verb::<CreateCq>(&input)?.h_cq)
+        let CreateCqOut { h_cq, size, .. } = self.device.verb::<CreateCq>(&input)?;
+        let ring = self.finish::<DestroyCq, _>(h_cq, || CqRing::map(self, h_cq, size))?;
+        Ok(Cq { handle: h_cq, ring: ring.map(Arc::new) })
     }
 
     /// How many completions a queue can hold.
@@ -29,17 +41,44 @@ impl File {
     }
 
     /// Changes a queue's size to at least `size`, and gives the new size.
-    pub fn resize_cq(&self, h_cq: u64, size: u32) -> Result<u32> {
-        Ok(self.device.verb::<ModifyCq>(&ModifyCqIn { h_cq, size, ..Default::default() })?.size)
+    pub fn resize_cq(&self, cq: &Cq, size: u32) -> Result<u32> {
+        let input = ModifyCqIn { h_cq: cq.handle, size, ..Default::default() };
+        if let Some(ring) = cq.ring.as_ref().filter(|_| size <= ring_abi::MAX_COMPLETIONS) {
+            ring.reserve(self, cq.handle, size)?;
+        }
+        Ok(self.device.verb::<ModifyCq>(&input)?.size)
     }
 
-    /// How many completions are waiting.
+    /// How many completions are waiting, with those of queue pairs that have since been reset or destroyed.
     pub fn peek_cq(&self, h_cq: u64) -> Result<u32> {
         Ok(self.device.verb::<PeekCq>(&PeekCqIn { h_cq })?.n_cqes)
     }
 
-    /// Takes up to `N` completions with one ioctl, gives them to `each` oldest first, and says how many there were.
+    /// Takes up to `N` completions, gives them to `each` oldest first, and says how many there were. With a ring that
+    /// takes no ioctl, and otherwise one. `each` must not use this queue, or drop a [`Qp`](crate::Qp) of it.
+    #[inline]
     pub fn poll_cq<const N: usize>(
+        &self,
+        cq: &Cq,
+        mut each: impl FnMut(WorkCompletion),
+    ) -> Result<usize> {
+        let mut each = |mut done: WorkCompletion| {
+            // Adapters flag the completion of a send with immediate data too, and may give no value there.
+            if !matches!(done.kind, CompletionType::Recv | CompletionType::RecvRdmaWrite) {
+                done.immediate = None;
+            }
+            each(done);
+        };
+        if let Some(ring) = &cq.ring
+            && let Some(count) = ring.poll(self, cq.handle, N, &mut each)?
+        {
+            return Ok(count);
+        }
+        self.poll_by_ioctl::<N>(cq.handle, each)
+    }
+
+    #[inline(never)]
+    fn poll_by_ioctl<const N: usize>(
         &self,
         h_cq: u64,
         mut each: impl FnMut(WorkCompletion),
@@ -62,12 +101,7 @@ impl File {
             return Err(Error::BadAnswer(PollCq::NAME));
         }
         for index in 0..count {
-            let mut done = WorkCompletion::from(&{ output.1[index] });
-            // Adapters flag the completion of a send with immediate data too, and give no value there.
-            if !matches!(done.kind, CompletionType::Recv | CompletionType::RecvRdmaWrite) {
-                done.immediate = None;
-            }
-            each(done);
+            each(WorkCompletion::from(&{ output.1[index] }));
         }
         Ok(count)
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use iba::verbs::Status;
+use iba::verbs::{Cause, Refusal, Status};
 use ibal_abi::{Request, ntstatus};
 
 /// The result of a call.
@@ -29,6 +29,8 @@ pub enum Error {
         request: &'static str,
         /// The reason.
         status: Status,
+        /// The field or the limit that it is about, if the driver has said.
+        cause: Option<Cause>,
     },
     /// A work request was refused. Those before it in the list were posted, and those after it were not.
     Post {
@@ -36,6 +38,8 @@ pub enum Error {
         posted: usize,
         /// Why the next one was not.
         status: Status,
+        /// The field or the limit that it is about, if the driver has said.
+        cause: Option<Cause>,
     },
     /// An ioctl or a system call failed as a whole.
     Request {
@@ -48,6 +52,8 @@ pub enum Error {
     BadAnswer(&'static str),
     /// An argument is unusable, for this reason.
     InvalidArgument(&'static str),
+    /// A ring of this many bytes could not be allocated.
+    OutOfMemory(usize),
 }
 
 impl Error {
@@ -61,7 +67,11 @@ impl Error {
 
     /// The failure of the verb `R`.
     pub fn verb<R: Request>(status: Status) -> Self {
-        Self::Verb { request: R::NAME, status }
+        Self::Verb { request: R::NAME, status, cause: None }
+    }
+
+    pub(crate) fn post(posted: usize, Refusal { status, cause }: Refusal) -> Self {
+        Self::Post { posted, status, cause: Some(cause) }
     }
 
     pub(crate) fn request(request: &'static str, ntstatus: i32) -> Self {
@@ -94,9 +104,10 @@ impl fmt::Display for Error {
             ),
             #[cfg(not(windows))]
             Self::Boot(path, cause) => write!(f, "cannot load {}: {cause}", path.display()),
-            Self::Verb { request, status } => write!(f, "{request} failed with {status}{}", hint(*status)),
-            Self::Post { posted, status } => {
-                write!(f, "work request {posted} of the list was refused with {status}{}", hint(*status))
+            &Self::Verb { request, status, cause } => write!(f, "{request} failed with {}", Reason(status, cause)),
+            &Self::Post { posted: 0, status, cause } => write!(f, "a work request was refused with {}", Reason(status, cause)),
+            &Self::Post { posted, status, cause } => {
+                write!(f, "work request {posted} of the list was refused with {}", Reason(status, cause))
             }
             Self::Request { request, ntstatus } => match ntstatus::name(*ntstatus) {
                 Some(name) => write!(f, "{request} failed with {name}{}", request_hint(*ntstatus)),
@@ -104,6 +115,18 @@ impl fmt::Display for Error {
             },
             Self::BadAnswer(request) => write!(f, "the driver's answer to {request} is malformed"),
             Self::InvalidArgument(reason) => f.write_str(reason),
+            Self::OutOfMemory(bytes) => write!(f, "no memory for a buffer of {bytes} bytes"),
+        }
+    }
+}
+
+struct Reason(Status, Option<Cause>);
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self(status, Some(cause)) => write!(f, "{status}: {cause}"),
+            Self(status, None) => write!(f, "{status}{}", hint(status)),
         }
     }
 }

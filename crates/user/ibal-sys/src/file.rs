@@ -101,7 +101,20 @@ impl File {
     /// Destroys an object and all that depends on it, by a request such as `DestroyQp` whose input is its handle.
     pub fn destroy<R: SelfContained<Output = StatusOut>>(&self, handle: u64) -> Result<()> {
         const { assert!(size_of::<<R as Request>::Input>() == size_of::<u64>()) };
-        self.device.request_with::<R>(handle.as_bytes())?.status().map_err(Error::verb::<R>)
+        self.device
+            .request_with::<R>(handle.as_bytes())?
+            .status()
+            .map_err(|status| self.device.refused::<R>(status))
+    }
+
+    /// Finishes the making of the object behind `handle`, and destroys it if that fails.
+    pub(crate) fn finish<R: SelfContained<Output = StatusOut>, T>(
+        &self,
+        handle: u64,
+        finish: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        // The first error is the one to report. An object that cannot be destroyed ends with its parent.
+        finish().inspect_err(|_| _ = self.destroy::<R>(handle))
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use iba::verbs::Status;
+use iba::verbs::{Cause, Status};
+use ibal_abi::request::{TakeRefusal, TakeRefusalIn};
 use ibal_abi::{HasStatus, Request, extension};
 use zerocopy::IntoBytes;
 
@@ -34,8 +35,21 @@ impl Device {
         input: &R::Input,
     ) -> Result<R::Output> {
         let output = self.request::<R>(input)?;
-        output.status().map_err(Error::verb::<R>)?;
+        output.status().map_err(|status| self.refused::<R>(status))?;
         Ok(output)
+    }
+
+    /// The failure of the verb `R`, which this thread has just called.
+    #[cold]
+    pub(crate) fn refused<R: Request>(&self, status: Status) -> Error {
+        Error::Verb { request: R::NAME, status, cause: self.take_cause(status) }
+    }
+
+    /// Why this thread's last verb gave `status`. A failure to learn that must not hide the status.
+    pub(crate) fn take_cause(&self, status: Status) -> Option<Cause> {
+        let output =
+            self.request::<TakeRefusal>(&TakeRefusalIn { status: status.to_raw() }).ok()?;
+        Cause::from_raw(output.code, output.fields)
     }
 
     pub(crate) fn start<R: Request>(&self, input: &R::Input) -> Result<Pending<R::Output>> {

@@ -1,8 +1,8 @@
 //! A thin client of `ibbus.sys`, on which libraries such as `ibal` stand.
 //!
 //! It opens the driver's files and sends their ioctls: to the installed driver on Windows, and elsewhere to the same
-//! binary in the testbed. It starts no thread and owns no registered memory. Objects are plain handles, which the
-//! caller destroys or leaves to end with their instance. So the library above chooses who owns what, and how to wait.
+//! binary in the testbed. It starts no thread and owns no registered memory. Objects are handles, some with a ring
+//! beside them, which the caller destroys or leaves to end with their instance. So the library above chooses who owns what, and how to wait.
 //!
 //! ```no_run
 //! use iba::verbs::PdType;
@@ -43,19 +43,21 @@ mod os;
 mod pnp;
 mod post;
 mod qp;
+mod ring;
 #[allow(unsafe_code)]
 mod self_contained;
 
-pub use adapter::{Attributes, PortInfo};
+pub use adapter::{Attributes, Av, PortInfo};
 pub use callbacks::MiscRecord;
+pub use cq::Cq;
 pub use error::{Error, Result};
 pub use file::{Event, File, Process};
 pub use ioctl::Pending;
 pub use mad::{IncomingMad, UnfetchedMad};
-pub use memory::{Mr, MrChange};
+pub use memory::{Mr, MrChange, Mw};
 pub use pnp::PnpNotice;
 pub use post::{Payload, Receive, SendWr};
-pub use qp::{Qp, QpQueues};
+pub use qp::{Qp, QpQueues, Srq};
 pub use self_contained::SelfContained;
 #[cfg(not(windows))]
 pub use testbed;
@@ -63,4 +65,9 @@ pub use testbed;
 /// The address that the driver is given for memory that it reads or writes.
 pub fn address_of<T: ?Sized>(memory: *const T) -> u64 {
     memory.cast::<u8>().expose_provenance() as u64
+}
+
+/// Locks a mutex whose data is whole between any two statements, so that a panic cannot spoil it.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -1,10 +1,15 @@
 //! Memory regions and windows.
 
-use iba::verbs::{Access, BindRequest, MrAttr, MrKeys};
+use std::sync::Mutex;
+
+use iba::verbs::{
+    Access, BindRequest, Binding, MrAttr, MrKeys, Operation, Segment, SendFlags, SendRequest,
+    WindowType,
+};
 use ibal_abi::request::*;
 use ibal_abi::{Be32, raw};
 
-use crate::{Error, File, Result};
+use crate::{Error, File, Payload, Qp, Result, SendWr, lock};
 
 /// A new memory region.
 #[derive(Clone, Copy, Debug)]
@@ -15,6 +20,15 @@ pub struct Mr {
     pub base: u64,
     /// Its keys.
     pub keys: MrKeys,
+}
+
+/// A memory window.
+#[derive(Debug)]
+pub struct Mw {
+    /// Its handle.
+    pub handle: u64,
+    /// The key of the last bind that was posted.
+    issued: Mutex<u32>,
 }
 
 /// What [`File::rereg_mr`] makes of a region. The range and the rights are given even if they stay.
@@ -103,8 +117,19 @@ impl File {
     }
 
     /// Makes a memory window, not yet bound.
-    pub fn create_mw(&self, h_pd: u64) -> Result<u64> {
-        Ok(self.device.verb::<CreateMw>(&CreateMwIn { h_pd, ..Default::default() })?.h_mw)
+    pub fn create_mw(&self, h_pd: u64, window_type: WindowType) -> Result<Mw> {
+        let (handle, rkey) = match window_type {
+            WindowType::Type1 => {
+                let output =
+                    self.device.verb::<CreateMw>(&CreateMwIn { h_pd, ..Default::default() })?;
+                (output.h_mw, output.rkey.get())
+            }
+            WindowType::Type2 => {
+                let output = self.device.verb::<CreateType2Mw>(&HandleIn { handle: h_pd })?;
+                (output.h_mw, output.rkey)
+            }
+        };
+        Ok(Mw { handle, issued: Mutex::new(rkey) })
     }
 
     /// A window's present key.
@@ -112,9 +137,43 @@ impl File {
         Ok(self.device.verb::<QueryMw>(&QueryMwIn { h_mw, ..Default::default() })?.rkey.get())
     }
 
-    /// Posts a request that binds a window to part of a region, and gives the window's new key.
-    pub fn bind_mw(&self, h_qp: u64, h_mw: u64, h_mr: u64, bind: &BindRequest) -> Result<u32> {
-        let input = BindMwIn { h_mw, h_qp, mw_bind: raw::BindWr { h_mr, ..bind.into() } };
-        Ok(self.device.verb::<BindMw>(&input)?.r_key.get())
+    /// Posts a signaled request that binds a window to `segment` of the region `h_mr`, and gives the window's new key.
+    pub fn bind_mw(
+        &self,
+        qp: &Qp,
+        mw: &Mw,
+        (h_mr, segment): (u64, Segment),
+        access: Access,
+        wr_id: u64,
+    ) -> Result<u32> {
+        let (mut issued, flags) = (lock(&mw.issued), SendFlags::SIGNALED);
+        if qp.rings.is_some() {
+            let rkey = Binding::next_key(*issued);
+            let request = SendRequest {
+                wr_id,
+                operation: Operation::Bind(Binding { rkey, segment, access }),
+                flags,
+            };
+            self.post_send(
+                qp,
+                [SendWr { request, payload: Payload::List(&[]), destination: None }].into_iter(),
+            )?;
+            *issued = rkey;
+        } else {
+            let bind = BindRequest {
+                wr_id,
+                flags,
+                access,
+                current_rkey: self.query_mw(mw.handle)?,
+                segment,
+            };
+            let input = BindMwIn {
+                h_mw: mw.handle,
+                h_qp: qp.handle,
+                mw_bind: raw::BindWr { h_mr, ..(&bind).into() },
+            };
+            *issued = self.device.verb::<BindMw>(&input)?.r_key.get();
+        }
+        Ok(*issued)
     }
 }

@@ -4,7 +4,7 @@ use iba::verbs::{DatagramTarget, Operation, Segment, SendRequest};
 use ibal_abi::request::{PostOut, PostRecv, PostSend, PostSendIn, PostSrqRecv};
 use ibal_abi::{HasStatus, Plain, Request, raw};
 
-use crate::{Error, File, Result, address_of};
+use crate::{Av, Error, File, Qp, Result, Srq, address_of};
 
 /// A list of up to this many bytes is encoded on the stack: 9 sends or 21 receives of one segment each.
 const STACK_INPUT: usize = 1024;
@@ -40,27 +40,13 @@ impl<'a, const N: usize> From<&'a [Segment; N]> for Payload<'a> {
 }
 
 impl Payload<'_> {
-    fn count(&self) -> usize {
+    /// Inline bytes have none.
+    #[inline]
+    pub(crate) fn segments(&self) -> &[Segment] {
         match self {
-            Self::List(segments) => segments.len(),
-            Self::One(_) | Self::Inline(_) => 1,
-        }
-    }
-
-    fn append_to(&self, room: &mut &mut [u8]) {
-        match self {
-            Self::One(segment) => append(room, &raw::LocalDs::from(segment)),
-            Self::List(segments) => {
-                for segment in *segments {
-                    append(room, &raw::LocalDs::from(segment));
-                }
-            }
-            Self::Inline(bytes) => {
-                // The driver refuses anything near the largest length.
-                let length = bytes.len().try_into().unwrap_or(u32::MAX);
-                let segment = Segment { address: address_of(*bytes), length, lkey: 0 };
-                append(room, &raw::LocalDs::from(&segment));
-            }
+            Self::One(segment) => std::slice::from_ref(segment),
+            Self::List(segments) => segments,
+            Self::Inline(_) => &[],
         }
     }
 }
@@ -72,8 +58,16 @@ pub struct SendWr<'a> {
     pub request: SendRequest,
     /// Its local side.
     pub payload: Payload<'a>,
-    /// For a datagram, the handle of its address vector and the queue pair behind that.
-    pub destination: Option<(u64, DatagramTarget)>,
+    /// For a datagram, its address vector and the queue pair behind that.
+    pub destination: Option<(&'a Av, DatagramTarget)>,
+}
+
+impl SendWr<'_> {
+    /// Without the empty ones, which hardware takes for 2 GiB.
+    #[inline]
+    pub(crate) fn segments(&self) -> impl Iterator<Item = &Segment> + Clone {
+        self.payload.segments().iter().filter(|segment| segment.length != 0)
+    }
 }
 
 /// A request for a receive queue.
@@ -89,72 +83,108 @@ pub struct Receive<'a> {
 trait WorkRequest {
     type Raw: Plain;
 
-    fn payload(&self) -> &Payload<'_>;
+    fn raw_segments(&self) -> impl Iterator<Item = raw::LocalDs>;
 
-    fn to_raw(&self) -> Result<Self::Raw>;
+    fn to_raw(&self) -> Self::Raw;
 }
 
 impl WorkRequest for SendWr<'_> {
     type Raw = raw::SendWr;
 
-    fn payload(&self) -> &Payload<'_> {
-        &self.payload
+    fn raw_segments(&self) -> impl Iterator<Item = raw::LocalDs> {
+        let inline = match self.payload {
+            // The driver refuses anything near the largest length.
+            Payload::Inline(bytes) => Some(Segment {
+                address: address_of(bytes),
+                length: bytes.len().try_into().unwrap_or(u32::MAX),
+                lkey: 0,
+            }),
+            _ => None,
+        };
+        self.segments().copied().chain(inline).map(|segment| (&segment).into())
     }
 
-    fn to_raw(&self) -> Result<raw::SendWr> {
-        let mut raw = raw::SendWr { num_ds: self.payload.count() as u32, ..(&self.request).into() };
+    fn to_raw(&self) -> raw::SendWr {
+        let mut raw =
+            raw::SendWr { num_ds: self.raw_segments().count() as u32, ..(&self.request).into() };
         if let Payload::Inline(_) = self.payload {
             raw.send_opt |= raw::SendWr::INLINE;
         }
-        if let Some((h_av, target)) = &self.destination {
-            if !matches!(self.request.operation, Operation::Send { .. }) {
-                return Err(Error::InvalidArgument("only a send can be addressed as a datagram"));
-            }
-            raw.set_datagram(*h_av, target);
+        if let Some((av, target)) = &self.destination {
+            raw.set_datagram(av.handle, target);
         }
-        Ok(raw)
+        raw
     }
 }
 
 impl WorkRequest for Receive<'_> {
     type Raw = raw::RecvWr;
 
-    fn payload(&self) -> &Payload<'_> {
-        &self.into
+    fn raw_segments(&self) -> impl Iterator<Item = raw::LocalDs> {
+        self.into.segments().iter().map(Into::into)
     }
 
-    fn to_raw(&self) -> Result<raw::RecvWr> {
-        if let Payload::Inline(_) = self.into {
-            return Err(Error::InvalidArgument("a receive needs registered memory"));
+    fn to_raw(&self) -> raw::RecvWr {
+        raw::RecvWr {
+            wr_id: self.wr_id,
+            num_ds: self.into.segments().len() as u32,
+            ..Default::default()
         }
-        let num_ds = self.into.count() as u32;
-        Ok(raw::RecvWr { wr_id: self.wr_id, num_ds, ..Default::default() })
     }
 }
 
+#[inline]
+fn check_receives(list: &[Receive<'_>]) -> Result<()> {
+    if list.iter().any(|receive| matches!(receive.into, Payload::Inline(_))) {
+        return Err(Error::InvalidArgument("a receive needs registered memory"));
+    }
+    Ok(())
+}
+
 impl File {
-    /// Posts sends with one ioctl. [`Error::Post`] says how far it got.
+    /// Posts sends, with at most one ioctl. [`Error::Post`] says how far it got.
     ///
-    /// The list is walked twice, and must give the same requests both times.
+    /// The list is walked several times, and must give the same requests each time.
+    #[inline]
     pub fn post_send<'a>(
         &self,
-        h_qp: u64,
+        qp: &Qp,
         list: impl Iterator<Item = SendWr<'a>> + Clone,
     ) -> Result<()> {
-        self.post::<PostSend, _>(h_qp, list)
+        let is_misaddressed = |work: SendWr<'_>| {
+            work.destination.is_some() && !matches!(work.request.operation, Operation::Send { .. })
+        };
+        if list.clone().any(is_misaddressed) {
+            return Err(Error::InvalidArgument("only a send can be addressed as a datagram"));
+        }
+        match &qp.rings {
+            Some((rings, _)) => rings.post_sends(self, qp.handle, list),
+            None => self.post::<PostSend, _>(qp.handle, list),
+        }
     }
 
-    /// Posts receives with one ioctl. [`Error::Post`] says how far it got.
-    pub fn post_recv(&self, h_qp: u64, list: &[Receive<'_>]) -> Result<()> {
-        self.post::<PostRecv, _>(h_qp, list.iter().copied())
+    /// Posts receives: with a ring by no ioctl, and otherwise by one. [`Error::Post`] says how far it got.
+    #[inline]
+    pub fn post_recv(&self, qp: &Qp, list: &[Receive<'_>]) -> Result<()> {
+        check_receives(list)?;
+        match &qp.rings {
+            Some((rings, _)) if !list.is_empty() => rings.post_receives(self, qp.handle, list),
+            _ => self.post::<PostRecv, _>(qp.handle, list.iter().copied()),
+        }
     }
 
     /// Like [`Self::post_recv`], for a shared receive queue.
-    pub fn post_srq_recv(&self, h_srq: u64, list: &[Receive<'_>]) -> Result<()> {
-        self.post::<PostSrqRecv, _>(h_srq, list.iter().copied())
+    #[inline]
+    pub fn post_srq_recv(&self, srq: &Srq, list: &[Receive<'_>]) -> Result<()> {
+        check_receives(list)?;
+        match &srq.ring {
+            Some(ring) => ring.post(list),
+            None => self.post::<PostSrqRecv, _>(srq.handle, list.iter().copied()),
+        }
     }
 
     /// Lays out the head, then the requests, then all their segments. The three post ioctls share one head.
+    #[inline(never)]
     fn post<R: Request<Output = PostOut>, W: WorkRequest>(
         &self,
         queue: u64,
@@ -163,7 +193,7 @@ impl File {
         let (mut count, mut segments) = (0_usize, 0_usize);
         for work in list.clone() {
             count += 1;
-            segments = segments.saturating_add(work.payload().count());
+            segments = segments.saturating_add(work.raw_segments().count());
         }
         if count == 0 {
             return Ok(());
@@ -186,14 +216,14 @@ impl File {
         let (mut request_room, mut segment_room) = input.split_at_mut(first_segment);
         append(&mut request_room, &head);
         for work in list {
-            append(&mut request_room, &work.to_raw()?);
-            work.payload().append_to(&mut segment_room);
+            append(&mut request_room, &work.to_raw());
+            work.raw_segments().for_each(|segment| append(&mut segment_room, &segment));
         }
         assert!(request_room.is_empty() && segment_room.is_empty(), "{LIST_CHANGED}");
 
         let output = self.device.request_with::<R>(input)?;
         output.status().map_err(|status| match count.checked_sub(output.failed_cnt as usize) {
-            Some(posted) => Error::Post { posted, status },
+            Some(posted) => Error::Post { posted, status, cause: self.device.take_cause(status) },
             None => Error::BadAnswer(R::NAME),
         })
     }

@@ -1,30 +1,58 @@
 //! Queue pairs and shared receive queues.
 
+use std::sync::Arc;
+
 use iba::Gid;
-use iba::verbs::{QpAttr, QpCreate, QpModify, SrqAttr, SrqModify};
+use iba::verbs::{Cause, QpAttr, QpCreate, QpModify, SrqAttr, SrqModify};
 use ibal_abi::raw;
 use ibal_abi::request::*;
 
-use crate::{Error, File, Result};
+use crate::ring::{CqRing, QpRings, SrqRing};
+use crate::{Cq, Error, File, Result};
 
-/// The handles of the queues that a queue pair uses.
-#[derive(Clone, Copy, Debug)]
-pub struct QpQueues {
+/// The queues that a queue pair uses.
+#[derive(Clone, Copy)]
+pub struct QpQueues<'a> {
     /// Where sends complete.
-    pub send_cq: u64,
+    pub send_cq: &'a Cq,
     /// Where receives complete.
-    pub recv_cq: u64,
+    pub recv_cq: &'a Cq,
     /// Where receives come from, if not from its own receive queue.
-    pub srq: Option<u64>,
+    pub srq: Option<&'a Srq>,
 }
 
-/// A new queue pair.
-#[derive(Clone, Copy, Debug)]
+/// A queue pair, with its rings if the adapter has rings. Drop it after the queue pair is destroyed.
 pub struct Qp {
     /// Its handle.
     pub handle: u64,
     /// The number by which peers address it.
     pub number: u32,
+    pub(crate) rings: Option<(Arc<QpRings>, [Arc<CqRing>; 2])>,
+}
+
+impl Qp {
+    /// Gives an SRQ back the slots of the receives that a reset or a destroy has discarded.
+    fn catch_up(&self) {
+        if let Some((rings, _)) = &self.rings {
+            rings.catch_up();
+        }
+    }
+}
+
+impl Drop for Qp {
+    fn drop(&mut self) {
+        self.catch_up();
+        for cq in self.rings.iter().flat_map(|(_, cqs)| cqs) {
+            cq.remove_qp(self.number);
+        }
+    }
+}
+
+/// A shared receive queue, with its ring if the adapter has rings. Drop it after the queue is destroyed.
+pub struct Srq {
+    /// Its handle.
+    pub handle: u64,
+    pub(crate) ring: Option<SrqRing>,
 }
 
 impl File {
@@ -33,18 +61,34 @@ impl File {
         &self,
         h_pd: u64,
         create: &QpCreate,
-        queues: QpQueues,
+        queues: QpQueues<'_>,
         context: u64,
     ) -> Result<Qp> {
         let qp_create = raw::QpCreate {
-            h_sq_cq: queues.send_cq,
-            h_rq_cq: queues.recv_cq,
-            h_srq: queues.srq.unwrap_or(0),
+            h_sq_cq: queues.send_cq.handle,
+            h_rq_cq: queues.recv_cq.handle,
+            h_srq: queues.srq.map_or(0, |srq| srq.handle),
             ..create.into()
         };
         let input = CreateQpIn { h_pd, qp_create, context, ev_notify: 1, ..Default::default() };
-        let output = self.device.verb::<CreateQp>(&input)?;
-        Ok(Qp { handle: output.h_qp, number: output.attr.num.get() })
+        let CreateQpOut { h_qp, attr, .. } = self.device.verb::<CreateQp>(&input)?;
+        let mut qp = Qp { handle: h_qp, number: attr.num.get(), rings: None };
+        if let Some(cqs) = queues.send_cq.ring.clone().zip(queues.recv_cq.ring.clone()) {
+            let rings = self.finish::<DestroyQp, _>(h_qp, || {
+                let actual = QpAttr::try_from(&attr).map_err(Error::verb::<CreateQp>)?.create;
+                QpRings::map(self, h_qp, h_pd, actual, queues.srq.and_then(|srq| srq.ring.as_ref()))
+            })?;
+            let (rings, cqs) = (Arc::new(rings), <[_; 2]>::from(cqs));
+            cqs.iter().for_each(|cq| cq.add_qp(qp.number, &rings));
+            qp.rings = Some((rings, cqs));
+        }
+        Ok(qp)
+    }
+
+    /// What last went wrong on a queue pair since its reset. Only the software adapter can tell.
+    pub fn query_qp_cause(&self, h_qp: u64) -> Result<Option<Cause>> {
+        let output = self.device.verb::<QueryQpCause>(&HandleIn { handle: h_qp })?;
+        Ok(Cause::from_raw(output.code, output.fields))
     }
 
     /// A queue pair's present attributes.
@@ -54,7 +98,7 @@ impl File {
     }
 
     /// Makes one state transition.
-    pub fn modify_qp(&self, h_qp: u64, change: &QpModify) -> Result<()> {
+    pub fn modify_qp(&self, qp: &Qp, change: &QpModify) -> Result<()> {
         let modify_attr = raw::QpMod::from(change);
         // The layout of a move to RTR has no room for the other options, and would drop them silently.
         if matches!(change, QpModify::Rtr(_))
@@ -64,8 +108,8 @@ impl File {
                 "the only options of a move to RTR are the alternate path, P_Key, Q_Key, access and depths",
             ));
         }
-        let input = ModifyQpIn { h_qp, modify_attr, ..Default::default() };
-        self.device.verb::<ModifyQp>(&input).map(drop)
+        let input = ModifyQpIn { h_qp: qp.handle, modify_attr, ..Default::default() };
+        self.device.verb::<ModifyQp>(&input).map(|_| qp.catch_up())
     }
 
     /// Attaches a datagram queue pair to a multicast group, and gives the handle of the attachment.
@@ -75,10 +119,14 @@ impl File {
     }
 
     /// Makes a shared queue for `max_wr` receives of up to `max_sge` segments.
-    pub fn create_srq(&self, h_pd: u64, max_wr: u32, max_sge: u32, context: u64) -> Result<u64> {
+    pub fn create_srq(&self, h_pd: u64, max_wr: u32, max_sge: u32, context: u64) -> Result<Srq> {
         let srq_attr = raw::SrqAttr { max_wr, max_sge, srq_limit: 0 };
         let input = CreateSrqIn { h_pd, srq_attr, context, ev_notify: 1, ..Default::default() };
-        Ok(self.device.verb::<CreateSrq>(&input)?.h_srq)
+        let handle = self.device.verb::<CreateSrq>(&input)?.h_srq;
+        let ring = self.finish::<DestroySrq, _>(handle, || {
+            SrqRing::map(self, handle, &self.query_srq(handle)?)
+        })?;
+        Ok(Srq { handle, ring })
     }
 
     /// A shared receive queue's present attributes.
@@ -88,9 +136,14 @@ impl File {
     }
 
     /// Resizes a shared receive queue or arms its limit.
-    pub fn modify_srq(&self, h_srq: u64, change: &SrqModify) -> Result<()> {
+    pub fn modify_srq(&self, srq: &Srq, change: &SrqModify) -> Result<()> {
         let (srq_attr, srq_attr_mask) = raw::SrqAttr::and_mask(change);
-        let input = ModifySrqIn { h_srq, srq_attr_mask, srq_attr, ..Default::default() };
-        self.device.verb::<ModifySrq>(&input).map(drop)
+        let input =
+            ModifySrqIn { h_srq: srq.handle, srq_attr_mask, srq_attr, ..Default::default() };
+        let modify = || self.device.verb::<ModifySrq>(&input).map(drop);
+        match (&srq.ring, change.max_wr.filter(|&depth| depth <= ring_abi::MAX_WORK_REQUESTS)) {
+            (Some(ring), Some(depth)) => ring.resize(self, srq.handle, depth, modify),
+            _ => modify(),
+        }
     }
 }

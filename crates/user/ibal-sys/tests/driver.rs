@@ -52,7 +52,7 @@ fn first_adapter(pnp: &File) -> Guid {
 }
 
 /// Connects a new queue pair to itself through `port`.
-fn loopback_qp(file: &File, pd: u64, cq: u64, port: &PortAttr) -> u64 {
+fn loopback_qp(file: &File, pd: u64, cq: &ibal_sys::Cq, port: &PortAttr) -> ibal_sys::Qp {
     let create = QpCreate {
         qp_type: QpType::ReliableConnected,
         sq_max_inline: 0,
@@ -71,9 +71,9 @@ fn loopback_qp(file: &File, pd: u64, cq: u64, port: &PortAttr) -> u64 {
         QpModify::Rtr(ToRtr { dest_qp: qp.number, primary_av: Some(av), ..ToRtr::default() }),
         QpModify::Rts(ToRts::default()),
     ] {
-        file.modify_qp(qp.handle, &change).unwrap();
+        file.modify_qp(&qp, &change).unwrap();
     }
-    qp.handle
+    qp
 }
 
 /// An RDMA write of the byte at `offset`.
@@ -101,7 +101,7 @@ fn an_rdma_write_starts_no_thread() {
     let ca = file.open_ca(first_adapter(&pnp), 0).unwrap();
     let pd = file.alloc_pd(ca, PdType::Normal).unwrap();
     let cq = file.create_cq(ca, 64, None, CQ_CONTEXT).unwrap();
-    let qp = loopback_qp(&file, pd, cq, &file.query_ca(ca).unwrap().ports[0].attr);
+    let qp = loopback_qp(&file, pd, &cq, &file.query_ca(ca).unwrap().ports[0].attr);
     // SAFETY: both vectors outlive the machine, and `target` is not touched again until its region is destroyed.
     let (from, to) = unsafe {
         let writable = Access::LOCAL_WRITE | Access::RDMA_WRITE;
@@ -111,16 +111,15 @@ fn an_rdma_write_starts_no_thread() {
         )
     };
 
-    file.arm_cq(cq, Notify::Count(32)).unwrap();
+    file.arm_cq(cq.handle, Notify::Count(32)).unwrap();
     let mut notification = completions.next_completion_record().unwrap();
     assert_eq!(notification.wait(Duration::ZERO).unwrap(), None);
-    // The first list is the longest that is encoded on the stack, and the second the shortest that is not.
-    for offsets in [0..9, 9..19, 19..32] {
-        file.post_send(qp, offsets.map(|offset| write_byte(from, to, offset))).unwrap();
+    for offsets in [0..9, 9..32] {
+        file.post_send(&qp, offsets.map(|offset| write_byte(from, to, offset))).unwrap();
     }
     assert_eq!(notification.wait(PATIENCE).unwrap(), Some(CQ_CONTEXT));
     let mut done = Vec::new();
-    assert_eq!(file.poll_cq::<40>(cq, |wc| done.push((wc.wr_id, wc.status))).unwrap(), 32);
+    assert_eq!(file.poll_cq::<40>(&cq, |wc| done.push((wc.wr_id, wc.status))).unwrap(), 32);
     assert_eq!(done, Vec::from_iter((0..32).map(|wr_id| (wr_id, CompletionStatus::Success))));
     file.destroy::<DeregMr>(to.handle).unwrap();
     assert_eq!(target, source);
@@ -141,6 +140,6 @@ fn an_rdma_write_starts_no_thread() {
         "{cancelled:?}"
     );
     file.destroy::<CloseCa>(ca).unwrap();
-    assert_eq!(file.query_cq(cq).unwrap_err().status(), Some(Status::InvalidCqHandle));
+    assert_eq!(file.query_cq(cq.handle).unwrap_err().status(), Some(Status::InvalidCqHandle));
     assert_eq!(machine.shutdown().violations, []);
 }

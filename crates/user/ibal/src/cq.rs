@@ -4,18 +4,20 @@ use std::sync::Arc;
 
 use iba::verbs::{Notify, WorkCompletion};
 use ibal_abi::request::DestroyCq;
+use ibal_sys::Cq;
 
 use crate::events::Events;
 use crate::notifier::Notifier;
 use crate::object::Object;
 use crate::{Adapter, Result, Source};
 
-/// How many completions one request to the driver takes.
+/// How many completions `poll_into` takes.
 const POLL_BATCH: usize = 32;
 
 /// Where work requests report their end.
 pub struct CompletionQueue {
     pub(crate) object: Arc<Object>,
+    pub(crate) queue: Arc<Cq>,
     pub(crate) notifier: Notifier,
     pub(crate) events: Events,
 }
@@ -42,10 +44,15 @@ impl Adapter {
 
     fn finish_cq(&self, size: u32, notifier: Notifier, events: Events) -> Result<CompletionQueue> {
         let event = notifier.event();
-        let handle =
-            self.object.file().create_cq(self.object.handle, size, event, events.context())?;
+        let queue = Arc::new(self.object.file().create_cq(
+            self.object.handle,
+            size,
+            event,
+            events.context(),
+        )?);
         Ok(CompletionQueue {
-            object: self.object.child::<DestroyCq>(handle, Vec::new()),
+            object: self.object.child::<DestroyCq>(queue.handle, vec![queue.clone()]),
+            queue,
             notifier,
             events,
         })
@@ -60,27 +67,31 @@ impl CompletionQueue {
 
     /// Changes the size to at least `size`, keeping the completions, and gives the new size.
     pub fn resize(&self, size: u32) -> Result<u32> {
-        Ok(self.object.file().resize_cq(self.object.handle, size)?)
+        Ok(self.object.file().resize_cq(&self.queue, size)?)
     }
 
-    /// How many completions are waiting.
+    /// How many completions are waiting. It may count those of a queue pair that has been reset or destroyed.
     pub fn peek(&self) -> Result<u32> {
         Ok(self.object.file().peek_cq(self.object.handle)?)
     }
 
-    /// Takes the oldest completion, if there is one.
+    /// Takes the oldest completion, if there is one. That frees its slot, and those of unsignaled sends before it.
+    #[inline]
     pub fn poll(&self) -> Result<Option<WorkCompletion>> {
         let mut taken = None;
-        self.object
-            .file()
-            .poll_cq::<1>(self.object.handle, |completion| taken = Some(self.noted(completion)))?;
-        Ok(taken)
+        self.object.file().poll_cq::<1>(&self.queue, |completion| taken = Some(completion))?;
+        Ok(taken.inspect(|completion| self.note(completion)))
     }
 
-    /// Appends up to 32 completions to `completions` with one call to the driver, and says how many.
+    /// Appends up to 32 completions to `completions`, and says how many.
     pub fn poll_into(&self, completions: &mut Vec<WorkCompletion>) -> Result<usize> {
-        let push = |completion| completions.push(self.noted(completion));
-        Ok(self.object.file().poll_cq::<POLL_BATCH>(self.object.handle, push)?)
+        let first = completions.len();
+        let count = self
+            .object
+            .file()
+            .poll_cq::<POLL_BATCH>(&self.queue, |completion| completions.push(completion))?;
+        completions[first..].iter().for_each(|completion| self.note(completion));
+        Ok(count)
     }
 
     /// Asks for one notification.

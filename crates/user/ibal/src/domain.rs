@@ -5,6 +5,7 @@ use std::sync::Arc;
 use iba::Guid;
 use iba::verbs::{AvAttr, PdType};
 use ibal_abi::request::{DeallocPd, DestroyAv};
+use ibal_sys::Av;
 
 use crate::object::Object;
 use crate::{Adapter, Result};
@@ -30,8 +31,11 @@ impl Adapter {
 impl ProtectionDomain {
     /// Makes the route that datagrams to one port or group take.
     pub fn create_av(&self, attr: &AvAttr) -> Result<AddressVector> {
-        let handle = self.object.file().create_av(self.object.handle, attr)?;
-        Ok(AddressVector { object: self.object.child::<DestroyAv>(handle, Vec::new()) })
+        let route = self.object.file().create_av(self.object.handle, attr)?;
+        Ok(AddressVector {
+            object: self.object.child::<DestroyAv>(route.handle, Vec::new()),
+            route,
+        })
     }
 
     /// Destroys the domain now, with everything in it.
@@ -43,6 +47,7 @@ impl ProtectionDomain {
 /// The route of a datagram. It may be dropped as soon as the datagram is posted.
 pub struct AddressVector {
     pub(crate) object: Arc<Object>,
+    pub(crate) route: Av,
 }
 
 impl AddressVector {
@@ -53,6 +58,6 @@ impl AddressVector {
 
     /// Replaces the route.
     pub fn modify(&self, attr: &AvAttr) -> Result<()> {
-        Ok(self.object.file().modify_av(self.object.handle, attr)?)
+        Ok(self.object.file().modify_av(&self.route, attr)?)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use iba::verbs::Status;
+use iba::verbs::{Cause, Status};
 use ibal_sys::Error as SysError;
 
 /// The result of a call.
@@ -29,6 +29,8 @@ pub enum Error {
         request: &'static str,
         /// The reason.
         status: Status,
+        /// The field or the limit that it is about, if the driver has said.
+        cause: Option<Cause>,
     },
     /// A work request was refused. Those before it in the list were posted, and those after it were not.
     Post {
@@ -36,6 +38,8 @@ pub enum Error {
         posted: usize,
         /// Why the next one was not.
         status: Status,
+        /// The field or the limit that it is about, if that is known.
+        cause: Option<Cause>,
     },
     /// An ioctl or a system call failed as a whole.
     Request {
@@ -62,7 +66,7 @@ pub enum Error {
     ServiceInUse(u64),
     /// An argument is unusable, for this reason.
     InvalidArgument(&'static str),
-    /// A buffer of this many bytes could not be allocated.
+    /// A buffer or a ring of this many bytes could not be allocated.
     OutOfMemory(usize),
     /// A thread of the library, such as the one that receives the driver's callbacks, could not be started.
     Thread(std::io::Error),
@@ -88,11 +92,12 @@ impl From<SysError> for Error {
             SysError::NoDriverFile => Self::NoDriverFile,
             #[cfg(not(windows))]
             SysError::Boot(path, cause) => Self::Boot(path, cause),
-            SysError::Verb { request, status } => Self::Verb { request, status },
-            SysError::Post { posted, status } => Self::Post { posted, status },
+            SysError::Verb { request, status, cause } => Self::Verb { request, status, cause },
+            SysError::Post { posted, status, cause } => Self::Post { posted, status, cause },
             SysError::Request { request, ntstatus } => Self::Request { request, ntstatus },
             SysError::BadAnswer(request) => Self::BadAnswer(request),
             SysError::InvalidArgument(reason) => Self::InvalidArgument(reason),
+            SysError::OutOfMemory(bytes) => Self::OutOfMemory(bytes),
         }
     }
 }
@@ -112,8 +117,12 @@ impl fmt::Display for Error {
             Self::NoDriverFile => SysError::NoDriverFile.fmt(f),
             #[cfg(not(windows))]
             Self::Boot(path, cause) => write!(f, "cannot load {}: {cause}", path.display()),
-            &Self::Verb { request, status } => SysError::Verb { request, status }.fmt(f),
-            &Self::Post { posted, status } => SysError::Post { posted, status }.fmt(f),
+            &Self::Verb { request, status, cause } => {
+                SysError::Verb { request, status, cause }.fmt(f)
+            }
+            &Self::Post { posted, status, cause } => {
+                SysError::Post { posted, status, cause }.fmt(f)
+            }
             &Self::Request { request, ntstatus } => SysError::Request { request, ntstatus }.fmt(f),
             Self::BadAnswer(request) => SysError::BadAnswer(request).fmt(f),
             Self::MadStatus(status) => {
@@ -140,7 +149,7 @@ impl fmt::Display for Error {
                 write!(f, "another listener takes requests for service {id:#x}")
             }
             Self::InvalidArgument(reason) => f.write_str(reason),
-            Self::OutOfMemory(bytes) => write!(f, "no memory for a buffer of {bytes} bytes"),
+            &Self::OutOfMemory(bytes) => SysError::OutOfMemory(bytes).fmt(f),
             Self::Thread(cause) => write!(f, "cannot start a thread of the library: {cause}"),
         }
     }

@@ -3,9 +3,9 @@
 use std::ops::{Deref, RangeBounds};
 use std::sync::Arc;
 
-use iba::verbs::{Access, BindRequest, MrAttr, MrKeys, RemoteAddress, Segment, SendFlags};
+use iba::verbs::{Access, MrAttr, MrKeys, RemoteAddress, Segment, WindowType};
 use ibal_abi::request::{DeregMr, DestroyMw};
-use ibal_sys::{Mr, MrChange};
+use ibal_sys::{Mr, MrChange, Mw};
 
 use crate::object::Object;
 use crate::{Buffer, ProtectionDomain, QueuePair, Result, lock};
@@ -58,10 +58,25 @@ impl ProtectionDomain {
         MemoryRegion { object, buffer: buffer.clone(), base, keys }
     }
 
-    /// Makes a memory window, not yet bound.
+    /// Makes a type 1 memory window, not yet bound.
     pub fn create_mw(&self) -> Result<MemoryWindow> {
-        let handle = self.object.file().create_mw(self.object.handle)?;
-        Ok(MemoryWindow { object: self.object.child::<DestroyMw>(handle, Vec::new()) })
+        self.create_window(WindowType::Type1)
+    }
+
+    /// Makes a type 2 memory window, not yet bound. Only the software adapter has these.
+    ///
+    /// Only the peer of the queue pair that binds it can reach it. It is unbound by [`Work::invalidate`](crate::Work::invalidate)
+    /// or by the peer's [`Work::send_with_invalidate`](crate::Work::send_with_invalidate), and only then bound again.
+    pub fn create_type2_mw(&self) -> Result<MemoryWindow> {
+        self.create_window(WindowType::Type2)
+    }
+
+    fn create_window(&self, window_type: WindowType) -> Result<MemoryWindow> {
+        let window = self.object.file().create_mw(self.object.handle, window_type)?;
+        Ok(MemoryWindow {
+            object: self.object.child::<DestroyMw>(window.handle, Vec::new()),
+            window,
+        })
     }
 }
 
@@ -134,6 +149,7 @@ impl MemoryRegion {
 /// A key that gives a peer part of a region, and can be moved or revoked without registering again.
 pub struct MemoryWindow {
     object: Arc<Object>,
+    window: Mw,
 }
 
 impl MemoryWindow {
@@ -147,7 +163,8 @@ impl QueuePair {
     /// Posts a request that binds `window` to a range of `region`, which needs [`Access::MW_BIND`].
     ///
     /// The result is what a peer needs once the request has completed. The window's old key stops working,
-    /// and an empty range leaves it unbound.
+    /// and an empty range leaves a type 1 window unbound. The window keeps the region registered until its next bind or
+    /// its drop.
     #[track_caller]
     pub fn bind(
         &self,
@@ -158,16 +175,10 @@ impl QueuePair {
         access: Access,
     ) -> Result<RemoteAddress> {
         let segment = region.segment(range);
-        let bind = BindRequest {
-            wr_id,
-            flags: SendFlags::SIGNALED,
-            access,
-            current_rkey: window.rkey()?,
-            segment,
-        };
-        let (h_mw, h_mr) =
-            (self.object.handle_of(&window.object)?, self.object.handle_of(&region.object)?);
-        let rkey = self.object.file().bind_mw(self.object.handle, h_mw, h_mr, &bind)?;
+        self.object.handle_of(&window.object)?;
+        let place = (self.object.handle_of(&region.object)?, segment);
+        let rkey =
+            self.object.file().bind_mw(&self.queues, &window.window, place, access, wr_id)?;
         lock(&window.object.links).uses =
             if segment.length == 0 { Vec::new() } else { vec![region.object.clone()] };
         Ok(RemoteAddress { address: segment.address, rkey })

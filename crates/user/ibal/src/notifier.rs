@@ -132,11 +132,10 @@ impl CompletionQueue {
     }
 
     /// Passes on a completion that has been polled. A failed one is the only sign that its queue pair has failed.
-    pub(crate) fn noted(&self, completion: WorkCompletion) -> WorkCompletion {
+    pub(crate) fn note(&self, completion: &WorkCompletion) {
         if !matches!(completion.status, CompletionStatus::Success | CompletionStatus::WrFlushedErr)
         {
             self.object.session.links.suspect_all();
         }
-        completion
     }
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use iba::verbs::{QpAttr, QpCreate, QpModify, QpType};
+use iba::verbs::{Cause, QpAttr, QpCreate, QpModify, QpType};
 use iba::{Gid, Guid};
 use ibal_abi::request::{DestroyQp, DetachMcast};
-use ibal_sys::QpQueues;
+use ibal_sys::{Qp, QpQueues};
 
 use crate::events::Events;
 use crate::object::{Dependency, Object};
@@ -54,7 +54,7 @@ impl<'a> QpBuilder<'a> {
         Self { srq: Some(srq), ..self }
     }
 
-    /// How many sends and receives can be outstanding.
+    /// How many sends and receives can be outstanding: posted, and not yet polled.
     pub fn depth(self, sq_depth: u32, rq_depth: u32) -> Self {
         Self { create: QpCreate { sq_depth, rq_depth, ..self.create }, ..self }
     }
@@ -78,20 +78,23 @@ impl<'a> QpBuilder<'a> {
     pub fn create(self) -> Result<QueuePair> {
         let pd = &self.pd.object;
         let events = Events::new(&pd.session, Source::Qp);
-        let queues = QpQueues {
-            send_cq: pd.handle_of(&self.send_cq.object)?,
-            recv_cq: pd.handle_of(&self.recv_cq.object)?,
-            srq: self.srq.map(|srq| pd.handle_of(&srq.object)).transpose()?,
-        };
-        let qp = pd.file().create_qp(pd.handle, &self.create, queues, events.context())?;
-        let queues = [&self.send_cq.object, &self.recv_cq.object]
+        let objects = [&self.send_cq.object, &self.recv_cq.object]
             .into_iter()
             .chain(self.srq.map(|srq| &srq.object));
-        let uses = queues.map(|queue| queue.clone() as Dependency).collect();
+        objects.clone().try_for_each(|queue| pd.handle_of(queue).map(drop))?;
+        let queues = QpQueues {
+            send_cq: &self.send_cq.queue,
+            recv_cq: &self.recv_cq.queue,
+            srq: self.srq.map(|srq| &*srq.queue),
+        };
+        let queues =
+            Arc::new(pd.file().create_qp(pd.handle, &self.create, queues, events.context())?);
+        let uses =
+            objects.map(|queue| queue.clone() as Dependency).chain([queues.clone() as Dependency]);
         Ok(QueuePair {
-            object: pd.child::<DestroyQp>(qp.handle, uses),
+            object: pd.child::<DestroyQp>(queues.handle, uses.collect()),
             adapter: self.pd.adapter,
-            number: qp.number,
+            queues,
             events,
         })
     }
@@ -101,14 +104,14 @@ impl<'a> QpBuilder<'a> {
 pub struct QueuePair {
     pub(crate) object: Arc<Object>,
     pub(crate) adapter: Guid,
-    number: u32,
+    pub(crate) queues: Arc<Qp>,
     pub(crate) events: Events,
 }
 
 impl QueuePair {
     /// The number by which peers address it.
     pub fn number(&self) -> u32 {
-        self.number
+        self.queues.number
     }
 
     /// The present attributes.
@@ -116,9 +119,15 @@ impl QueuePair {
         Ok(self.object.file().query_qp(self.object.handle)?)
     }
 
+    /// What last went wrong on it since its reset, if it is on the software adapter. That includes what no completion
+    /// shows: a request of the peer's that it has refused, a dropped message, a long wait, a report of strict mode.
+    pub fn cause(&self) -> Result<Option<Cause>> {
+        Ok(self.object.file().query_qp_cause(self.object.handle)?)
+    }
+
     /// Makes one state transition. [`Self::connect`] and [`Self::activate`] make the usual three.
     pub fn modify(&self, change: &QpModify) -> Result<()> {
-        Ok(self.object.file().modify_qp(self.object.handle, change)?)
+        Ok(self.object.file().modify_qp(&self.queues, change)?)
     }
 
     /// Posts a request to the send queue.
@@ -126,9 +135,9 @@ impl QueuePair {
         self.post_all(&[work])
     }
 
-    /// Posts requests to the send queue with one call to the driver. [`Error::Post`] says how far it got.
+    /// Posts requests to the send queue, with at most one call to the driver. [`Error::Post`] says how far it got.
     pub fn post_all(&self, list: &[Work<'_>]) -> Result<()> {
-        post_sends(&self.object, list)
+        post_sends(self, list)
     }
 
     /// Posts a receive.
@@ -136,12 +145,12 @@ impl QueuePair {
         self.post_recv_all(&[Receive { wr_id, into: into.into() }])
     }
 
-    /// Posts receives with one call to the driver. [`Error::Post`] says how far it got.
+    /// Posts receives. [`Error::Post`] says how far it got.
     pub fn post_recv_all(&self, list: &[Receive<'_>]) -> Result<()> {
-        Ok(self.object.file().post_recv(self.object.handle, list)?)
+        Ok(self.object.file().post_recv(&self.queues, list)?)
     }
 
-    /// Receives a multicast group's datagrams until the result is dropped.
+    /// Receives a multicast group's datagrams until the result is dropped. The port must also have joined the group.
     pub fn attach(&self, mgid: Gid, mlid: u16) -> Result<MulticastAttachment> {
         let handle = self.object.file().attach_mcast(self.object.handle, mgid, mlid)?;
         Ok(MulticastAttachment { _object: self.object.child::<DetachMcast>(handle, Vec::new()) })

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use iba::verbs::{SrqAttr, SrqModify};
 use ibal_abi::request::DestroySrq;
+use ibal_sys::Srq;
 
 use crate::events::Events;
 use crate::object::Object;
@@ -12,6 +13,7 @@ use crate::{Payload, ProtectionDomain, Receive, Result, Source};
 /// Receives that any of several queue pairs may take.
 pub struct SharedReceiveQueue {
     pub(crate) object: Arc<Object>,
+    pub(crate) queue: Arc<Srq>,
     pub(crate) events: Events,
 }
 
@@ -19,10 +21,15 @@ impl ProtectionDomain {
     /// Makes a shared queue for `max_wr` receives of up to `max_sge` segments.
     pub fn create_srq(&self, max_wr: u32, max_sge: u32) -> Result<SharedReceiveQueue> {
         let events = Events::new(&self.object.session, Source::Srq);
-        let handle =
-            self.object.file().create_srq(self.object.handle, max_wr, max_sge, events.context())?;
+        let queue = Arc::new(self.object.file().create_srq(
+            self.object.handle,
+            max_wr,
+            max_sge,
+            events.context(),
+        )?);
         Ok(SharedReceiveQueue {
-            object: self.object.child::<DestroySrq>(handle, Vec::new()),
+            object: self.object.child::<DestroySrq>(queue.handle, vec![queue.clone()]),
+            queue,
             events,
         })
     }
@@ -36,7 +43,7 @@ impl SharedReceiveQueue {
 
     /// Resizes the queue or arms its limit.
     pub fn modify(&self, change: &SrqModify) -> Result<()> {
-        Ok(self.object.file().modify_srq(self.object.handle, change)?)
+        Ok(self.object.file().modify_srq(&self.queue, change)?)
     }
 
     /// Posts a receive.
@@ -44,9 +51,9 @@ impl SharedReceiveQueue {
         self.post_recv_all(&[Receive { wr_id, into: into.into() }])
     }
 
-    /// Posts receives with one call to the driver. [`Error::Post`](crate::Error::Post) says how far it got.
+    /// Posts receives. [`Error::Post`](crate::Error::Post) says how far it got.
     pub fn post_recv_all(&self, list: &[Receive<'_>]) -> Result<()> {
-        Ok(self.object.file().post_srq_recv(self.object.handle, list)?)
+        Ok(self.object.file().post_srq_recv(&self.queue, list)?)
     }
 
     /// Destroys the queue now, with every queue pair that uses it.

@@ -3,8 +3,7 @@
 use iba::verbs::{DatagramTarget, Operation, RemoteAddress, Segment, SendFlags, SendRequest};
 use ibal_sys::SendWr;
 
-use crate::object::Object;
-use crate::{AddressVector, Payload, Result};
+use crate::{AddressVector, Payload, QueuePair, Result};
 
 /// A request for a send queue. It gives a completion with its `wr_id` unless it is made
 /// [unsignaled](Self::unsignaled).
@@ -30,6 +29,16 @@ impl<'a> Work<'a> {
     /// Like [`Self::send`], with a value for the peer's completion.
     pub fn send_with_immediate(wr_id: u64, from: impl Into<Payload<'a>>, immediate: u32) -> Self {
         Self::new(wr_id, Operation::Send { immediate: Some(immediate) }, from)
+    }
+
+    /// Like [`Self::send`], and the peer unbinds the type 2 window with this key. Only for RC.
+    pub fn send_with_invalidate(wr_id: u64, from: impl Into<Payload<'a>>, rkey: u32) -> Self {
+        Self::new(wr_id, Operation::SendWithInvalidate { rkey }, from)
+    }
+
+    /// Unbinds the type 2 window with this key, which the queue pair has bound.
+    pub fn invalidate(wr_id: u64, rkey: u32) -> Self {
+        Self::new(wr_id, Operation::LocalInvalidate { rkey }, &[])
     }
 
     /// Writes `from` to the peer's memory.
@@ -68,7 +77,7 @@ impl<'a> Work<'a> {
         Self::new(wr_id, Operation::FetchAdd { remote, add }, old)
     }
 
-    /// Gives a completion only on failure. The request keeps its slot until a later one gives a completion.
+    /// Gives a completion only on failure. The request keeps its slot until a later one's completion has been polled.
     pub fn unsignaled(mut self) -> Self {
         self.request.flags.remove(SendFlags::SIGNALED);
         self
@@ -93,14 +102,15 @@ impl<'a> Work<'a> {
     }
 }
 
-pub(crate) fn post_sends(qp: &Object, list: &[Work<'_>]) -> Result<()> {
+#[inline]
+pub(crate) fn post_sends(qp: &QueuePair, list: &[Work<'_>]) -> Result<()> {
     for (av, _) in list.iter().filter_map(|work| work.destination) {
-        qp.handle_of(&av.object)?;
+        qp.object.handle_of(&av.object)?;
     }
     let list = list.iter().map(|work| SendWr {
         request: work.request,
         payload: work.payload,
-        destination: work.destination.map(|(av, target)| (av.object.handle, target)),
+        destination: work.destination.map(|(av, target)| (&av.route, target)),
     });
-    Ok(qp.file().post_send(qp.handle, list)?)
+    Ok(qp.object.file().post_send(&qp.queues, list)?)
 }

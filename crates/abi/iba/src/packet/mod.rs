@@ -52,6 +52,8 @@ pub struct Headers {
     pub original: Be64,
     /// The ImmDt, on the wire if [`Operation::has_immediate`].
     pub immediate: Be32,
+    /// The R_Key to invalidate, on the wire if [`Operation::has_ieth`].
+    pub ieth: Be32,
 }
 
 impl Headers {
@@ -73,6 +75,7 @@ impl Headers {
         emit_if(operation.has_aeth(), self.aeth.as_bytes());
         emit_if(operation == Operation::ATOMIC_ACKNOWLEDGE, self.original.as_bytes());
         emit_if(operation.has_immediate(), self.immediate.as_bytes());
+        emit_if(operation.has_ieth(), self.ieth.as_bytes());
     }
 
     /// The size of the headers on the wire.

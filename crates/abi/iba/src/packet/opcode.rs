@@ -40,8 +40,8 @@ impl Opcode {
     pub const fn is_supported(self) -> bool {
         let operation = self.operation();
         match self.transport() {
-            Transport::RC => operation.0 <= Operation::FETCH_ADD.0,
-            Transport::UC => operation.is_send() || operation.is_write(),
+            Transport::RC => operation.0 <= Operation::FETCH_ADD.0 || operation.has_ieth(),
+            Transport::UC => operation.0 <= Operation::WRITE_ONLY_IMMEDIATE.0,
             Transport::UD => {
                 matches!(operation, Operation::SEND_ONLY | Operation::SEND_ONLY_IMMEDIATE)
             }
@@ -107,6 +107,10 @@ open_enum! {
         COMPARE_SWAP = 0x13,
         /// FetchAdd: adds the AtomicETH's value to 8 bytes, wrapping around.
         FETCH_ADD = 0x14,
+        /// [`Self::SEND_LAST`] with an IETH.
+        SEND_LAST_INVALIDATE = 0x16,
+        /// [`Self::SEND_ONLY`] with an IETH.
+        SEND_ONLY_INVALIDATE = 0x17,
     }
 }
 
@@ -130,6 +134,15 @@ impl Operation {
         })
     }
 
+    /// The operation for one packet of a send with invalidate. The key travels in the last.
+    pub const fn send_with_invalidate(position: Position) -> Self {
+        match (position.first, position.last) {
+            (_, false) => Self::send(position, false),
+            (false, true) => Self::SEND_LAST_INVALIDATE,
+            (true, true) => Self::SEND_ONLY_INVALIDATE,
+        }
+    }
+
     /// The operation for one packet of an RDMA write.
     pub const fn write(position: Position, immediate: bool) -> Self {
         Self(Self::WRITE_FIRST.0 + Self::send(position, immediate).0)
@@ -151,7 +164,9 @@ impl Operation {
             Self::SEND_FIRST | Self::WRITE_FIRST | Self::READ_RESPONSE_FIRST => (true, false),
             Self::SEND_MIDDLE | Self::WRITE_MIDDLE | Self::READ_RESPONSE_MIDDLE => (false, false),
             Self::SEND_LAST | Self::SEND_LAST_IMMEDIATE | Self::READ_RESPONSE_LAST => (false, true),
-            Self::WRITE_LAST | Self::WRITE_LAST_IMMEDIATE => (false, true),
+            Self::WRITE_LAST | Self::WRITE_LAST_IMMEDIATE | Self::SEND_LAST_INVALIDATE => {
+                (false, true)
+            }
             _ => (true, true),
         };
         Position { first, last }
@@ -159,7 +174,7 @@ impl Operation {
 
     /// Whether this is part of a send.
     pub const fn is_send(self) -> bool {
-        self.0 <= Self::SEND_ONLY_IMMEDIATE.0
+        self.0 <= Self::SEND_ONLY_IMMEDIATE.0 || self.has_ieth()
     }
 
     /// Whether this is part of an RDMA write.
@@ -200,6 +215,11 @@ impl Operation {
         self.is_response() && !matches!(self, Self::READ_RESPONSE_MIDDLE)
     }
 
+    /// Whether the packet carries an IETH: an R_Key to invalidate.
+    pub const fn has_ieth(self) -> bool {
+        matches!(self, Self::SEND_LAST_INVALIDATE | Self::SEND_ONLY_INVALIDATE)
+    }
+
     /// Whether the packet carries immediate data.
     pub const fn has_immediate(self) -> bool {
         matches!(
@@ -231,6 +251,8 @@ mod tests {
                 );
             }
             assert_eq!(write.has_reth(), position.first);
+            let invalidate = Operation::send_with_invalidate(position);
+            assert_eq!((invalidate.position(), invalidate.has_ieth()), (position, position.last));
             assert_eq!(Operation::read_response(position).position(), position);
         }
     }

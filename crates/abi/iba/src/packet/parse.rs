@@ -107,6 +107,9 @@ fn read_transport_headers(headers: &mut Headers, bytes: &mut &[u8]) -> Result<()
     if operation.has_immediate() {
         headers.immediate = take(bytes)?;
     }
+    if operation.has_ieth() {
+        headers.ieth = take(bytes)?;
+    }
     Ok(())
 }
 
@@ -157,6 +160,7 @@ mod tests {
         for opcode in 0..=u8::MAX {
             let extended = match usize::from(opcode) {
                 code @ 0x00..=0x14 => Ok(rc[code]),
+                0x16 | 0x17 => Ok(4),
                 code @ 0x20..=0x2b => Ok(rc[code - 0x20]),
                 0x64 => Ok(8),
                 0x65 => Ok(12),

@@ -77,3 +77,13 @@ pub struct BindRequest {
     /// The range to expose; an empty one unbinds the window.
     pub segment: Segment,
 }
+
+named_enum! {
+    /// The kinds of memory window (section 10.6.7.2).
+    pub enum WindowType: u32 {
+        /// Any QP of its protection domain reaches it, and a bind replaces its binding.
+        Type1 = 1 => "type 1",
+        /// Only the QP that bound it reaches it, and it is invalidated before it is bound again: type 2B.
+        Type2 = 2 => "type 2",
+    }
+}

@@ -4,10 +4,12 @@
 
 mod av;
 mod ca;
+mod cause;
 mod event;
 mod fabric;
 mod memory;
 mod object;
+mod posting;
 mod qp;
 mod status;
 mod strict;
@@ -15,10 +17,12 @@ mod work;
 
 pub use av::*;
 pub use ca::*;
+pub use cause::*;
 pub use event::*;
 pub use fabric::*;
 pub use memory::*;
 pub use object::*;
+pub use posting::*;
 pub use qp::*;
 pub use status::*;
 pub use strict::*;

@@ -1,6 +1,6 @@
 //! Work requests and their completions.
 
-use super::CompletionStatus;
+use super::{Access, Cause, CompletionStatus, Segment};
 
 bitflags::bitflags! {
     /// Options of a send (`IB_SEND_OPT_`). `IMMEDIATE` and `INLINE` follow from the request and its payload instead.
@@ -64,6 +64,78 @@ pub enum Operation {
         /// The value to add (`atomic1`).
         add: u64,
     },
+    /// Sends the payload to a posted receive, and has the peer invalidate one of its type 2 windows. Only for RC.
+    SendWithInvalidate {
+        /// The window's key.
+        rkey: u32,
+    },
+    /// Unbinds a type 2 window of the QP's protection domain.
+    LocalInvalidate {
+        /// The window's key.
+        rkey: u32,
+    },
+    /// Binds a window.
+    Bind(Binding),
+}
+
+impl Operation {
+    /// Whether it sends its payload to the peer.
+    #[inline]
+    pub const fn has_source(&self) -> bool {
+        matches!(self, Self::Send { .. } | Self::SendWithInvalidate { .. } | Self::RdmaWrite { .. })
+    }
+
+    /// Whether it is a read or an atomic operation, whose response fills its payload.
+    #[inline]
+    pub const fn is_rd_atomic(&self) -> bool {
+        matches!(self, Self::RdmaRead { .. } | Self::CompareSwap { .. } | Self::FetchAdd { .. })
+    }
+
+    /// The place in the peer's memory that it names.
+    pub const fn remote(&self) -> Option<RemoteAddress> {
+        match *self {
+            Self::RdmaWrite { remote, .. }
+            | Self::RdmaRead { remote }
+            | Self::CompareSwap { remote, .. }
+            | Self::FetchAdd { remote, .. } => Some(remote),
+            _ => None,
+        }
+    }
+
+    /// The kind of its completion.
+    #[inline]
+    pub const fn completion_type(&self) -> CompletionType {
+        match self {
+            Self::Send { .. } | Self::SendWithInvalidate { .. } => CompletionType::Send,
+            Self::RdmaWrite { .. } => CompletionType::RdmaWrite,
+            Self::RdmaRead { .. } => CompletionType::RdmaRead,
+            Self::CompareSwap { .. } => CompletionType::CompareSwap,
+            Self::FetchAdd { .. } => CompletionType::FetchAdd,
+            Self::LocalInvalidate { .. } => CompletionType::LocalInvalidate,
+            Self::Bind(_) => CompletionType::MwBind,
+        }
+    }
+}
+
+/// What a window exposes, and under which key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Binding {
+    /// The window's new key. It differs from the window's other keys only in [`Self::TAG`].
+    pub rkey: u32,
+    /// The range, with its region's key. An empty one unbinds a type 1 window.
+    pub segment: Segment,
+    /// What peers may do.
+    pub access: Access,
+}
+
+impl Binding {
+    /// The bits of a window's key that change with each bind.
+    pub const TAG: u32 = 0xff;
+
+    /// The key that follows `rkey` for the same window.
+    pub const fn next_key(rkey: u32) -> u32 {
+        rkey & !Self::TAG | rkey.wrapping_add(1) & Self::TAG
+    }
 }
 
 /// A request for the send queue: `ib_send_wr_t` without its payload and datagram address.
@@ -100,6 +172,7 @@ named_enum! {
         Unknown = 7 => "IB_WC_UNKNOWN",
         Recv = 128 => "IB_WC_RECV",
         RecvRdmaWrite = 129 => "IB_WC_RECV_RDMA_WRITE",
+        LocalInvalidate = 131 => "IB_WC_LOCAL_INV",
     }
 }
 
@@ -139,8 +212,14 @@ pub struct WorkCompletion {
     pub checksum_flags: u8,
     /// The sender of a datagram.
     pub source: DatagramSource,
-    /// The adapter's own detail code.
+    /// The adapter's own detail code. The software adapter gives that of the [`Cause`].
     pub vendor_specific: u64,
+    /// The number of the request's QP, also for a receive from an SRQ. Only the software adapter gives it.
+    pub qp: Option<u32>,
+    /// The key of the window that the sender has invalidated.
+    pub invalidated: Option<u32>,
+    /// Why the request failed, if the software adapter has not merely flushed it.
+    pub cause: Option<Cause>,
 }
 
 /// Which completion is to raise a CQ's next notification.

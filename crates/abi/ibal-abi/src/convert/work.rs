@@ -16,6 +16,8 @@ const WR_RDMA_WRITE: u32 = 1;
 const WR_RDMA_READ: u32 = 2;
 const WR_COMPARE_SWAP: u32 = 3;
 const WR_FETCH_ADD: u32 = 4;
+/// Stands for the operations that only a ring can carry. Every driver refuses it.
+const WR_UNKNOWN: u32 = 9;
 
 const SEND_OPT_IMMEDIATE: u32 = 1 << 0;
 
@@ -32,6 +34,9 @@ impl From<&SendRequest> for raw::SendWr {
                 (WR_COMPARE_SWAP, None, Some(remote), [compare, swap])
             }
             Operation::FetchAdd { remote, add } => (WR_FETCH_ADD, None, Some(remote), [add, 0]),
+            Operation::SendWithInvalidate { .. }
+            | Operation::LocalInvalidate { .. }
+            | Operation::Bind(_) => (WR_UNKNOWN, None, None, [0; 2]),
         };
         let target = remote.map(|remote| raw::SendWrRemote {
             vaddr: remote.address,
@@ -179,6 +184,9 @@ impl From<&raw::Wc> for WorkCompletion {
                 forward: raw.recv_opt & RECV_OPT_FORWARD != 0,
             },
             vendor_specific: raw.vendor_specific,
+            qp: None,
+            invalidated: None,
+            cause: None,
         }
     }
 }

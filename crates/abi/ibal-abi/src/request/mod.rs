@@ -8,6 +8,7 @@ mod managed;
 mod memory;
 mod queues;
 mod session;
+mod software;
 mod work;
 
 pub use adapter::*;
@@ -18,6 +19,7 @@ pub use managed::*;
 pub use memory::*;
 pub use queues::*;
 pub use session::*;
+pub use software::*;
 pub use work::*;
 
 use crate::{has_status, layout, raw};

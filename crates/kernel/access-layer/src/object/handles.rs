@@ -40,7 +40,7 @@ impl Handle {
         ObjectType::from_raw(self.type_number())
     }
 
-    pub(super) const fn from_raw(raw: u64) -> Self {
+    pub(crate) const fn from_raw(raw: u64) -> Self {
         Self(raw)
     }
 

@@ -3,9 +3,8 @@
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use complib_kmode::mem::Arc;
-use complib_kmode::trace::AL_DBG_ERROR;
-use complib_kmode::{OrBug, bug_on, trace_error};
-use verbs::{OrNoMemory, Result, Status};
+use complib_kmode::{OrBug, bug_on};
+use verbs::{Cause, Field, OrNoMemory, Result, Status, refuse};
 
 use super::{ObjectType, TAG};
 use crate::Config;
@@ -15,7 +14,7 @@ use crate::Config;
 pub enum Resource {
     /// Bytes of non-paged memory in queues, handle tables, joins and messages that the process has not fetched.
     QueueBytes,
-    /// Bytes of the process's pages that its regions lock.
+    /// Bytes of the process's pages that its regions and rings lock.
     LockedBytes,
 }
 
@@ -51,13 +50,10 @@ impl Quotas {
             .fetch_update(Relaxed, Relaxed, |count| (count < limit).then(|| count + 1))
             .map(drop)
             .map_err(|_| {
-                trace_error!(
-                    AL_DBG_ERROR,
-                    "a process has reached its quota of {} {} objects",
-                    limit,
-                    object_type.name()
-                );
-                Status::InsufficientResources
+                refuse(
+                    Status::InsufficientResources,
+                    Cause::ObjectQuota { most: limit, object_type },
+                )
             })
     }
 
@@ -67,10 +63,14 @@ impl Quotas {
         bug_on!(lowered.is_err(), "an object ends that was not counted");
     }
 
-    fn account(&self, resource: Resource) -> (&AtomicU64, u64, &'static str) {
+    fn account(&self, resource: Resource) -> (&AtomicU64, u64, Field) {
         match resource {
-            Resource::QueueBytes => (&self.queue_bytes, self.max_queue_bytes, "queue memory"),
-            Resource::LockedBytes => (&self.locked_bytes, self.max_locked_bytes, "locked memory"),
+            Resource::QueueBytes => {
+                (&self.queue_bytes, self.max_queue_bytes, Field::MaxQueueMegabytes)
+            }
+            Resource::LockedBytes => {
+                (&self.locked_bytes, self.max_locked_bytes, Field::MaxLockedMegabytes)
+            }
         }
     }
 }
@@ -97,18 +97,12 @@ impl Charge {
 
     /// Changes the amount.
     pub fn set(&mut self, amount: u64) -> Result<()> {
-        let (used, limit, name) = self.quotas.account(self.resource);
+        let (used, limit, setting) = self.quotas.account(self.resource);
         let total =
             |used: u64| (used - self.amount).checked_add(amount).filter(|total| *total <= limit);
         used.fetch_update(Relaxed, Relaxed, total).map_err(|_| {
-            trace_error!(
-                AL_DBG_ERROR,
-                "{} more bytes would exceed a process's quota of {} bytes of {}",
-                amount.saturating_sub(self.amount),
-                limit,
-                name
-            );
-            Status::InsufficientResources
+            let bytes = amount.saturating_sub(self.amount);
+            refuse(Status::InsufficientResources, Cause::ByteQuota { bytes, most: limit, setting })
         })?;
         self.amount = amount;
         Ok(())

@@ -3,7 +3,7 @@
 use complib_kmode::mem::Box;
 use complib_kmode::trace::AL_DBG_AV;
 use complib_kmode::{Passive, trace_scope};
-use verbs::{AvAttr, Result, Status, Vendor};
+use verbs::{AvAttr, Cause, Field, Result, Status, Vendor, refuse};
 
 use super::Pd;
 use crate::object::{Body, Kind, ObjectType, Ref};
@@ -27,7 +27,7 @@ impl Ref<Pd> {
         trace_scope!(AL_DBG_AV);
         let pd = self.hold()?;
         if attr.dlid == 0 && attr.grh.is_none() {
-            return Err(Status::InvalidParameter);
+            return Err(refuse(Status::InvalidParameter, Cause::Missing { field: Field::Dlid }));
         }
         pd.device.check_port(attr.port)?;
         pd.create(|_| pd.hardware.create_av(attr, vendor).map(Av))

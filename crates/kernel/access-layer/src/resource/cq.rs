@@ -5,8 +5,8 @@ use complib_kmode::sync::Mutex;
 use complib_kmode::trace::AL_DBG_CQ;
 use complib_kmode::{Passive, trace_scope, unsize};
 use verbs::{
-    AsyncEvent, EventCode, EventSink, Notify, OrNoMemory, Result, Status, Vendor, WorkCompletion,
-    queue_bytes,
+    AsyncEvent, EventCode, EventSink, Field, Notify, OrNoMemory, OrRefuse, Result, Status, Vendor,
+    WorkCompletion, queue_bytes,
 };
 
 use super::{Ca, MakeSink};
@@ -59,8 +59,8 @@ impl EventSink for Events {
 
 /// The memory that a CQ of this size takes, if the adapter can have one.
 fn bytes(device: &Device, size: u32) -> Result<u64> {
-    let valid = (1..=device.limits().max_cqes).contains(&size);
-    valid.then_some(queue_bytes::completions(size)).ok_or(Status::InvalidCqSize)
+    Field::CqSize.from_one_to(size, device.limits().max_cqes, Status::InvalidCqSize).or_refuse()?;
+    Ok(queue_bytes::completions(size))
 }
 
 impl Ref<Ca> {
@@ -113,8 +113,10 @@ impl Cq {
 
     /// Asks for one notification.
     pub fn arm(&self, notify: Notify) -> Result<()> {
-        if notify == Notify::Count(0) {
-            return Err(Status::InvalidParameter);
+        if let Notify::Count(count) = notify {
+            Field::NotifyCount
+                .from_one_to(count, u32::MAX, Status::InvalidParameter)
+                .or_refuse()?;
         }
         self.hardware.arm(notify)
     }

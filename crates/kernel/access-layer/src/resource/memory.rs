@@ -1,12 +1,12 @@
 //! Memory regions and windows.
 
-use complib_kmode::mem::{Arc, Box, Tag};
+use complib_kmode::mem::{Arc, Box, SharedBytes, SharedBytesMut, Tag};
 use complib_kmode::sync::{Mutex, MutexGuard};
 use complib_kmode::trace::{AL_DBG_MR, AL_DBG_MW};
 use complib_kmode::{Passive, trace_scope};
 use verbs::{
-    Access, BindRequest, Memory, MrAttr, MrKeys, MrModify, OrNoMemory, Region, Result, Status,
-    Vendor,
+    Access, BindRequest, Cause, Field, Memory, MrAttr, MrKeys, MrModify, OrNoMemory, OrRefuse,
+    Region, Result, Status, Vendor, WindowType, refuse,
 };
 
 use super::{Pd, Qp};
@@ -32,35 +32,51 @@ pub struct Range {
 }
 
 /// Locked pages. Shared regions have them in common, and they count against the quota once.
-struct Pinned {
+pub(super) struct Pinned {
     memory: Arc<dyn Memory>,
     range: Range,
     _charge: Charge,
 }
 
+impl Memory for Pinned {
+    fn bytes(&self) -> SharedBytes<'_> {
+        self.memory.bytes()
+    }
+
+    fn writable(&self) -> Option<SharedBytesMut<'_>> {
+        self.memory.writable()
+    }
+}
+
 impl Pinned {
-    fn new(
+    pub(super) fn new(
         quotas: &Arc<Quotas>,
         lock: Lock<'_>,
         range: Range,
         access: Access,
     ) -> Result<Arc<Self>> {
-        let last = range
-            .length
-            .checked_sub(1)
-            .and_then(|span| range.address.checked_add(span))
-            .ok_or(Status::InvalidParameter)?;
-        let length = u32::try_from(range.length)
-            .ok()
-            .filter(|length| *length <= MAX_LENGTH)
-            .ok_or(Status::InvalidSetting)?;
+        let span = Field::RegionLength
+            .from_one_to(range.length, u64::MAX, Status::InvalidParameter)
+            .or_refuse()?
+            - 1;
+        let last = range.address.checked_add(span);
+        let last =
+            last.ok_or(Status::InvalidParameter.because(Cause::MemoryNotAccessible)).or_refuse()?;
+        Field::RegionLength
+            .at_most(range.length, MAX_LENGTH.into(), Status::InvalidSetting)
+            .or_refuse()?;
         let charge = Charge::new(
             quotas,
             Resource::LockedBytes,
             (last / PAGE - range.address / PAGE + 1) * PAGE,
         )?;
-        let pinned =
-            Self { memory: lock(range.address, length, access.writes())?, range, _charge: charge };
+        let memory = lock(range.address, range.length as u32, access.writes()).map_err(
+            |status| match status {
+                Status::InvalidPermission => refuse(status, Cause::MemoryNotAccessible),
+                _ => status,
+            },
+        )?;
+        let pinned = Self { memory, range, _charge: charge };
         Arc::try_new(Tag::new(b"IbMr"), pinned).or_no_memory()
     }
 }
@@ -213,13 +229,21 @@ impl Ref<Pd> {
     }
 
     /// Makes a memory window.
-    pub fn create_mw(&self, passive: Passive, vendor: Vendor<'_>) -> Result<Ref<Mw>> {
+    pub fn create_mw(
+        &self,
+        passive: Passive,
+        window_type: WindowType,
+        vendor: Vendor<'_>,
+    ) -> Result<Ref<Mw>> {
         trace_scope!(AL_DBG_MW);
         let pd = self.hold()?;
         pd.create(|mw| {
             let usage = pd.windows.add(mw)?;
             Ok(Mw {
-                hardware: pd.hardware.create_mw(passive, vendor)?,
+                hardware: match window_type {
+                    WindowType::Type1 => pd.hardware.create_mw(passive, vendor)?,
+                    WindowType::Type2 => pd.hardware.create_type2_mw(passive)?,
+                },
                 device: pd.device.clone(),
                 _usage: usage,
             })

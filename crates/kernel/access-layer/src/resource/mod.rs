@@ -19,6 +19,7 @@ mod post;
 mod qp;
 mod qp_events;
 mod qp_handle;
+mod rings;
 mod srq;
 
 use complib_kmode::mem::Arc;

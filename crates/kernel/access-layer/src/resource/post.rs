@@ -3,8 +3,8 @@
 //! Requests are posted in order until one fails, which is then the first that is left in the list.
 
 use verbs::{
-    DatagramTarget, Destination, MAX_INLINE, MAX_SEGMENTS, Payload, QpType, Result, Segment,
-    SendRequest, Status,
+    Cause, DatagramTarget, Destination, Field, MAX_INLINE, MAX_SEGMENTS, OrRefuse, Payload, QpType,
+    Result, Segment, SendRequest, Status, refuse,
 };
 
 use super::{Av, Qp, Srq};
@@ -37,6 +37,7 @@ impl SegmentList {
         count: u32,
         mut read: impl FnMut(usize) -> Result<Segment>,
     ) -> Result<()> {
+        Field::Segments.at_most(count, MAX_SEGMENTS as u32, Status::InvalidMaxSge).or_refuse()?;
         let segments = self.segments.get_mut(..count as usize).ok_or(Status::InvalidMaxSge)?;
         for (index, segment) in segments.iter_mut().enumerate() {
             *segment = read(index)?;
@@ -97,6 +98,8 @@ impl Ref<Qp> {
         segments: &[Segment],
         read: impl Fn(usize, u64, &mut [u8]) -> Result<()>,
     ) -> Result<Held<'_, Qp>> {
+        let total = segments.iter().map(|segment| u64::from(segment.length)).sum();
+        Field::InlineBytes.at_most(total, MAX_INLINE as u64, Status::InvalidSetting).or_refuse()?;
         let (mut buffer, mut length) = ([0; MAX_INLINE], 0);
         for (index, segment) in segments.iter().enumerate() {
             let end = length + segment.length as usize;
@@ -150,7 +153,8 @@ fn post_each<L: WorkList>(
 impl Qp {
     /// Holds an address vector for a send. One of another protection domain is refused.
     pub fn hold_av<'a>(&self, av: &'a Ref<Av>) -> Result<Held<'a, Av>> {
-        av.hold().ok().filter(|_| av.parent() == Some(self.info.pd)).ok_or(Av::INVALID)
+        let held = av.hold().ok().filter(|_| av.parent() == Some(self.info.pd));
+        held.ok_or_else(|| refuse(Av::INVALID, Cause::NeedsDestination))
     }
 
     #[inline]

@@ -4,8 +4,8 @@ use complib_kmode::mem::{Arc, Box};
 use complib_kmode::trace::{AL_DBG_MCAST, AL_DBG_QP};
 use complib_kmode::{Passive, trace_info, trace_scope, unsize};
 use verbs::{
-    EventSink, Gid, MAX_INLINE, QpAttr, QpCreate, QpModify, QpQueues, QpType, Result, Status,
-    Vendor, queue_bytes,
+    Cause, EventSink, Field, Gid, MAX_INLINE, OrRefuse, QpAttr, QpCreate, QpModify, QpQueues,
+    QpType, Result, Status, Vendor, queue_bytes, refuse,
 };
 
 use super::qp_events::QpEvents;
@@ -70,16 +70,20 @@ fn bytes(device: &Device, create: &QpCreate, has_srq: bool) -> Result<u64> {
     use QpType::{ReliableConnected, UnreliableConnected, UnreliableDatagram};
     let (rq_depth, rq_sge) = if has_srq { (0, 0) } else { (create.rq_depth, create.rq_sge) };
     if !matches!(create.qp_type, ReliableConnected | UnreliableConnected | UnreliableDatagram) {
-        return Err(Status::InvalidSetting);
+        return Err(refuse(
+            Status::InvalidSetting,
+            Cause::TypeNotOffered { qp_type: create.qp_type },
+        ));
     }
-    if create.sq_depth.max(rq_depth) > device.limits().max_wrs {
-        return Err(Status::InvalidMaxWrs);
-    }
-    if create.sq_sge.max(rq_sge) > device.limits().max_sges {
-        return Err(Status::InvalidMaxSge);
-    }
-    if create.sq_max_inline as usize > MAX_INLINE {
-        return Err(Status::InvalidSetting);
+    let limits = device.limits();
+    for (field, value, most, status) in [
+        (Field::SqDepth, create.sq_depth, limits.max_wrs, Status::InvalidMaxWrs),
+        (Field::RqDepth, rq_depth, limits.max_wrs, Status::InvalidMaxWrs),
+        (Field::SqSge, create.sq_sge, limits.max_sges, Status::InvalidMaxSge),
+        (Field::RqSge, rq_sge, limits.max_sges, Status::InvalidMaxSge),
+        (Field::SqMaxInline, create.sq_max_inline, MAX_INLINE as u32, Status::InvalidSetting),
+    ] {
+        field.at_most(value, most, status).or_refuse()?;
     }
     Ok(queue_bytes::sends(create.sq_depth, create.sq_sge, create.sq_max_inline)
         .saturating_add(queue_bytes::receives(rq_depth, rq_sge)))
@@ -151,6 +155,11 @@ impl Ref<Qp> {
     pub fn query(&self, passive: Passive, vendor: Vendor<'_>) -> Result<(QpAttr, QpInfo)> {
         let qp = self.hold()?;
         Ok((qp.hardware.query(passive, vendor)?, qp.info))
+    }
+
+    /// What last went wrong on it, if the adapter can tell.
+    pub fn cause(&self) -> Result<Option<Cause>> {
+        Ok(self.hold_ordinary()?.hardware.cause())
     }
 
     /// Makes a state transition.

@@ -4,7 +4,9 @@ use complib_kmode::mem::{Arc, Box};
 use complib_kmode::sync::Mutex;
 use complib_kmode::trace::AL_DBG_SRQ;
 use complib_kmode::{Passive, trace_scope};
-use verbs::{Result, SrqAttr, SrqModify, Status, Vendor, queue_bytes};
+use verbs::{
+    Cause, Field, OrRefuse, Result, SrqAttr, SrqModify, Status, Vendor, queue_bytes, refuse,
+};
 
 use super::{MakeSink, Pd};
 use crate::Device;
@@ -41,12 +43,12 @@ impl Kind for Srq {
 
 /// The memory that a queue of this size takes, if the adapter can have one.
 fn bytes(device: &Device, max_wr: u32, max_sge: u32) -> Result<u64> {
-    if !(1..=device.limits().max_srq_wrs).contains(&max_wr) {
-        return Err(Status::InvalidMaxWrs);
-    }
-    if max_sge > device.limits().max_srq_sges {
-        return Err(Status::InvalidMaxSge);
-    }
+    Field::MaxWr
+        .from_one_to(max_wr, device.limits().max_srq_wrs, Status::InvalidMaxWrs)
+        .or_refuse()?;
+    Field::MaxSge
+        .at_most(max_sge, device.limits().max_srq_sges, Status::InvalidMaxSge)
+        .or_refuse()?;
     Ok(queue_bytes::receives(max_wr, max_sge))
 }
 
@@ -89,10 +91,15 @@ impl Ref<Srq> {
     /// Resizes the queue or arms its limit.
     pub fn modify(&self, passive: Passive, change: &SrqModify, vendor: Vendor<'_>) -> Result<()> {
         let srq = self.hold()?;
-        if matches!((change.max_wr, change.srq_limit), (None, None) | (Some(0), _))
-            || change.srq_limit.is_some_and(|limit| limit > srq.device.limits().max_srq_wrs)
-        {
-            return Err(Status::InvalidSetting);
+        let status = Status::InvalidSetting;
+        match (change.max_wr, change.srq_limit) {
+            (None, None) => return Err(refuse(status, Cause::Missing { field: Field::SrqLimit })),
+            (max_wr, limit) => {
+                Field::MaxWr.from_one_to(max_wr.unwrap_or(1), u32::MAX, status).or_refuse()?;
+                Field::SrqLimit
+                    .at_most(limit.unwrap_or(0), srq.device.limits().max_srq_wrs, status)
+                    .or_refuse()?;
+            }
         }
         let mut charge = srq.charge.lock(passive);
         let bytes = change

@@ -124,7 +124,7 @@ pub(crate) fn deregister(edge: &Edge, h_mr: u64) -> Result<()> {
 pub(crate) fn create_window(edge: &Edge, h_pd: u64, rkey: Out<Be32>, h_mw: Out<u64>) -> Result<()> {
     let (pd, passive) = (edge.lookup::<Pd>(h_pd)?, passive()?);
     rkey.required().and(h_mw.required())?;
-    let mw = pd.create_mw(passive, None)?;
+    let mw = pd.create_mw(passive, verbs::WindowType::Type1, None)?;
     rkey.write(or_discard(passive, &mw, mw.rkey(passive, None))?.into());
     h_mw.write(mw.handle().to_raw());
     Ok(())

@@ -3,7 +3,7 @@
 use access_layer::resource::{Mr, MrChange, Mw, Pd, Range};
 use ibal_abi::raw::{self, MR_MOD_ACCESS, MR_MOD_ADDR, MR_MOD_PD};
 use ibal_abi::request::*;
-use verbs::{Access, Result, Status, Vendor};
+use verbs::{Access, Result, Status, Vendor, WindowType};
 
 use crate::call::Call;
 
@@ -81,7 +81,7 @@ pub(crate) fn create_window(
     output: &mut CreateMwOut,
     vendor: Vendor<'_>,
 ) -> Result<()> {
-    let mw = call.lookup::<Pd>(input.h_pd)?.create_mw(call.passive, vendor)?;
+    let mw = call.lookup::<Pd>(input.h_pd)?.create_mw(call.passive, WindowType::Type1, vendor)?;
     output.rkey = call.describe(&mw, |mw| mw.rkey(call.passive, None))?.into();
     output.h_mw = mw.handle().to_raw();
     Ok(())

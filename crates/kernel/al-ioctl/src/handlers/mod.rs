@@ -16,4 +16,5 @@ pub(super) mod post;
 pub(super) mod qp;
 mod records;
 pub(super) mod sa;
+pub(super) mod software;
 pub(super) mod srq;

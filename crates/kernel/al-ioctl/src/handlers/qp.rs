@@ -3,7 +3,7 @@
 use access_layer::resource::{Attachment, Pd, Qp, Queues};
 use iba::mad::GSI_QKEY;
 use ibal_abi::request::*;
-use verbs::{Gid, QpModify, QpType, Result, Status, Vendor};
+use verbs::{Cause, Gid, QpModify, QpType, Result, Status, Vendor, refuse};
 
 use crate::call::Call;
 use crate::callbacks::Callbacks;
@@ -56,7 +56,7 @@ pub(crate) fn modify(
         && new_qkey(&change) == Some(GSI_QKEY)
         && qp_type == QpType::UnreliableDatagram
     {
-        return Err(Status::InvalidPermission);
+        return Err(refuse(Status::InvalidPermission, Cause::PrivilegedQkey { qkey: GSI_QKEY }));
     }
     qp.modify(call.passive, &change, vendor)
 }

@@ -3,8 +3,8 @@
 use complib_kmode::mem::Arc;
 use complib_kmode::{OrBug, Progress};
 use iba::mad::smp::PERMISSIVE_LID;
-use soft_transport::{Dropped, Ingress, Origin, Packet, Recipient, Transmitted};
-use verbs::LinkState;
+use soft_transport::{Ingress, Origin, Packet, Recipient, Transmitted};
+use verbs::{Cause, LinkState};
 
 use super::{Count, Counters, Injector, LinkId};
 use crate::fabric::Subnet;
@@ -70,6 +70,7 @@ impl<'a, 'i> Transit<'a, 'i> {
             (switch.link(from), packet.is_management(), packet.headers.lrh.dlid.get());
         if !port.end_is(LinkState::Active, management) {
             self.counters.add(from, Count::Discarded, packet.count);
+            self.explain(self.origin.qp, packet, Cause::PortNotActive);
             return Transmitted::Taken;
         }
         if packet.is_multicast() && !management {
@@ -102,6 +103,7 @@ impl<'a, 'i> Transit<'a, 'i> {
             None => {
                 self.leave_port(from, packet);
                 self.counters.add(from, Count::Unroutable, packet.count);
+                self.explain_no_route(self.origin.qp, packet);
             }
         }
         Transmitted::Taken
@@ -138,6 +140,7 @@ impl<'a, 'i> Transit<'a, 'i> {
             self.enter_port(exit, packet);
         } else {
             self.counters.add(exit, Count::Undeliverable, packet.count);
+            self.explain_no_route(self.origin.qp, packet);
         }
     }
 
@@ -146,13 +149,28 @@ impl<'a, 'i> Transit<'a, 'i> {
         self.counters.received(link, packet);
         let (port, headers) = (self.subnet.switch.link(link), packet.headers);
         let dlid = headers.lrh.dlid.get();
-        if (dlid == PERMISSIVE_LID || port.path_bits(dlid).is_some())
-            && (!headers.lrh.is_global() || port.has_gid(headers.grh.dgid))
-            && let Some(port) =
-                link.port_id().or_bug("the switch's own port is taken for an adapter's")
+        if dlid != PERMISSIVE_LID && port.path_bits(dlid).is_none() {
+            self.explain_no_route(self.origin.qp, packet);
+        } else if headers.lrh.is_global() && !port.has_gid(headers.grh.dgid) {
+            self.explain(self.origin.qp, packet, Cause::WrongGid { lid: dlid });
+        } else if let Some(port) =
+            link.port_id().or_bug("the switch's own port is taken for an adapter's")
         {
             self.inject_faults(Recipient::unicast(port), packet);
         }
+    }
+
+    /// Tells a packet's sender why it has come to nothing. A multicast has no one fate.
+    #[cold]
+    fn explain(&self, source_qp: Option<u32>, packet: &Packet<'_>, cause: Cause) {
+        if let Some(sender) = source_qp.filter(|_| !packet.is_multicast()) {
+            self.ingress.explain(sender, packet, cause);
+        }
+    }
+
+    #[cold]
+    fn explain_no_route(&self, source_qp: Option<u32>, packet: &Packet<'_>) {
+        self.explain(source_qp, packet, Cause::NoRoute { lid: packet.headers.lrh.dlid.get() });
     }
 
     fn multicast(&mut self, from: LinkId, packet: &Packet<'_>) -> Transmitted {
@@ -196,22 +214,27 @@ impl<'a, 'i> Transit<'a, 'i> {
         let deliver = &mut |delivery, packet: &Packet<'_>| self.deliver(delivery, packet);
         let lost = Injector::pass(subnet, delivery, packet, deliver);
         self.counters.add(LinkId::of(recipient.port), Count::Lost, lost);
+        if lost != 0 {
+            self.explain(self.origin.qp, packet, Cause::InjectedLoss);
+        }
     }
 
     fn deliver(&mut self, delivery: Delivery, packet: &Packet<'_>) {
         let Delivery { recipient, source_qp } = delivery;
         let link = LinkId::of(recipient.port);
         if !self.subnet.switch.link(link).end_is(LinkState::Armed, packet.is_management()) {
-            return;
+            return self.explain_no_route(source_qp, packet);
         }
         // All processes share these ports. If a connected QP took packets from any QP of its peer's port, as on
         // hardware, any process could guess its way into another's connection and memory.
         let is_sender = |peer| source_qp.is_none_or(|sender| sender == peer);
-        let count = match self.ingress.receive(recipient, packet, is_sender) {
-            Err(Dropped::Pkey) => Count::PkeyViolations,
-            Err(Dropped::Qkey) => Count::QkeyViolations,
-            Err(Dropped::NoReceive) if packet.is_management() => Count::Vl15Dropped,
-            Ok(()) | Err(Dropped::NoQp | Dropped::NoReceive) => return,
+        let Err(cause) = self.ingress.receive(recipient, packet, is_sender) else { return };
+        self.explain(source_qp, packet, cause);
+        let count = match cause {
+            Cause::WrongPkey { .. } => Count::PkeyViolations,
+            Cause::WrongQkey { .. } => Count::QkeyViolations,
+            Cause::NoReceive if packet.is_management() => Count::Vl15Dropped,
+            _ => return,
         };
         self.counters.add(link, count, packet.count);
     }

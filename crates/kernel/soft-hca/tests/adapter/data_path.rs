@@ -36,9 +36,9 @@ fn steady_traffic_allocates_nothing() {
         let request = SendRequest { wr_id, operation: SEND, flags };
         requester.qp.post_send(&request, Payload::Segments(&[source.whole()]), None).unwrap();
         responder.receives.expect(wr_id, Success);
-    }
-    for hundreds in 0..10 {
-        requester.sends.expect(hundreds * 100 + 99, Success);
+        if flags == SendFlags::SIGNALED {
+            requester.sends.expect(wr_id, Success);
+        }
     }
     assert!(requester.sends.is_empty() && !failure.happened());
 }

@@ -75,7 +75,7 @@ fn an_mr_cannot_move_to_another_adapters_pd() {
     let buffer = b.buffer(8);
     let change = MrModify { region: Some(region(16, ALL_ACCESS)), pd: Some(&*a.pd), access: None };
     assert_eq!(buffer.mr.modify(passive(), change), Err(Status::InvalidPdHandle));
-    assert_eq!(buffer.mr.query(passive()).unwrap().keys.rkey, buffer.key);
+    assert_eq!(buffer.mr.query(passive()).unwrap().keys.rkey, buffer.rkey);
 }
 
 #[test]

@@ -20,5 +20,5 @@ fn filled(host: &Host, bytes: &[u8]) -> Buffer {
 }
 
 fn remote(buffer: &Buffer) -> RemoteAddress {
-    RemoteAddress { address: buffer.region.address, rkey: buffer.key }
+    RemoteAddress { address: buffer.region.address, rkey: buffer.rkey }
 }

@@ -36,9 +36,10 @@ impl Call<'_, '_> {
         self.send(self.packet)
     }
 
-    /// Has a packet arrive at this port, during the call.
+    /// Has a packet arrive at this port, during the call. It may be a duplicate.
     pub fn receive(&mut self, packet: &Packet<'_>) {
-        self.ingress.receive(Recipient::unicast(self.port), packet, |_| true).unwrap();
+        let taken = self.ingress.receive(Recipient::unicast(self.port), packet, |_| true);
+        assert!(matches!(taken, Ok(()) | Err(verbs::Cause::AcknowledgementLost)), "{taken:?}");
     }
 
     pub fn wake(&self) {

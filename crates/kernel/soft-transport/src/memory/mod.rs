@@ -4,27 +4,84 @@ mod region;
 mod window;
 
 use complib_kmode::OrBug;
-use complib_kmode::mem::{AllocError, SharedBytes, SharedBytesMut};
-use verbs::{Access, Memory, Segment};
+use complib_kmode::mem::{AllocError, Ring, SharedBytes, SharedBytesMut};
+use complib_kmode::sync::SpinLock;
+use verbs::{Access, Cause, KeyKind, Memory, Segment};
 
 pub use region::RegionHandle;
-pub use window::{Bind, WindowHandle};
+pub use window::WindowHandle;
 
 use crate::pd::PdId;
 use crate::table::{Cache, Table};
 
-/// Set in the key of a window, and clear in that of a region.
+/// Set in the key of a window, and clear in those of a region.
 const WINDOW_BIT: u32 = 1 << 31;
+/// Set in a region's L_Key, and clear in its R_Key. On WinOFED's adapters too, one is no substitute for the other.
+const LOCAL_BIT: u32 = 1 << 30;
+/// How many deregistered regions are remembered, for the sake of the [`Cause`].
+const REMEMBERED: usize = 256;
 
 /// Every region and window of a transport.
 pub struct Keys {
+    /// By R_Key.
     regions: Table<region::ByKey>,
     windows: Table<window::ById>,
+    /// The R_Keys of the regions that ended last.
+    deregistered: SpinLock<Ring<u32>>,
 }
 
 impl Keys {
     pub fn new() -> Result<Self, AllocError> {
-        Ok(Self { regions: Table::new()?, windows: Table::new()? })
+        let deregistered = SpinLock::new(Ring::try_with_capacity(crate::TAG, REMEMBERED)?);
+        Ok(Self { regions: Table::new()?, windows: Table::new()?, deregistered })
+    }
+
+    fn remember(&self, rkey: u32) {
+        self.deregistered.with(|keys| {
+            if keys.is_full() {
+                keys.pop();
+            }
+            _ = keys.push(rkey).or_bug("a ring that is not full has no room");
+        });
+    }
+
+    /// Why `key` names no region. The caller holds no table.
+    #[cold]
+    fn why_unknown(&self, kind: KeyKind, key: u32) -> Cause {
+        let other = if kind == KeyKind::Local { KeyKind::Remote } else { KeyKind::Local };
+        if self.regions.get(region_key(other, key).into()).is_some() {
+            Cause::SwappedKey { kind, key, other }
+        } else if self.deregistered.with(|keys| keys.iter().any(|&it| it == region_key(kind, key)))
+        {
+            Cause::DeregisteredKey { kind, key }
+        } else {
+            Cause::UnknownKey { kind, key }
+        }
+    }
+}
+
+/// What `key` is in the table of regions.
+#[inline]
+fn region_key(kind: KeyKind, key: u32) -> u32 {
+    if kind == KeyKind::Local { key ^ LOCAL_BIT } else { key }
+}
+
+/// The QP that uses a key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Accessor {
+    pub pd: PdId,
+    pub qp: u32,
+}
+
+/// The offset of the `length` bytes at `address` in the range of `key`, which has `size` bytes at `start`.
+#[inline]
+fn offset_in((start, size): (u64, u64), key: u32, address: u64, length: u32) -> Result<u64, Cause> {
+    let Some(offset) = address.checked_sub(start) else {
+        return Err(Cause::BeforeRange { bytes: start - address, key });
+    };
+    match offset.saturating_add(length.into()).saturating_sub(size) {
+        0 => Ok(offset),
+        bytes => Err(Cause::BeyondRange { bytes, length: size, key }),
     }
 }
 
@@ -91,59 +148,57 @@ impl KeyCache {
         pd: PdId,
         segment: &Segment,
         access: Access,
-    ) -> Option<V> {
-        self.regions.get(&keys.regions, segment.lkey)?.view(
-            pd,
-            segment.address,
-            segment.length,
-            access,
-        )
+    ) -> Result<V, Cause> {
+        let (kind, key) = (KeyKind::Local, segment.lkey);
+        match self.regions.get(&keys.regions, region_key(kind, key)) {
+            Some(region) => region.view(pd, (kind, key), segment.address, segment.length, access),
+            None => Err(keys.why_unknown(kind, key)),
+        }
     }
 
-    /// Whether [`Self::local`] accepts each of `segments`. An empty one needs no key.
-    pub fn allows(&mut self, keys: &Keys, pd: PdId, segments: &[Segment], access: Access) -> bool {
-        segments.iter().all(|segment| {
-            segment.length == 0
-                || self.local::<SharedBytes<'_>>(keys, pd, segment, access).is_some()
-        })
+    /// Checks that each of `segments` may be read.
+    pub fn check(&mut self, keys: &Keys, pd: PdId, segments: &[Segment]) -> Result<(), Cause> {
+        let check =
+            |segment| self.local::<SharedBytes<'_>>(keys, pd, segment, Access::empty()).map(drop);
+        segments.iter().try_for_each(check)
     }
 
-    /// Runs `touch` on the memory of `range`, if its key is `pd`'s and grants `access`. An empty range needs no key.
+    /// Runs `touch` on the memory of `range`, if its key grants `accessor` that `access`. An empty range needs no key.
     ///
     /// A window stays bound only while `touch` runs; see [`is_window`].
     #[inline]
     pub fn remote<'a, V: View<'a>, R>(
         &'a mut self,
         keys: &Keys,
-        pd: PdId,
+        accessor: Accessor,
         range: RemoteRange,
         access: Access,
         touch: impl FnOnce(V) -> R + Send,
-    ) -> Option<R> {
+    ) -> Result<R, Cause> {
         if range.length == 0 {
-            return Some(touch(V::default()));
+            return Ok(touch(V::default()));
         }
-        let regions = &mut self.regions;
-        if !is_window(range.rkey) {
-            return regions
-                .get(&keys.regions, range.rkey)?
-                .view(pd, range.address, range.length, access)
-                .map(touch);
+        let (regions, RemoteRange { address, length, rkey }) = (&mut self.regions, range);
+        let in_region = move |region_key, access| match regions.get(&keys.regions, region_key) {
+            Some(region) => region
+                .view(accessor.pd, (KeyKind::Remote, rkey), address, length, access)
+                .map(touch),
+            None => Err(keys.why_unknown(KeyKind::Remote, rkey)),
+        };
+        if !is_window(rkey) {
+            return in_region(rkey, access);
         }
-        self.windows.get(&keys.windows, window::id_of(range.rkey))?.with_region(
+        let window = self.windows.get(&keys.windows, window::id_of(rkey));
+        // The rights are checked again, because a destroyed region's key returns in the end.
+        window.ok_or(Cause::UnknownWindow { rkey })?.with_region(
+            accessor,
             range,
             access,
-            // The rights are checked again, because a destroyed region's key returns in the end.
-            move |region| {
-                regions
-                    .get(&keys.regions, region)?
-                    .view(pd, range.address, range.length, window::needs(access))
-                    .map(touch)
-            },
+            |region_key| in_region(region_key, window::needs(access)),
         )
     }
 
-    /// Copies `payload` into `segments`, from `offset` on. They have room for it. `None` if a key is bad.
+    /// Copies `payload` into `segments`, from `offset` on. They have room for it.
     #[inline]
     pub fn scatter(
         &mut self,
@@ -152,16 +207,20 @@ impl KeyCache {
         segments: &[Segment],
         offset: u32,
         payload: SharedBytes<'_>,
-    ) -> Option<()> {
+    ) -> Result<(), Cause> {
         let mut copied = 0;
         for piece in pieces(segments, offset, payload.len()) {
-            let target = self
-                .local::<SharedBytesMut<'_>>(keys, pd, piece.segment, Access::LOCAL_WRITE)?
-                .slice(piece.start, piece.length)?;
-            store(target, payload.slice(piece.done, piece.length)?)?;
-            copied += piece.length;
+            let target =
+                self.local::<SharedBytesMut<'_>>(keys, pd, piece.segment, Access::LOCAL_WRITE)?;
+            let sides = target
+                .slice(piece.start, piece.length)
+                .zip(payload.slice(piece.done, piece.length));
+            copied += sides.and_then(|(to, from)| store(to, from)).map_or(0, |()| piece.length);
         }
-        (copied == payload.len()).then_some(()).or_bug("a payload is longer than its segments")
+        (copied == payload.len())
+            .then_some(())
+            .or_bug("a payload is longer than its segments")
+            .ok_or(Cause::DriverBug)
     }
 
     /// `length` bytes of `segments` from `offset` on: borrowed if one segment has them all, else copied to `scratch`.
@@ -173,24 +232,26 @@ impl KeyCache {
         segments: &[Segment],
         (offset, length): (u32, usize),
         scratch: &'a mut [u8],
-    ) -> Option<SharedBytes<'a>> {
-        if let Some(piece) =
+    ) -> Result<SharedBytes<'a>, Cause> {
+        let gathered = if let Some(piece) =
             pieces(segments, offset, length).next().filter(|piece| piece.length == length)
         {
-            return self
-                .local::<SharedBytes<'_>>(keys, pd, piece.segment, Access::empty())?
-                .slice(piece.start, length);
-        }
-        let mut copied = 0;
-        for piece in pieces(segments, offset, length) {
-            let source = self
-                .local::<SharedBytes<'_>>(keys, pd, piece.segment, Access::empty())?
-                .slice(piece.start, piece.length)?;
-            copied += source.read_into(scratch.get_mut(piece.done..)?)?.len();
-        }
-        // The rest of `scratch` holds what other QPs have sent.
-        let gathered = scratch.get(..copied).filter(|_| copied == length);
-        gathered.or_bug("a payload is longer than its segments").map(Into::into)
+            self.local::<SharedBytes<'_>>(keys, pd, piece.segment, Access::empty())?
+                .slice(piece.start, length)
+        } else {
+            let mut copied = 0;
+            for piece in pieces(segments, offset, length) {
+                let source =
+                    self.local::<SharedBytes<'_>>(keys, pd, piece.segment, Access::empty())?;
+                let sides =
+                    source.slice(piece.start, piece.length).zip(scratch.get_mut(piece.done..));
+                copied +=
+                    sides.and_then(|(from, to)| from.read_into(to)).map_or(0, |copy| copy.len());
+            }
+            // The rest of `scratch` holds what other QPs have sent.
+            scratch.get(..copied).filter(|_| copied == length).map(Into::into)
+        };
+        gathered.or_bug("a payload is longer than its segments").ok_or(Cause::DriverBug)
     }
 }
 
@@ -214,6 +275,12 @@ pub fn is_window(rkey: u32) -> bool {
 /// The sum of the lengths, or `u32::MAX` if it is more.
 pub fn total_length(segments: &[Segment]) -> u32 {
     segments.iter().fold(0, |total, segment| total.saturating_add(segment.length))
+}
+
+/// Whether two lists of segments have an address in common.
+pub fn overlap(these: &[Segment], those: &[Segment]) -> bool {
+    let end = |segment: &Segment| segment.address.saturating_add(segment.length.into());
+    these.iter().any(|a| those.iter().any(|b| a.address.max(b.address) < end(a).min(end(b))))
 }
 
 /// How many bytes from `offset` on lie in one segment.

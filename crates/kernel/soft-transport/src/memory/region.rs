@@ -3,13 +3,16 @@
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
-use complib_kmode::Passive;
 use complib_kmode::map::{MapItem, map_adapter};
 use complib_kmode::mem::{Arc, Box};
 use complib_kmode::sync::Mutex;
-use verbs::{Access, Mr, MrAttr, MrKeys, MrModify, OrNoMemory, Region, Resource, Result, Status};
+use complib_kmode::{OrBug, Passive};
+use verbs::{
+    Access, Cause, KeyKind, Mr, MrAttr, MrKeys, MrModify, OrNoMemory, OrRefuse, Region, Resource,
+    Result, Right, Status, refuse,
+};
 
-use super::{View, WINDOW_BIT};
+use super::{LOCAL_BIT, View, offset_in};
 use crate::TAG;
 use crate::device::{Counted, Device, Owned, kind};
 use crate::pd::{PdId, ProtectionDomain};
@@ -17,9 +20,11 @@ use crate::pd::{PdId, ProtectionDomain};
 /// A region under one key. Changing the region makes a new one.
 pub struct Registration {
     item: MapItem,
+    /// The R_Key.
     key: u32,
     pd: PdId,
     region: Region,
+    length: u64,
     /// The windows bound to it. Changed only under the table's lock.
     pub(super) windows: AtomicU32,
 }
@@ -32,19 +37,24 @@ impl Registration {
     pub(super) fn view<'a, V: View<'a>>(
         &'a self,
         pd: PdId,
+        (kind, key): (KeyKind, u32),
         address: u64,
         length: u32,
         access: Access,
-    ) -> Option<V> {
-        if self.pd != pd || !self.region.access.contains(access) {
-            return None;
+    ) -> Result<V, Cause> {
+        if self.pd != pd {
+            return Err(Cause::KeyOfOtherPd { kind, key });
         }
-        let offset = usize::try_from(address.checked_sub(self.region.address)?).ok()?;
-        V::of(&*self.region.memory, offset, length as usize)
+        if let Some(right) = Right::missing(access, self.region.access) {
+            return Err(Cause::KeyLacksRight { kind, key, right });
+        }
+        let offset = offset_in((self.region.address, self.length), key, address, length)?;
+        let view = V::of(&*self.region.memory, offset as usize, length as usize);
+        view.or_bug("a region's memory is not as it was registered").ok_or(Cause::DriverBug)
     }
 
     fn keys(&self) -> MrKeys {
-        MrKeys { lkey: self.key, rkey: self.key }
+        MrKeys { lkey: self.key | LOCAL_BIT, rkey: self.key }
     }
 }
 
@@ -52,7 +62,7 @@ pub struct RegionHandle {
     device: Counted<{ kind::REGION }>,
     /// `None` once it is deregistered.
     current: Mutex<Option<Arc<Registration>>>,
-    /// The key of `current`, or 0, for binds at dispatch level.
+    /// The L_Key of `current`, or 0, for binds at dispatch level.
     key: AtomicU32,
 }
 
@@ -69,7 +79,7 @@ impl RegionHandle {
         Ok(handle)
     }
 
-    pub fn key(&self) -> Result<u32> {
+    pub fn lkey(&self) -> Result<u32> {
         Some(self.key.load(Relaxed)).filter(|&key| key != 0).ok_or(Status::InvalidMrHandle)
     }
 
@@ -77,7 +87,7 @@ impl RegionHandle {
         let may_write =
             region.access.contains(Access::LOCAL_WRITE) && region.memory.writable().is_some();
         if region.access.writes() && !may_write {
-            return Err(Status::InvalidPermission);
+            return Err(refuse(Status::InvalidPermission, Cause::NeedsLocalWrite));
         }
         if region.length() != region.memory.bytes().len() as u64 {
             return Err(Status::Unsupported);
@@ -87,12 +97,13 @@ impl RegionHandle {
         let table = &self.device.transport.keys.regions;
         // The keys of regions made in a row are far apart, so a key that is slightly wrong is invalid.
         let key = table.fresh_key(|serial| {
-            ((serial % !WINDOW_BIT + 1).wrapping_mul(0x1_0101) & !WINDOW_BIT).into()
+            ((serial % (LOCAL_BIT - 1) + 1).wrapping_mul(0x1_0101) % LOCAL_BIT).into()
         });
         let registration = Registration {
             item: MapItem::new(),
             key: key as u32,
             pd,
+            length: region.length(),
             region,
             windows: AtomicU32::new(0),
         };
@@ -103,24 +114,28 @@ impl RegionHandle {
 
     /// Takes `registration` out of the table, unless a window is bound to it.
     fn withdraw(&self, registration: &Registration) -> Result<()> {
-        self.device.transport.keys.regions.with(|regions| {
-            if registration.windows.load(Relaxed) != 0 {
-                return Err(Status::ResourceBusy);
-            }
-            regions.remove_item(registration);
+        let withdrawn = self.device.transport.keys.regions.with(|regions| {
+            match registration.windows.load(Relaxed) {
+                0 => regions.remove_item(registration),
+                windows => {
+                    return Err(Status::ResourceBusy.because(Cause::WindowsBound { windows }));
+                }
+            };
             Ok(())
-        })
+        });
+        withdrawn.or_refuse()
     }
 
     /// Ends all use of `registration`'s memory.
     fn revoke(&self, registration: Arc<Registration>) {
         let (transport, key) = (&self.device.transport, registration.key);
+        transport.keys.remember(key);
         drop(transport.keys.regions.with(|regions| regions.remove_item(&registration)));
         transport.evict_key(key);
     }
 
     fn replace(&self, current: &mut Option<Arc<Registration>>, new: Option<Arc<Registration>>) {
-        self.key.store(new.as_ref().map_or(0, |new| new.key), Relaxed);
+        self.key.store(new.as_ref().map_or(0, |new| new.keys().lkey), Relaxed);
         if let Some(old) = core::mem::replace(current, new) {
             self.revoke(old);
         }

@@ -6,18 +6,18 @@ use complib_kmode::map::{MapItem, map_adapter};
 use complib_kmode::mem::{Arc, Box, SharedBytes};
 use complib_kmode::sync::SpinLock;
 use complib_kmode::{OrBug, Passive};
-use verbs::{Access, BindRequest, Mw, OrNoMemory, Resource, Result, Segment, Status, Vendor};
+use verbs::{
+    Access, BindRequest, Binding, Cause, KeyKind, Mw, OrNoMemory, Refusal, Resource, Result, Right,
+    Segment, Status, Vendor, WindowType,
+};
 
-use super::{Keys, RemoteRange, WINDOW_BIT};
+use super::{Accessor, Keys, RemoteRange, WINDOW_BIT, is_window, offset_in, region_key};
 use crate::TAG;
 use crate::device::{Counted, Device, Owned, kind};
 use crate::pd::{PdId, ProtectionDomain};
 
-/// The bits of a window's key that change with each bind.
-const TAG_BITS: u32 = 0xff;
-
 pub(super) fn id_of(rkey: u32) -> u32 {
-    rkey & !TAG_BITS
+    rkey & !Binding::TAG
 }
 
 /// The rights that a region must have for a window on it to grant `access`.
@@ -25,85 +25,127 @@ pub(super) fn needs(access: Access) -> Access {
     if access.writes() { Access::MW_BIND | Access::LOCAL_WRITE } else { Access::MW_BIND }
 }
 
-/// What a window exposes, and under which key.
-#[derive(Clone, Copy)]
-pub struct Bind {
-    pub rkey: u32,
-    /// Its `lkey` is the region's. An empty one leaves the window unbound.
-    segment: Segment,
-    access: Access,
+fn unbound(rkey: u32) -> Binding {
+    Binding { rkey, segment: Segment::default(), access: Access::empty() }
 }
 
 pub struct Window {
     item: MapItem,
     pd: PdId,
+    window_type: WindowType,
     state: SpinLock<State>,
 }
 
 struct State {
-    bound: Bind,
-    /// The key of the last bind that was posted, which may not have been carried out.
+    /// Its segment is empty while the window is not bound.
+    bound: Binding,
+    /// The QP that bound it.
+    qp: u32,
+    /// The key of the last bind that was posted by a verb, which may not have been carried out.
     issued: u32,
+    is_destroyed: bool,
 }
 
 map_adapter!(pub ById = Window { item });
 
 impl Window {
-    /// Runs `section` on the key of the window's region, if the window exposes `range` for `access`.
+    /// Checks that `accessor` may use the window's present binding under `rkey`.
+    fn check_key(&self, state: &State, accessor: Accessor, rkey: u32) -> Result<(), Cause> {
+        if self.pd != accessor.pd {
+            Err(Cause::KeyOfOtherPd { kind: KeyKind::Remote, key: rkey })
+        } else if rkey != state.bound.rkey {
+            Err(Cause::StaleWindowKey { rkey })
+        } else if state.bound.segment.length == 0 {
+            Err(Cause::WindowNotBound { rkey })
+        } else if self.window_type == WindowType::Type2 && state.qp != accessor.qp {
+            Err(Cause::WindowOfOtherQp { rkey })
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Runs `section` on the R_Key of the window's region, if the window exposes `range` for `access`.
     pub(super) fn with_region<R>(
         &self,
-        range: RemoteRange,
+        accessor: Accessor,
+        RemoteRange { address, length, rkey }: RemoteRange,
         access: Access,
-        section: impl FnOnce(u32) -> Option<R> + Send,
-    ) -> Option<R> {
-        self.state.with(|State { bound, .. }| {
-            let end = range
-                .address
-                .checked_sub(bound.segment.address)?
-                .checked_add(range.length.into())?;
-            let allowed = range.rkey == bound.rkey
-                && bound.access.contains(access)
-                && end <= bound.segment.length.into();
-            if allowed { section(bound.segment.lkey) } else { None }
+        section: impl FnOnce(u32) -> Result<R, Cause> + Send,
+    ) -> Result<R, Cause> {
+        self.state.with(|state| {
+            self.check_key(state, accessor, rkey)?;
+            let Binding { segment, access: granted, .. } = state.bound;
+            if let Some(right) = Right::missing(access, granted) {
+                return Err(Cause::KeyLacksRight { kind: KeyKind::Remote, key: rkey, right });
+            }
+            offset_in((segment.address, segment.length.into()), rkey, address, length)?;
+            section(region_key(KeyKind::Local, segment.lkey))
         })
     }
 
     /// Replaces the binding, unless its region does not allow the new one.
-    fn rebind(&self, keys: &Keys, new: Bind) -> Option<()> {
-        let needed = needs(new.access);
-        self.state.with(|State { bound, .. }| {
-            keys.regions.with(|regions| {
-                if new.segment.length != 0 {
-                    let region = regions.get(new.segment.lkey.into())?;
-                    region.view::<SharedBytes<'_>>(
-                        self.pd,
-                        new.segment.address,
-                        new.segment.length,
-                        needed,
-                    )?;
-                    region.windows.fetch_add(1, Relaxed);
-                }
-                let old = core::mem::replace(bound, new).segment;
-                if let Some(region) = regions.get(old.lkey.into()).filter(|_| old.length != 0) {
-                    region.windows.fetch_sub(1, Relaxed);
-                }
-                Some(())
-            })
-        })
+    fn rebind(&self, state: &mut State, keys: &Keys, new: Binding) -> Result<(), Cause> {
+        let (kind, Segment { address, length, lkey }) = (KeyKind::Local, new.segment);
+        let rebound = keys.regions.with(|regions| {
+            if length != 0 {
+                let region = regions.get(region_key(kind, lkey).into()).ok_or(None)?;
+                region.view::<SharedBytes<'_>>(
+                    self.pd,
+                    (kind, lkey),
+                    address,
+                    length,
+                    needs(new.access),
+                )?;
+                region.windows.fetch_add(1, Relaxed);
+            }
+            let old = core::mem::replace(&mut state.bound, new).segment;
+            if let Some(region) =
+                regions.get(region_key(kind, old.lkey).into()).filter(|_| old.length != 0)
+            {
+                region.windows.fetch_sub(1, Relaxed);
+            }
+            Ok(())
+        });
+        rebound
+            .map_err(|cause: Option<Cause>| cause.unwrap_or_else(|| keys.why_unknown(kind, lkey)))
     }
 }
 
-impl Bind {
-    fn unbound(rkey: u32) -> Self {
-        Self { rkey, segment: Segment::default(), access: Access::empty() }
+impl Keys {
+    fn window(&self, rkey: u32) -> Result<Arc<Window>, Cause> {
+        self.windows.get(id_of(rkey).into()).ok_or(Cause::UnknownWindow { rkey })
     }
 
-    /// Carries out the bind for a QP of `pd`. The caller holds its processor's transmit state.
-    pub fn execute(self, keys: &Keys, pd: PdId) -> Option<()> {
-        keys.windows
-            .get(id_of(self.rkey).into())
-            .filter(|window| window.pd == pd)?
-            .rebind(keys, self)
+    /// Carries out a bind that `accessor` has posted.
+    pub fn bind(&self, accessor: Accessor, binding: Binding) -> Result<(), Cause> {
+        let (window, rkey) = (self.window(binding.rkey)?, binding.rkey);
+        if window.pd != accessor.pd {
+            return Err(Cause::KeyOfOtherPd { kind: KeyKind::Remote, key: rkey });
+        }
+        window.state.with(|state| {
+            match window.window_type {
+                _ if state.is_destroyed => return Err(Cause::UnknownWindow { rkey }),
+                WindowType::Type2 if state.bound.segment.length != 0 => {
+                    return Err(Cause::WindowStillBound { rkey: state.bound.rkey });
+                }
+                WindowType::Type2 if binding.segment.length == 0 => return Err(Cause::EmptyBind),
+                _ => window.rebind(state, self, binding)?,
+            }
+            state.qp = accessor.qp;
+            Ok(())
+        })
+    }
+
+    /// Unbinds a type 2 window, for a request that `accessor` has posted or received.
+    pub fn invalidate(&self, accessor: Accessor, rkey: u32) -> Result<(), Cause> {
+        let window = is_window(rkey).then(|| self.window(rkey)).transpose()?;
+        let window = window
+            .filter(|it| it.window_type == WindowType::Type2)
+            .ok_or(Cause::NotType2Window { rkey })?;
+        window.state.with(|state| {
+            window.check_key(state, accessor, rkey)?;
+            window.rebind(state, self, unbound(rkey))
+        })
     }
 }
 
@@ -114,13 +156,15 @@ pub struct WindowHandle {
 }
 
 impl WindowHandle {
-    pub fn new(pd: &ProtectionDomain) -> Result<Box<Self>> {
+    pub fn new(pd: &ProtectionDomain, window_type: WindowType) -> Result<Box<Self>> {
         let table = &pd.device.transport.keys.windows;
-        let id =
-            table.fresh_key(|serial| (WINDOW_BIT | serial << TAG_BITS.count_ones()).into()) as u32;
-        let state = SpinLock::new(State { bound: Bind::unbound(id), issued: id });
+        let id = table.fresh_key(|serial| (WINDOW_BIT | serial << Binding::TAG.count_ones()).into())
+            as u32;
+        let state =
+            SpinLock::new(State { bound: unbound(id), qp: 0, issued: id, is_destroyed: false });
         let window =
-            Arc::try_new(TAG, Window { item: MapItem::new(), pd: pd.id, state }).or_no_memory()?;
+            Arc::try_new(TAG, Window { item: MapItem::new(), pd: pd.id, window_type, state })
+                .or_no_memory()?;
         let handle = Box::try_new(TAG, Self { device: Counted::new(&pd.device)?, id, window })
             .or_no_memory()?;
         table.insert(id.into(), &handle.window)?;
@@ -128,15 +172,16 @@ impl WindowHandle {
     }
 
     /// Gives `request` the window's next key.
-    pub fn prepare(&self, region_key: u32, request: &BindRequest) -> Result<Bind> {
+    pub fn prepare(&self, lkey: u32, request: &BindRequest) -> Result<Binding, Refusal> {
         self.window.state.with(|state| {
-            if ![state.issued, state.bound.rkey].contains(&request.current_rkey) {
-                return Err(Status::InvalidRkey);
+            let rkey = request.current_rkey;
+            if ![state.issued, state.bound.rkey].contains(&rkey) {
+                return Err(Status::InvalidRkey.because(Cause::StaleWindowKey { rkey }));
             }
-            state.issued = self.id | (state.issued.wrapping_add(1) & TAG_BITS);
-            Ok(Bind {
+            state.issued = Binding::next_key(state.issued);
+            Ok(Binding {
                 rkey: state.issued,
-                segment: Segment { lkey: region_key, ..request.segment },
+                segment: Segment { lkey, ..request.segment },
                 access: request.access,
             })
         })
@@ -156,7 +201,13 @@ impl Resource for WindowHandle {
         let (transport, id) = (&self.device.transport, self.id);
         transport.keys.windows.remove(id.into());
         transport.evict_key(id);
-        self.window.rebind(&transport.keys, Bind::unbound(id)).or_bug("a window stays bound");
+        self.window.state.with(|state| {
+            state.is_destroyed = true;
+            _ = self
+                .window
+                .rebind(state, &transport.keys, unbound(id))
+                .or_bug("a window stays bound");
+        });
     }
 }
 

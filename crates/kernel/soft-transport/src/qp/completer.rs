@@ -5,7 +5,7 @@ use complib_kmode::time::{Duration, Instant};
 use complib_kmode::trace::{AL_DBG_QP, trace_verbose};
 use complib_kmode::{OrBug, Timer, bug_on};
 use iba::packet::{Nak, Operation, Psn, Syndrome};
-use verbs::{AvAttr, CompletionStatus, CompletionType};
+use verbs::{AvAttr, Cause, CompletionStatus, CompletionType};
 
 use super::Qp;
 use super::context::Context;
@@ -39,7 +39,7 @@ impl Context {
         if syndrome == Syndrome::Nak(Nak::RemoteAccess)
             && self.oldest_started().is_some_and(|wqe| wqe.is_rd_atomic() && wqe.covers(psn))
         {
-            return self.fail_send(CompletionStatus::RemAccessErr);
+            return self.fail_by_nak(psn, CompletionStatus::RemAccessErr);
         }
         let oldest = self.requester.unacked;
         if psn.since(oldest) >= self.requester.unsent.since(oldest) {
@@ -56,11 +56,31 @@ impl Context {
             Syndrome::ReceiverNotReady(code) => self.wait_for_receiver(code),
             Syndrome::Nak(Nak::Sequence) => self.recover_from_loss(),
             Syndrome::Nak(Nak::InvalidRequest) => {
-                self.fail_send(CompletionStatus::RemInvalidReqErr)
+                self.fail_by_nak(psn, CompletionStatus::RemInvalidReqErr)
             }
-            Syndrome::Nak(Nak::RemoteAccess) => self.fail_send(CompletionStatus::RemAccessErr),
-            Syndrome::Nak(Nak::RemoteOperation) => self.fail_send(CompletionStatus::RemOpErr),
+            Syndrome::Nak(Nak::RemoteAccess) => {
+                self.fail_by_nak(psn, CompletionStatus::RemAccessErr)
+            }
+            Syndrome::Nak(Nak::RemoteOperation) => {
+                self.fail_by_nak(psn, CompletionStatus::RemOpErr)
+            }
         }
+    }
+
+    #[cold]
+    fn fail_by_nak(&mut self, psn: Psn, status: CompletionStatus) {
+        // The acknowledgement of earlier sends may have found their CQ full, and ended the QP.
+        let Some(wqe) = self.oldest_started() else { return };
+        let guess = match (status, wqe.operation.remote()) {
+            (CompletionStatus::RemAccessErr, Some(remote)) => Cause::PeerRefusesAccess {
+                length: wqe.length,
+                address: remote.address,
+                rkey: remote.rkey,
+            },
+            (CompletionStatus::RemOpErr, _) => Cause::PeerFailed,
+            _ => Cause::PeerRefusesRequest,
+        };
+        self.fail_send(status, self.cause_of_nak(psn).unwrap_or(guess));
     }
 
     /// The oldest send, if it has its PSNs.
@@ -92,12 +112,12 @@ impl Context {
     fn advance(&mut self, packets: u32) {
         let oldest = self.oldest_started().map(|wqe| (wqe.end_psn(), wqe.is_rd_atomic()));
         let Some((end, is_rd_atomic)) = oldest.or_bug("progress without a send") else {
-            return self.enter_fatal_error();
+            return self.enter_fatal_error(Cause::DriverBug);
         };
         let requester = &mut self.requester;
         if bug_on!(!(1..=end.since(requester.unacked)).contains(&packets), "progress beyond a send")
         {
-            return self.enter_fatal_error();
+            return self.enter_fatal_error(Cause::DriverBug);
         }
         requester.unacked = requester.unacked.plus(packets);
         (requester.retries, requester.rnr_retries, requester.recovering) = (0, 0, false);
@@ -113,7 +133,7 @@ impl Context {
             requester.go_back();
         }
         if is_finished {
-            self.complete_send(CompletionStatus::Success);
+            self.complete_send();
         }
     }
 
@@ -125,7 +145,7 @@ impl Context {
         let index = self.requester.unacked.since(wqe.first_psn);
         let (offset, left) = (index * mtu, wqe.packets - index);
         let original = packet.headers.original.get().to_ne_bytes();
-        let (expected, payload) = match wqe.kind() {
+        let (expected, payload) = match wqe.operation.completion_type() {
             CompletionType::RdmaRead => (operation.is_read_response(), packet.payload),
             _ => (
                 wqe.is_rd_atomic() && operation == Operation::ATOMIC_ACKNOWLEDGE,
@@ -138,33 +158,40 @@ impl Context {
             || operation.position().last != (packet.count == left)
             || payload.len() != length as usize
         {
-            return self.fail_send(CompletionStatus::BadRespErr);
+            let cause = Cause::BadResponse { length: payload.len() as u32, expected: length };
+            return self.fail_send(CompletionStatus::BadRespErr, cause);
         }
         let Some(segments) = self.sends.segments(wqe) else {
-            return self.fail_send(CompletionStatus::LocalOpErr);
+            return self.fail_send(CompletionStatus::LocalOpErr, Cause::DriverBug);
         };
         match keys.scatter(&self.transport.keys, self.pd, segments, offset, payload) {
-            Some(()) => self.advance(packet.count),
-            None => self.fail_send(CompletionStatus::LocalProtectionErr),
+            Ok(()) => self.advance(packet.count),
+            Err(cause) => self.fail_send(CompletionStatus::LocalProtectionErr, cause),
         }
     }
 
     fn wait_for_receiver(&mut self, code: u8) {
-        if self.requester.started == 0 || matches!(self.requester.wait, Wait::Rnr(_)) {
+        let is_waiting = matches!(self.requester.wait, Wait::Rnr(_));
+        let Some(&SendWqe { wr_id, .. }) = self.oldest_started().filter(|_| !is_waiting) else {
             return;
-        }
-        let Some(path) = self.primary_path() else { return self.enter_fatal_error() };
+        };
+        let Some(path) = self.primary_path() else {
+            return self.enter_fatal_error(Cause::DriverBug);
+        };
         let requester = &mut self.requester;
         if path.rnr_retry_cnt != INFINITE_RNR_RETRIES {
             if requester.rnr_retries >= path.rnr_retry_cnt {
-                return self.fail_send(CompletionStatus::RnrRetryErr);
+                let cause = Cause::NoReceiveIn { tries: path.rnr_retry_cnt + 1 };
+                return self.fail_send(CompletionStatus::RnrRetryErr, cause);
             }
             requester.rnr_retries += 1;
         }
         // The peer has answered, so the path works.
         requester.retries = 0;
-        requester.wait = Wait::Rnr(Instant::now() + rnr_delay(code));
+        let now = Instant::now();
+        requester.wait = Wait::Rnr(now + rnr_delay(code));
         requester.go_back();
+        self.note_rnr_nak(wr_id, now);
     }
 
     /// Retries at the first sign that a packet was lost.
@@ -179,13 +206,19 @@ impl Context {
     }
 
     fn retry(&mut self) {
-        let Some(path) = self.primary_path() else { return self.enter_fatal_error() };
+        let Some(path) = self.primary_path() else {
+            return self.enter_fatal_error(Cause::DriverBug);
+        };
         let psn = self.requester.unacked.get();
         trace_verbose!(AL_DBG_QP, "QP {}: retrying from PSN {}", self.number, psn);
         if self.requester.retries < path.seq_err_retry_cnt {
             self.requester.retries += 1;
         } else if !self.migrate() {
-            return self.fail_send(CompletionStatus::TimeoutRetryErr);
+            let guess = Cause::NoAnswer { tries: path.seq_err_retry_cnt + 1 };
+            return self.fail_send(
+                CompletionStatus::TimeoutRetryErr,
+                self.cause_of_silence().unwrap_or(guess),
+            );
         }
         self.requester.recovering = true;
         self.requester.wait = Wait::Nothing;
@@ -210,7 +243,11 @@ impl Context {
             let timeout = Duration::from_nanos(4096 << path.local_ack_timeout.max(ACK_DELAY));
             self.requester.wait = Wait::Acknowledgement(Instant::now() + timeout);
         }
-        if let Wait::Acknowledgement(deadline) | Wait::Rnr(deadline) = self.requester.wait
+        let wait = match self.requester.wait {
+            Wait::Acknowledgement(deadline) | Wait::Rnr(deadline) => Some(deadline),
+            Wait::Nothing => None,
+        };
+        if let Some(deadline) = wait.into_iter().chain(self.release_time()).min()
             && self.requester.timer_due.is_none_or(|due| deadline < due)
         {
             self.requester.timer_due = Some(deadline);
@@ -222,6 +259,7 @@ impl Context {
     pub(super) fn expire(&mut self) {
         let now = Instant::now();
         self.requester.timer_due = None;
+        self.release_due(now);
         match self.requester.wait {
             // The request may yet bring the answer. Otherwise the end of its transmit starts the timer again.
             Wait::Acknowledgement(_) if matches!(self.in_flight, Some(InFlight::Request(_))) => {}

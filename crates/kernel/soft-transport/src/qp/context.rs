@@ -1,20 +1,24 @@
 //! Everything that a QP's lock guards.
 
-use complib_kmode::mem::Arc;
+use complib_kmode::mem::{Arc, Box};
 use iba::packet::Transport;
 use verbs::{Access, EventCode, QpCreate, QpState, QpType};
 
 use super::Qp;
+use super::diagnosis::Diagnosis;
 use super::packets::InFlight;
 use super::path::{PathMtu, Paths};
 use super::requester::Requester;
 use super::responder::Responder;
 use super::responses::Responses;
+use super::rings::SendRing;
 use super::send_queue::SendQueue;
+use super::strict::Hold;
 use crate::device::PortRange;
+use crate::memory::Accessor;
 use crate::notifier::Notifier;
 use crate::pd::PdId;
-use crate::queue::{CompletionQueue, ReceiveQueue, RecvWqe, SharedQueue};
+use crate::queue::{CompletionQueue, ReceiveQueue, RecvWqe, SharedQueue, Slots};
 use crate::{PortId, SoftTransport};
 
 pub enum Receives {
@@ -41,6 +45,13 @@ pub struct Settings {
     pub established: bool,
 }
 
+/// What packets do not need. It is apart, because the whole [`Context`] moves between processors with each of them.
+#[derive(Default)]
+pub struct Rare {
+    pub diagnosis: Diagnosis,
+    pub hold: Hold,
+}
+
 #[repr(align(64))]
 pub struct Context {
     pub(super) transport: Arc<SoftTransport>,
@@ -50,7 +61,9 @@ pub struct Context {
     pub(super) create: QpCreate,
     pub(super) send_cq: Arc<CompletionQueue>,
     pub(super) recv_cq: Arc<CompletionQueue>,
+    pub(super) slots: Slots,
     pub(super) events: Notifier,
+    pub(super) rare: Box<Rare>,
 
     /// Never one of the two refinements of SQD.
     pub(super) state: QpState,
@@ -61,8 +74,12 @@ pub struct Context {
     /// The busy port whose wait queue the QP is on.
     pub waits_for: Option<PortId>,
     pub(super) sends: SendQueue,
+    /// Where sends come from, if the QP has rings.
+    pub(super) send_ring: Option<SendRing>,
     pub(super) requester: Requester,
     pub(super) receives: Receives,
+    /// How many receives it has completed or discarded. The count wraps.
+    pub(super) ended_receives: u32,
     /// The receive that has been taken from its queue, and not yet completed.
     pub(super) recv_wqe: RecvWqe,
     pub(super) responder: Responder,
@@ -78,6 +95,15 @@ impl Context {
         }
     }
 
+    pub(super) fn accessor(&self) -> Accessor {
+        Accessor { pd: self.pd, qp: self.number }
+    }
+
+    /// Whether it is QP0 or QP1.
+    pub(super) fn is_special(&self) -> bool {
+        self.number < super::FIRST_ORDINARY_QP
+    }
+
     pub(super) fn is_reliable(&self) -> bool {
         self.create.qp_type == QpType::ReliableConnected
     }
@@ -90,10 +116,11 @@ impl Context {
         self.in_flight.is_none() && (self.must_flush() || self.waits_for.is_none() && has_packet())
     }
 
-    /// Call it after each change. It starts the timer and raises `SqDrained` if they are due, and gives
-    /// [`Self::has_work`].
+    /// Call it after each change. It takes sends from the ring, starts the timer and raises `SqDrained` if they are
+    /// due, and gives [`Self::has_work`].
     #[inline]
     pub fn settle(&mut self, qp: &Arc<Qp>) -> bool {
+        self.follow_send_ring();
         if self.settings.report_drained && self.requester.started == 0 {
             self.settings.report_drained = false;
             self.events.raise(EventCode::SqDrained);

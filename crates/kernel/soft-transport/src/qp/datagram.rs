@@ -1,18 +1,17 @@
 //! Unreliable datagrams, on UD QPs and on QP0 and QP1.
 
 use complib_kmode::mem::SharedBytes;
-use complib_kmode::trace::{AL_DBG_QP, trace_info};
 use iba::mad::MAD_SIZE;
 use iba::packet::{Bth, Grh, Headers, MANAGEMENT_LANE, Opcode, Operation, Psn, Transport};
-use verbs::{CompletionStatus, CompletionType, DatagramSource, QpType, WorkCompletion};
+use ring_abi::Completion;
+use verbs::{Cause, CompletionStatus, CompletionType, DatagramSource, QpType};
 use zerocopy::IntoBytes;
 
-use super::completions::completion;
 use super::context::Context;
 use super::path::fill_route_headers;
 use super::send_queue::Route;
 use crate::memory::{KeyCache, total_length};
-use crate::{Dropped, Packet, PortId};
+use crate::{Packet, PortId};
 
 /// In the Q_Key of a send, stands for the sending QP's own (section 10.2.5).
 const OWN_QKEY: u32 = 1 << 31;
@@ -55,58 +54,44 @@ impl Context {
         Some(id)
     }
 
-    #[cold]
-    fn trace_drop(&self, headers: &Headers, key: &'static str, value: u32) {
-        trace_info!(
-            AL_DBG_QP,
-            "QP {} drops a datagram from LID {:#x}: its {} is {:#x}",
-            self.number,
-            headers.lrh.slid.get(),
-            key,
-            value
-        );
-    }
-
     pub(super) fn receive_datagram(
         &mut self,
-        port: PortId,
         packet: &Packet<'_>,
+        pkey_index: u16,
         keys: &mut KeyCache,
-    ) -> Result<(), Dropped> {
-        let (headers, qp_type) = (packet.headers, self.create.qp_type);
+    ) -> Result<(), Cause> {
+        let (headers, length) = (packet.headers, packet.payload.len() as u32);
         // Anyone can send to the special QPs, so a datagram of the wrong size must not be able to stop them.
-        let too_long = qp_type != QpType::UnreliableDatagram && packet.payload.len() > MAD_SIZE;
-        if too_long || self.port_id() != Some(port) {
-            return Err(Dropped::NoQp);
-        }
-        let Ok(pkey_index) = self.find_pkey(headers) else {
-            self.trace_drop(headers, "P_Key", headers.bth.pkey.get().into());
-            return Err(Dropped::Pkey);
+        let cause = if self.is_special() && length > MAD_SIZE as u32 {
+            Cause::MessageTooLong { length, most: MAD_SIZE as u32 }
+        } else if self.create.qp_type != QpType::Qp0 && headers.deth.qkey != self.settings.qkey {
+            Cause::WrongQkey { qkey: headers.deth.qkey.get() }
+        } else if !self.take_receive() {
+            Cause::NoReceive
+        } else {
+            self.store_datagram(packet, pkey_index, keys);
+            return Ok(());
         };
-        if qp_type != QpType::Qp0 && headers.deth.qkey != self.settings.qkey {
-            self.trace_drop(headers, "Q_Key", headers.deth.qkey.get());
-            return Err(Dropped::Qkey);
-        }
-        if !self.take_receive() {
-            return Err(Dropped::NoReceive);
-        }
-        self.store_datagram(packet, pkey_index, keys);
-        Ok(())
+        self.report_drop(headers, cause);
+        Err(cause)
     }
 
     /// Fills and completes the receive that was taken for `packet`.
     fn store_datagram(&mut self, packet: &Packet<'_>, pkey_index: u16, keys: &mut KeyCache) {
         let headers = packet.headers;
-        let length = GRH_BYTES + packet.payload.len() as u32;
-        if length > total_length(&self.recv_wqe.segments) {
-            return self.drop_long_message(length);
+        let (length, room) =
+            (GRH_BYTES + packet.payload.len() as u32, total_length(&self.recv_wqe.segments));
+        if length > room {
+            let cause = Cause::ReceiveTooShort { needed: length, room };
+            return self.drop_message(headers, CompletionStatus::LocalLenErr, cause);
         }
-        let (pd, grh_valid, grh) = (self.receive_pd(), headers.lrh.is_global(), headers.grh);
+        let (pd, grh_valid) = (self.receive_pd(), headers.lrh.is_global());
+        let grh = if grh_valid { headers.grh.as_bytes() } else { &[] };
         let mut store = |offset, bytes: SharedBytes<'_>| {
-            keys.scatter(&self.transport.keys, pd, &self.recv_wqe.segments, offset, bytes).is_some()
+            keys.scatter(&self.transport.keys, pd, &self.recv_wqe.segments, offset, bytes)
         };
-        if (grh_valid && !store(0, grh.as_bytes().into())) || !store(GRH_BYTES, packet.payload) {
-            return self.fail_receive(CompletionStatus::LocalProtectionErr);
+        if let Err(cause) = store(0, grh.into()).and_then(|()| store(GRH_BYTES, packet.payload)) {
+            return self.fail_receive(CompletionStatus::LocalProtectionErr, cause);
         }
         // A multicast or the permissive LID has no path bits.
         let path_bits = self.port().and_then(|(_, port)| port.path_bits(headers.lrh.dlid.get()));
@@ -121,11 +106,9 @@ impl Context {
         };
         let immediate =
             headers.bth.opcode.operation().has_immediate().then(|| headers.immediate.get());
-        let done = WorkCompletion {
-            immediate,
-            source,
-            ..completion(0, CompletionType::Recv, CompletionStatus::Success, length)
-        };
-        self.complete_receive(done, headers.bth.solicited() != 0);
+        let done = Completion::success(CompletionType::Recv, length)
+            .with_immediate(immediate)
+            .with_source(&source);
+        _ = self.complete_receive(done, headers.bth.solicited() != 0);
     }
 }

@@ -6,18 +6,19 @@ use complib_kmode::mem::{Arc, Box, CacheLines};
 use complib_kmode::sync::SpinLock;
 use complib_kmode::{Dpc, Passive, Timer};
 use iba::packet::MULTICAST_QP;
+use ring_abi::Geometry;
 use verbs::{
-    BindRequest, Destination, EventSink, Gid, Mr, Mw, Operation, OrNoMemory, Payload, PortNumber,
-    QpAttr, QpCreate, QpModify, QpQueues, QpState, QpType, QueueFill, Resource, Result, Segment,
-    SendRequest, Status, Vendor,
+    BindRequest, Cause, Destination, EventSink, Field, Gid, Memory, Mr, Mw, Operation, OrNoMemory,
+    OrRefuse, Payload, PortNumber, QpAttr, QpCreate, QpModify, QpQueues, QpSlots, QpState, QpType,
+    QueueFill, Refusal, Resource, Result, Rings, Segment, SendRequest, Status, Vendor, refuse,
 };
 
-use super::context::{Context, Receives, Settings};
+use super::context::{Context, Rare, Receives, Settings};
 use super::path::Paths;
 use super::requester::Requester;
 use super::responder::Responder;
 use super::responses::Responses;
-use super::send_queue::{Action, Route, SendQueue, is_rd_atomic};
+use super::send_queue::{Room, Route, SendQueue};
 use super::{FIRST_ORDINARY_QP, Qp, key_of};
 use crate::device::{Counted, kind};
 use crate::limits::{MAX_INLINE, MAX_WORK_REQUESTS};
@@ -25,6 +26,7 @@ use crate::memory::{RegionHandle, WindowHandle};
 use crate::notifier::Notifier;
 use crate::pd::{AddressVector, ProtectionDomain};
 use crate::queue::{CqHandle, ReceiveQueue, RecvWqe, SrqHandle, queue_size};
+use crate::ring::RingMemory;
 use crate::{PortId, TAG, multicast, transmit};
 
 pub struct QpHandle {
@@ -45,7 +47,8 @@ impl QpHandle {
     ) -> Result<Box<Self>> {
         use QpType::*;
         let (device, transport) = (Counted::new(&pd.device)?, &pd.device.transport);
-        let port = port.map(|port| device.ports.id(port).map(|id| (port, id))).transpose()?;
+        let port =
+            port.map(|port| device.ports.id(port).map(|id| (port, id))).transpose().or_refuse()?;
         let (number, key) = match (create.qp_type, port) {
             (ReliableConnected | UnreliableConnected | UnreliableDatagram, None) => {
                 let number = transport.qps.fresh_key(|serial| {
@@ -81,22 +84,43 @@ impl QpHandle {
         Ok(handle)
     }
 
-    fn is_connected(&self) -> bool {
-        matches!(self.qp_type, QpType::ReliableConnected | QpType::UnreliableConnected)
+    /// Runs `post`, which gives the number of sends that it has added, and then the QP if that has given it work. One
+    /// that had work before is being run already. It says whether strict mode holds the sends back.
+    #[inline]
+    fn post(
+        &self,
+        post: impl FnOnce(&mut Context) -> Result<usize, Refusal> + Send,
+    ) -> Result<bool> {
+        let qp = &self.qp;
+        qp.prefetch();
+        let posted = qp.context.with(|context| {
+            let had_work = context.has_work();
+            let sends = post(context)?;
+            let is_held = context.hold_newest(sends);
+            let has_work = if is_held { context.settle(qp) } else { context.has_work() };
+            Ok((is_held, has_work && !had_work))
+        });
+        let (is_held, must_run) = posted.or_refuse()?;
+        if is_held {
+            self.examine_held();
+        }
+        if must_run {
+            transmit::run_inline(qp);
+        }
+        Ok(is_held)
     }
 
-    /// Runs `post`, and then the QP if that has given it work. One that had work before is being run already.
-    #[inline]
-    fn post<R>(&self, post: impl FnOnce(&mut Context) -> Result<R> + Send) -> Result<R> {
-        self.qp.prefetch();
-        let (result, must_run) = self.qp.context.with(|context| {
-            let had_work = context.has_work();
-            (post(context), !had_work && context.has_work())
-        });
-        if must_run {
-            transmit::run_inline(&self.qp);
-        }
-        result
+    #[cold]
+    #[inline(never)]
+    fn examine_held(&self) {
+        let qp = &self.qp;
+        qp.transport.note_held(qp);
+        while qp
+            .transport
+            .tx
+            .current()
+            .with(|tx| qp.context.with(|context| context.examine_next(&mut tx.keys)))
+        {}
     }
 
     /// Flushes what was posted before the call. No request is in flight.
@@ -127,20 +151,21 @@ fn new_context(
     let device = &pd.device;
     let (send_cq, recv_cq) =
         (device.own::<CqHandle>(queues.send_cq)?, device.own::<CqHandle>(queues.recv_cq)?);
-    (create.sq_depth, create.sq_sge) = queue_size(create.sq_depth, create.sq_sge)?;
-    if create.sq_max_inline > MAX_INLINE {
-        return Err(Status::InvalidParameter);
-    }
-    let (receives, max_segments) = match queues.srq {
+    (create.sq_depth, create.sq_sge) =
+        queue_size((Field::SqDepth, create.sq_depth), (Field::SqSge, create.sq_sge))?;
+    Field::SqMaxInline
+        .at_most(create.sq_max_inline, MAX_INLINE, Status::InvalidParameter)
+        .or_refuse()?;
+    let (receives, max_segments, srq_slots) = match queues.srq {
         Some(srq) => {
             let queue = &device.own::<SrqHandle>(srq)?.queue;
             (create.rq_depth, create.rq_sge) = (0, 0);
-            (Receives::Shared(queue.clone()), queue.max_segments)
+            (Receives::Shared(queue.clone()), queue.max_segments, Some(queue.freed.clone()))
         }
         None => {
-            let queue = ReceiveQueue::new(create.rq_depth, create.rq_sge)?;
-            (create.rq_depth, create.rq_sge) = (queue.depth(), queue.max_segments());
-            (Receives::Own(queue), create.rq_sge)
+            (create.rq_depth, create.rq_sge) =
+                queue_size((Field::RqDepth, create.rq_depth), (Field::RqSge, create.rq_sge))?;
+            (Receives::Own(ReceiveQueue::new(create.rq_depth, create.rq_sge)?), create.rq_sge, None)
         }
     };
     let reliable = create.qp_type == QpType::ReliableConnected;
@@ -155,13 +180,17 @@ fn new_context(
         create,
         send_cq: send_cq.queue.clone(),
         recv_cq: recv_cq.queue.clone(),
+        slots: Arc::try_new(TAG, QpSlots::new(srq_slots)).or_no_memory()?,
         events,
+        rare: Box::try_new(TAG, Rare::default()).or_no_memory()?,
         state: QpState::Reset,
         settings: Settings::default(),
         paths: Paths::on(port),
         in_flight: None,
         waits_for: None,
         sends,
+        send_ring: None,
+        ended_receives: 0,
         requester: Requester::default(),
         receives,
         recv_wqe,
@@ -172,13 +201,47 @@ fn new_context(
 }
 
 impl Context {
-    fn check_may_send(&self) -> Result<()> {
-        if matches!(self.state, QpState::Reset | QpState::Init | QpState::Rtr) {
-            Err(Status::InvalidQpState)
-        } else {
-            Ok(())
+    /// Whether a verb may add such a send now.
+    #[inline]
+    fn check_send(
+        &self,
+        operation: &Operation,
+        payload: Payload<'_>,
+        route: Option<&Route>,
+    ) -> Result<(), Refusal> {
+        if self.send_ring.is_some() {
+            return Err(Status::InvalidState.because(Cause::HasRing));
         }
+        self.create.check_send(operation, payload.size(), route.map(|route| &route.target))?;
+        self.state.check_may_send()?;
+        let depth = self.create.sq_depth;
+        if !self.slots.sends.has_room(self.sends.posted(), depth) {
+            return Err(Status::InsufficientResources.because(Cause::SendQueueFull { depth }));
+        }
+        Ok(())
     }
+
+    #[inline]
+    fn post_send(
+        &mut self,
+        request: &SendRequest,
+        payload: Payload<'_>,
+        route: Option<Route>,
+    ) -> Result<usize, Refusal> {
+        self.check_send(&request.operation, payload, route.as_ref())?;
+        let posted =
+            self.sends.post(request, payload.size(), route, |room| match (room, payload) {
+                (Room::Segments(room), Payload::Segments(segments)) => copy(room, segments),
+                (Room::Inline(room), Payload::Inline(bytes)) => copy(room, bytes),
+                _ => None,
+            });
+        posted.map(|()| 1).ok_or(Status::Error.because(Cause::DriverBug))
+    }
+}
+
+#[inline]
+fn copy<T: Copy>(to: &mut [T], from: &[T]) -> Option<()> {
+    (to.len() == from.len()).then(|| to.copy_from_slice(from))
 }
 
 impl Resource for QpHandle {
@@ -189,23 +252,59 @@ impl Resource for QpHandle {
         qp.timer.close();
         qp.transport.for_each_processor(|_| (), |rx| rx.qps.evict(qp.key));
         // No transmit is running now that could put it on a wait queue.
-        qp.context.with(|context| context.stop_waiting(qp));
+        let (memory, _receives) = qp.context.with(|context| {
+            context.stop_waiting(qp);
+            context.unmap_rings()
+        });
+        if let Some(memory) = memory {
+            memory.close();
+        }
         self.events.close(passive);
     }
 }
 
+impl Rings for QpHandle {
+    fn map(&self, _: Passive, memory: Arc<dyn Memory>) -> Result<()> {
+        let (_, receives) = Geometry::of_qp(&self.qp.context.with(|context| context.create));
+        let (memory, _) = RingMemory::new(memory, receives)?;
+        self.qp.context.with(|context| context.map_rings(&memory)).or_refuse().map(drop)
+    }
+
+    fn doorbell(&self) -> bool {
+        // Strict mode examines every send at its post.
+        let (repeats, mut holds) = (self.qp.transport.strict.is_on(), false);
+        for _ in 0..MAX_WORK_REQUESTS {
+            let mut fetched = 0;
+            let is_held = self.post(|context| {
+                fetched = context.answer_doorbell(repeats);
+                Ok(fetched)
+            });
+            holds |= is_held == Ok(true);
+            if !repeats || fetched == 0 {
+                break;
+            }
+        }
+        holds
+    }
+}
+
 impl verbs::Qp for QpHandle {
+    fn rings(&self) -> Option<&dyn Rings> {
+        Some(self)
+    }
+
+    fn cause(&self) -> Option<Cause> {
+        self.qp.context.with(|context| context.rare.diagnosis.cause)
+    }
+
     fn query(&self, _: Passive, _: Vendor<'_>) -> Result<QpAttr> {
         Ok(self.qp.context.with(|context| context.query()))
     }
 
     fn fill(&self) -> Option<QueueFill> {
         Some(self.qp.context.with(|context| QueueFill {
-            sends: context.sends.len() as u32,
-            receives: match &context.receives {
-                Receives::Own(queue) => queue.posted(),
-                Receives::Shared(queue) => queue.posted(),
-            },
+            sends: context.sends.len() as u32 + context.count_unfetched(),
+            receives: context.count_receives(),
         }))
     }
 
@@ -217,10 +316,11 @@ impl verbs::Qp for QpHandle {
         {
             self.flush();
         }
-        let (has_work, in_flight) = qp.context.with(|context| {
+        let modified = qp.context.with(|context| {
             context.modify(&self.device, change)?;
             Ok((context.settle(qp), context.in_flight.is_some()))
-        })?;
+        });
+        let (has_work, in_flight) = modified.or_refuse()?;
         // The caller may reuse its buffers once their requests are gone, so a port must have finished reading them.
         if in_flight && matches!(change, QpModify::Reset | QpModify::Error) {
             qp.transport.synchronize();
@@ -240,70 +340,57 @@ impl verbs::Qp for QpHandle {
         payload: Payload<'_>,
         destination: Option<Destination<'_>>,
     ) -> Result<()> {
-        let offered = match self.qp_type {
-            QpType::ReliableConnected => true,
-            QpType::UnreliableConnected => !is_rd_atomic(&request.operation),
-            _ => matches!(request.operation, Operation::Send { .. }),
-        };
-        if !offered {
-            return Err(Status::InvalidWrType);
-        }
-        if matches!(payload, Payload::Inline(_)) && is_rd_atomic(&request.operation) {
-            return Err(Status::InvalidParameter);
-        }
         let route = match destination {
-            None if self.is_connected() => None,
-            None => return Err(Status::InvalidAvHandle),
-            Some(Destination { target, .. })
-                if self.is_connected() || target.remote_qp > MULTICAST_QP =>
-            {
-                return Err(Status::InvalidParameter);
-            }
             Some(Destination { av, target }) => {
                 Some(Route { av: self.device.own::<AddressVector>(av)?.route(), target })
             }
+            None => None,
         };
-        self.post(|context| {
-            context.check_may_send()?;
-            let action = Action::Transfer(request.operation);
-            context.sends.post(request.wr_id, action, request.flags, payload, route)
-        })
+        self.post(|context| context.post_send(request, payload, route)).map(drop)
     }
 
     fn post_recv(&self, wr_id: u64, segments: &[Segment]) -> Result<()> {
-        self.post(|context| match &mut context.receives {
-            _ if context.state == QpState::Reset => Err(Status::InvalidQpState),
-            Receives::Own(queue) => queue.post(wr_id, segments),
-            Receives::Shared(_) => Err(Status::InvalidParameter),
-        })
+        let posted = self.post(|context| {
+            context.state.check_may_receive()?;
+            match &mut context.receives {
+                Receives::Own(queue) => {
+                    queue.post(wr_id, segments, &context.slots.receives).map(|()| 0)
+                }
+                Receives::Shared(_) => Err(Status::InvalidParameter.because(Cause::UsesSrq)),
+            }
+        });
+        posted.map(drop)
     }
 
     fn bind(&self, window: &dyn Mw, region: &dyn Mr, request: &BindRequest) -> Result<u32> {
-        if !self.is_connected() {
-            return Err(Status::InvalidServiceType);
+        let qp_type = self.qp_type;
+        if !matches!(qp_type, QpType::ReliableConnected | QpType::UnreliableConnected) {
+            return Err(refuse(Status::InvalidServiceType, Cause::OperationNotOffered { qp_type }));
         }
-        let (window, region_key) = (
+        let (window, lkey) = (
             self.device.own::<WindowHandle>(window)?,
-            self.device.own::<RegionHandle>(region)?.key()?,
+            self.device.own::<RegionHandle>(region)?.lkey()?,
         );
+        let (BindRequest { wr_id, flags, .. }, nothing, mut rkey) =
+            (*request, Payload::Segments(&[]), 0);
         self.post(|context| {
-            context.check_may_send()?;
-            context.sends.check_room()?;
-            let bind = window.prepare(region_key, request)?;
-            context.sends.post(
-                request.wr_id,
-                Action::Bind(bind),
-                request.flags,
-                Payload::Segments(&[]),
+            // A bind that is refused must not use up a key.
+            context.check_send(&Operation::LocalInvalidate { rkey }, nothing, None)?;
+            let binding = window.prepare(lkey, request)?;
+            rkey = binding.rkey;
+            context.post_send(
+                &SendRequest { wr_id, operation: Operation::Bind(binding), flags },
+                nothing,
                 None,
-            )?;
-            Ok(bind.rkey)
-        })
+            )
+        })?;
+        Ok(rkey)
     }
 
     fn attach(&self, _: Passive, mgid: Gid, mlid: u16, _: Vendor<'_>) -> Result<Box<dyn Resource>> {
-        if self.qp_type != QpType::UnreliableDatagram {
-            return Err(Status::InvalidServiceType);
+        let qp_type = self.qp_type;
+        if qp_type != QpType::UnreliableDatagram {
+            return Err(refuse(Status::InvalidServiceType, Cause::OperationNotOffered { qp_type }));
         }
         multicast::attach(&self.device, self.qp.key, mgid, mlid)
     }

@@ -9,11 +9,15 @@
 //! | `responder`, `responses` | Carry out the peer's requests; answer them |
 //! | `datagram` | UD, QP0 and QP1 |
 //! | `completions` | Completes and flushes work requests |
+//! | `rings` | Takes sends from the process's memory, and tells it the QP's state |
+//! | `diagnosis` | Says why a request has failed |
+//! | `strict` | Holds requests back and examines them, in strict mode |
 
 mod completer;
 mod completions;
 mod context;
 mod datagram;
+mod diagnosis;
 mod handle;
 mod modify;
 mod packets;
@@ -21,7 +25,9 @@ mod path;
 mod requester;
 mod responder;
 mod responses;
+mod rings;
 mod send_queue;
+mod strict;
 
 use complib_kmode::list::{ListItem, list_adapter};
 use complib_kmode::map::{MapItem, map_adapter};

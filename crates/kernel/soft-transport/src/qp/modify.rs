@@ -3,17 +3,19 @@
 use iba::mad::GSI_QKEY;
 use iba::packet::{MULTICAST_QP, Psn, Transport};
 use verbs::{
-    ApmState, AvAttr, Mtu, PortNumber, QpAttr, QpModify, QpOptions, QpState, QpType, Result, Status,
+    ApmState, AvAttr, Cause, Field, Mtu, PortNumber, QpAttr, QpModify, QpOptions, QpState, QpType,
+    Refusal, Status,
 };
 
-use super::FIRST_ORDINARY_QP;
-use super::context::{Context, Receives, Settings};
+use super::context::{Context, Rare, Settings};
 use super::path::{PathMtu, Paths};
 use super::requester::Requester;
 use super::responder::Responder;
 use crate::limits::{MAX_PKEYS, MAX_READS};
 use crate::pd::check_route;
 use crate::{Device, PkeyTable};
+
+type Result<T> = core::result::Result<T, Refusal>;
 
 /// The largest code of a timeout.
 const MAX_TIMEOUT: u8 = 31;
@@ -33,8 +35,9 @@ fn may_move(from: QpState, target: QpState) -> bool {
     }
 }
 
-fn at_most<T: PartialOrd>(value: T, most: T) -> Result<T> {
-    if value <= most { Ok(value) } else { Err(Status::InvalidSetting) }
+/// The `new` value of a field, or else the `old` one.
+fn at_most<T: Copy + Into<u64>>(field: Field, new: Option<T>, old: T, most: T) -> Result<T> {
+    field.at_most(new.unwrap_or(old), most, Status::InvalidSetting)
 }
 
 /// The attributes after a transition, which replace the QP's only once all of them have been checked.
@@ -42,6 +45,8 @@ struct Draft<'a> {
     device: &'a Device,
     qp_type: QpType,
     connected: bool,
+    /// Before the transition.
+    state: QpState,
     settings: Settings,
     paths: Paths,
 }
@@ -66,17 +71,28 @@ impl Draft<'_> {
     }
 
     fn check_path(&self, path: &AvAttr) -> Result<()> {
-        check_route(self.device, path)?;
-        at_most(path.local_ack_timeout, MAX_TIMEOUT)?;
-        at_most(path.seq_err_retry_cnt.max(path.rnr_retry_cnt), MAX_RETRIES).map(drop)
+        check_route(self.device.ports, path)?;
+        let port = self.device.transport.port(self.device.ports.id(path.port)?);
+        if path.grh.zip(port).is_some_and(|(grh, entry)| grh.src_gid != entry.port.gid()) {
+            return Err(Status::InvalidGid.because(Cause::ForeignSourceGid));
+        }
+        at_most(Field::LocalAckTimeout, None, path.local_ack_timeout, MAX_TIMEOUT)?;
+        at_most(Field::RetryCnt, None, path.seq_err_retry_cnt, MAX_RETRIES)?;
+        at_most(Field::RnrRetryCnt, None, path.rnr_retry_cnt, MAX_RETRIES).map(drop)
     }
 
     fn set_primary(&mut self, path: AvAttr) -> Result<()> {
         self.check_path(&path)?;
-        let mtu = PathMtu(Mtu::from_raw(path.path_mtu).ok_or(Status::InvalidSetting)?);
+        let code = Field::PathMtu.from_one_to(
+            path.path_mtu,
+            Mtu::Bytes4096.to_raw(),
+            Status::InvalidSetting,
+        )?;
+        let mtu = PathMtu(Mtu::from_raw(code).ok_or(Status::Error.because(Cause::DriverBug))?);
         // The peer may be in the middle of a message.
         if self.paths.primary.is_some() && mtu != self.settings.mtu {
-            return Err(Status::InvalidSetting);
+            return Err(Status::InvalidSetting
+                .because(Cause::FixedInState { field: Field::PathMtu, state: self.state }));
         }
         (self.settings.mtu, self.paths.primary) = (mtu, Some(path));
         self.set_port(path.port)
@@ -86,9 +102,9 @@ impl Draft<'_> {
         let index = self.settings.pkey_index;
         let port = self.paths.port.and_then(|(_, id)| self.device.transport.port(id));
         let pkey = port.map_or(0, |entry| entry.port.pkeys().get(index));
-        let valid = usize::from(index) < MAX_PKEYS
-            && (self.is_special() || pkey & !PkeyTable::FULL_MEMBER != 0);
-        valid.then_some(()).ok_or(Status::InvalidPkey)
+        Field::PkeyIndex.at_most(index, MAX_PKEYS as u16 - 1, Status::InvalidPkey)?;
+        let is_valid = self.is_special() || pkey & !PkeyTable::FULL_MEMBER != 0;
+        is_valid.then_some(()).ok_or(Status::InvalidPkey.because(Cause::EmptyPkeyEntry { index }))
     }
 
     /// Options that mean nothing to the QP's transport are ignored, as the original's adapters do.
@@ -118,20 +134,35 @@ impl Draft<'_> {
         if self.qp_type == QpType::ReliableConnected
             && let Some(path) = &mut self.paths.primary
         {
-            settings.rnr_nak_timeout =
-                at_most(options.rnr_nak_timeout.unwrap_or(settings.rnr_nak_timeout), MAX_TIMEOUT)?;
-            settings.resp_res = at_most(options.resp_res.unwrap_or(settings.resp_res), MAX_READS)?;
+            settings.rnr_nak_timeout = at_most(
+                Field::RnrNakTimeout,
+                options.rnr_nak_timeout,
+                settings.rnr_nak_timeout,
+                MAX_TIMEOUT,
+            )?;
+            settings.resp_res =
+                at_most(Field::RespRes, options.resp_res, settings.resp_res, MAX_READS)?;
             settings.init_depth =
-                at_most(options.init_depth.unwrap_or(settings.init_depth), MAX_READS)?;
-            path.local_ack_timeout =
-                at_most(options.local_ack_timeout.unwrap_or(path.local_ack_timeout), MAX_TIMEOUT)?;
+                at_most(Field::InitDepth, options.init_depth, settings.init_depth, MAX_READS)?;
+            path.local_ack_timeout = at_most(
+                Field::LocalAckTimeout,
+                options.local_ack_timeout,
+                path.local_ack_timeout,
+                MAX_TIMEOUT,
+            )?;
             path.seq_err_retry_cnt =
-                at_most(options.retry_cnt.unwrap_or(path.seq_err_retry_cnt), MAX_RETRIES)?;
-            path.rnr_retry_cnt =
-                at_most(options.rnr_retry_cnt.unwrap_or(path.rnr_retry_cnt), MAX_RETRIES)?;
+                at_most(Field::RetryCnt, options.retry_cnt, path.seq_err_retry_cnt, MAX_RETRIES)?;
+            path.rnr_retry_cnt = at_most(
+                Field::RnrRetryCnt,
+                options.rnr_retry_cnt,
+                path.rnr_retry_cnt,
+                MAX_RETRIES,
+            )?;
         }
         if let Some(state) = options.apm_state.filter(|&state| state != ApmState::Migrated) {
-            self.paths.alternate.ok_or(Status::InvalidApmState)?;
+            self.paths.alternate.ok_or(
+                Status::InvalidApmState.because(Cause::Missing { field: Field::AlternateAv }),
+            )?;
             self.paths.migration = state;
         }
         Ok(())
@@ -169,12 +200,19 @@ impl Context {
 
     /// Makes a transition, or changes nothing. A packet may be in flight.
     pub(super) fn modify(&mut self, device: &Device, change: &QpModify) -> Result<()> {
-        if !may_move(self.refined_state(), change.target()) {
-            return Err(Status::InvalidQpState);
+        let (from, to) = (self.refined_state(), change.target());
+        if !may_move(from, to) {
+            return Err(Status::InvalidQpState.because(Cause::Transition { from, to }));
         }
         let (qp_type, connected) = (self.create.qp_type, self.service() != Transport::UD);
-        let mut draft =
-            Draft { device, qp_type, connected, settings: self.settings, paths: self.paths };
+        let mut draft = Draft {
+            device,
+            qp_type,
+            connected,
+            state: self.state,
+            settings: self.settings,
+            paths: self.paths,
+        };
         match change {
             QpModify::Reset => {
                 self.reset();
@@ -198,8 +236,11 @@ impl Context {
             QpModify::Rtr(rtr) => {
                 self.check_options(&rtr.options)?;
                 if connected {
-                    draft.settings.dest_qp = at_most(rtr.dest_qp, MULTICAST_QP)?;
-                    draft.set_primary(rtr.primary_av.ok_or(Status::InvalidPort)?)?;
+                    draft.settings.dest_qp =
+                        at_most(Field::DestQp, None, rtr.dest_qp, MULTICAST_QP)?;
+                    let missing =
+                        Status::InvalidPort.because(Cause::Missing { field: Field::PrimaryAv });
+                    draft.set_primary(rtr.primary_av.ok_or(missing)?)?;
                 }
                 let (resp_res, rnr_nak_timeout) = (Some(rtr.resp_res), Some(rtr.rnr_nak_timeout));
                 draft.apply(&QpOptions { resp_res, rnr_nak_timeout, ..rtr.options })?;
@@ -221,7 +262,8 @@ impl Context {
                 draft.apply(&rts.options)?;
             }
         }
-        (self.settings, self.paths, self.state) = (draft.settings, draft.paths, change.target());
+        (self.settings, self.paths, self.state) = (draft.settings, draft.paths, to);
+        self.publish_flags();
         if let QpModify::Rts(rts) = change
             && rts.options.apm_state == Some(ApmState::Migrated)
         {
@@ -236,39 +278,57 @@ impl Context {
 
     /// Refuses the options that the present state does not allow.
     fn check_options(&self, options: &QpOptions) -> Result<()> {
-        let believed = [self.state, self.refined_state()];
-        // Sends that wait to be flushed must not go out instead.
-        let flushing = self.state == QpState::SqError && !self.sends.is_empty();
-        if flushing || options.current_state.is_some_and(|state| !believed.contains(&state)) {
-            return Err(Status::InvalidQpState);
-        }
-        let reroutes = options.primary_av.is_some()
-            || options.primary_port.is_some()
-            || options.pkey_index.is_some();
-        if reroutes && self.state == QpState::Rts {
-            return Err(Status::InvalidQpState);
-        }
-        let grows = |wanted: Option<u32>, depth| wanted.is_some_and(|wanted| wanted > depth);
-        if grows(options.sq_depth, self.create.sq_depth)
-            || grows(options.rq_depth, self.create.rq_depth)
+        let state = self.state;
+        if let Some(claimed) =
+            options.current_state.filter(|it| ![state, self.refined_state()].contains(it))
         {
-            return Err(Status::Unsupported);
+            return Err(Status::InvalidQpState.because(Cause::WrongCurrentState { claimed, state }));
         }
-        Ok(())
+        // Sends that wait to be flushed must not go out instead.
+        if state == QpState::SqError && !self.sends.is_empty() {
+            return Err(
+                Status::InvalidQpState.because(Cause::Transition { from: state, to: QpState::Rts })
+            );
+        }
+        // Hardware refuses these or ignores them, so a program must not come to rely on them.
+        let (is_sending, is_reliable) = (state == QpState::Rts, self.is_reliable());
+        let fixed = [
+            (Field::PrimaryAv, is_sending && options.primary_av.is_some()),
+            (Field::Port, is_sending && options.primary_port.is_some()),
+            (Field::PkeyIndex, is_sending && options.pkey_index.is_some()),
+            (
+                Field::RespRes,
+                is_reliable && (is_sending || state == QpState::Rtr) && options.resp_res.is_some(),
+            ),
+            (Field::InitDepth, is_reliable && is_sending && options.init_depth.is_some()),
+            (Field::RetryCnt, is_reliable && is_sending && options.retry_cnt.is_some()),
+            (Field::RnrRetryCnt, is_reliable && is_sending && options.rnr_retry_cnt.is_some()),
+            (
+                Field::LocalAckTimeout,
+                is_reliable && is_sending && options.local_ack_timeout.is_some(),
+            ),
+        ];
+        if let Some(&(field, _)) = fixed.iter().find(|(_, is_fixed)| *is_fixed) {
+            return Err(Status::InvalidQpState.because(Cause::FixedInState { field, state }));
+        }
+        match options.sq_depth.map(|_| Field::SqDepth).or(options.rq_depth.map(|_| Field::RqDepth))
+        {
+            Some(field) => Err(Status::Unsupported.because(Cause::FixedInState { field, state })),
+            None => Ok(()),
+        }
     }
 
-    /// Drops every request without a completion. A packet may still be in flight.
+    /// Drops every request without a completion, and voids the completions that have not been polled. A packet may
+    /// still be in flight.
     pub(super) fn reset(&mut self) {
         self.state = QpState::Reset;
         self.settings = Settings::default();
-        self.paths = Paths::on(self.paths.port.filter(|_| self.number < FIRST_ORDINARY_QP));
+        self.paths = Paths::on(self.paths.port.filter(|_| self.is_special()));
         self.requester = Requester::default();
         self.responder = Responder::default();
-        self.recv_wqe.wr_id = None;
-        self.sends.clear();
+        *self.rare = Rare::default();
         self.responses.clear();
-        if let Receives::Own(queue) = &mut self.receives {
-            queue.clear();
-        }
+        self.discard_requests();
+        self.publish_flags();
     }
 }

@@ -3,13 +3,13 @@
 use complib_kmode::OrBug;
 use complib_kmode::mem::SharedBytes;
 use iba::packet::{Headers, Psn, Transport};
-use verbs::{EventCode, QpState};
+use verbs::{Cause, EventCode, QpState};
 
 use super::context::Context;
 use super::responses::ResponderResource;
 use crate::memory::KeyCache;
 use crate::transport::TxState;
-use crate::{Dropped, Origin, Packet, PortId, Transmitted};
+use crate::{Origin, Packet, PortId, Transmitted};
 
 /// A packet that a QP has made, but for its headers.
 pub struct Outgoing<'a> {
@@ -83,25 +83,63 @@ impl Context {
         packet: &Packet<'_>,
         keys: &mut KeyCache,
         may_come_from: impl FnOnce(u32) -> bool,
-    ) -> Result<(), Dropped> {
-        let listens = !matches!(self.state, QpState::Reset | QpState::Init | QpState::Error);
-        if !listens || packet.headers.bth.opcode.transport() != self.service() {
-            return Err(Dropped::NoQp);
-        }
+    ) -> Result<(), Cause> {
+        let pkey_index = self.admit(port, packet.headers, may_come_from).inspect_err(|&cause| {
+            let opcode = packet.headers.bth.opcode;
+            if opcode.transport() != Transport::RC && opcode.operation().position().first {
+                self.report_drop(packet.headers, cause);
+            }
+        })?;
         if self.service() == Transport::UD {
-            return self.receive_datagram(port, packet, keys);
+            return self.receive_datagram(packet, pkey_index, keys);
         }
-        if !may_come_from(self.settings.dest_qp) || !self.follow_path(port, packet.headers) {
-            return Err(Dropped::NoQp);
-        }
-        self.find_pkey(packet.headers)?;
         match self.duplicates_at_start(packet) {
             0 => self.receive_connected(packet, keys),
             skipped => {
-                packet.with_part(skipped..packet.count, |rest| self.receive_connected(rest, keys));
+                let mut taken = Ok(());
+                packet.with_part(skipped..packet.count, |rest| {
+                    taken = self.receive_connected(rest, keys)
+                });
+                taken
             }
         }
-        Ok(())
+    }
+
+    /// Gives the index of the P_Key under which the QP takes a packet.
+    #[inline]
+    fn admit(
+        &mut self,
+        port: PortId,
+        headers: &Headers,
+        may_come_from: impl FnOnce(u32) -> bool,
+    ) -> Result<u16, Cause> {
+        if matches!(self.state, QpState::Reset | QpState::Init | QpState::Error) {
+            return Err(Cause::PeerState { state: self.state });
+        }
+        if headers.bth.opcode.transport() != self.service() {
+            return Err(Cause::PeerType { qp_type: self.create.qp_type });
+        }
+        let is_connected = self.service() != Transport::UD;
+        if is_connected && !may_come_from(self.settings.dest_qp) {
+            return Err(Cause::PeerConnectedElsewhere {
+                peer: self.number,
+                qp: self.settings.dest_qp,
+            });
+        }
+        let is_on_path = if is_connected {
+            self.follow_path(port, headers)
+        } else {
+            self.port_id() == Some(port)
+        };
+        if !is_on_path {
+            return Err(match self.paths.primary.filter(|_| self.port_id() == Some(port)) {
+                Some(path) => {
+                    Cause::PeerExpectsLid { expected: path.dlid, got: headers.lrh.slid.get() }
+                }
+                None => Cause::PeerOnOtherPort { qp: self.number, lid: headers.lrh.dlid.get() },
+            });
+        }
+        self.find_pkey(headers)
     }
 
     /// How many duplicates lead a burst whose other packets are new. For any other packet it is 0.
@@ -114,14 +152,15 @@ impl Context {
     }
 
     #[inline]
-    fn receive_connected(&mut self, packet: &Packet<'_>, keys: &mut KeyCache) {
+    fn receive_connected(&mut self, packet: &Packet<'_>, keys: &mut KeyCache) -> Result<(), Cause> {
         if !packet.is_request() {
-            return self.receive_response(packet, keys);
+            self.receive_response(packet, keys);
+            return Ok(());
         }
         if self.state == QpState::Rtr && !self.settings.established {
             self.settings.established = true;
             self.events.raise(EventCode::QpComm);
         }
-        self.receive_request(packet, keys);
+        self.receive_request(packet, keys)
     }
 }

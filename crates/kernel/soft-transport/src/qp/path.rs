@@ -3,11 +3,11 @@
 use complib_kmode::OrBug;
 use complib_kmode::trace::{AL_DBG_QP, trace_info};
 use iba::packet::{Bth, Grh, Headers, Lrh, Opcode, Operation, Psn};
-use verbs::{ApmState, AvAttr, EventCode, Mtu, PortNumber, QpType};
+use verbs::{ApmState, AvAttr, Cause, EventCode, Mtu, PortNumber, QpType};
 
 use super::context::Context;
 use super::requester::WINDOW;
-use crate::{Dropped, PkeyTable, Port, PortId};
+use crate::{PkeyTable, Port, PortId};
 
 /// The most payload in one packet of a QP.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -106,14 +106,15 @@ impl Context {
 
     /// The index of the P_Key under which the QP takes a packet.
     #[inline]
-    pub(super) fn find_pkey(&self, headers: &Headers) -> Result<u16, Dropped> {
-        let (pkeys, pkey) = (self.port().ok_or(Dropped::NoQp)?.1.pkeys(), headers.bth.pkey.get());
+    pub(super) fn find_pkey(&self, headers: &Headers) -> Result<u16, Cause> {
+        let (pkeys, pkey) =
+            (self.port().ok_or(Cause::DriverBug)?.1.pkeys(), headers.bth.pkey.get());
         let index = match self.create.qp_type {
             QpType::Qp0 => Some(0),
             QpType::Qp1 => pkeys.find(pkey),
             _ => Some(self.settings.pkey_index).filter(|&index| pkeys.admits(index, pkey)),
         };
-        index.ok_or(Dropped::Pkey)
+        index.ok_or(Cause::WrongPkey { pkey })
     }
 
     /// Says whether a packet on `port` came by the connection's path. Its MigReq bit arms the QP, or moves it to the

@@ -4,11 +4,12 @@ use complib_kmode::mem::SharedBytes;
 use complib_kmode::time::Instant;
 use complib_kmode::{OrBug, bug_on};
 use iba::packet::{self, AtomicEth, Headers, MAX_PAYLOAD, Position, Psn, Reth, Transport};
-use verbs::{Access, CompletionStatus, Operation, QpState, RemoteAddress};
+use verbs::{Cause, CompletionStatus, Operation, QpState, RemoteAddress};
 
 use super::Outgoing;
 use super::context::Context;
-use super::send_queue::{Action, SendWqe};
+use super::diagnosis::Failure;
+use super::send_queue::SendWqe;
 use crate::Transmitted;
 use crate::limits::{MAX_MESSAGE, MAX_READS};
 use crate::memory::{KeyCache, contiguous};
@@ -17,6 +18,17 @@ use crate::transport::TxState;
 /// The most packets that may be unacknowledged when a request is sent. It also bounds the sends that one
 /// acknowledgement completes, and the packets in a burst.
 pub const WINDOW: u32 = 128;
+
+const DRIVER_BUG: Failure =
+    Failure { status: CompletionStatus::LocalOpErr, cause: Cause::DriverBug };
+
+fn protection_error(cause: Cause) -> Failure {
+    Failure { status: CompletionStatus::LocalProtectionErr, cause }
+}
+
+fn bind_error(cause: Cause) -> Failure {
+    Failure { status: CompletionStatus::MemWindowBindErr, cause }
+}
 
 /// What the requester's timer runs for.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -91,6 +103,7 @@ impl Context {
         let Some(wqe) = self.sends.get(requester.cursor) else { return false };
         let may_start = || {
             self.state == QpState::Rts
+                && requester.cursor < self.sends.released()
                 && !(wqe.fenced && requester.rd_atomic != 0)
                 && !(wqe.is_rd_atomic() && requester.rd_atomic >= self.settings.init_depth.max(1))
         };
@@ -109,51 +122,60 @@ impl Context {
     ) -> Option<Outgoing<'a>> {
         let cursor = self.requester.cursor;
         let wqe = *self.sends.get(cursor)?;
-        let status = match wqe.action {
-            Action::Transfer(operation) => match self.make_request(wqe, operation, tx, headers) {
+        let outcome = match wqe.operation {
+            _ if wqe.is_done => Ok(()),
+            Operation::Bind(binding) => {
+                self.transport.keys.bind(self.accessor(), binding).map_err(bind_error)
+            }
+            Operation::LocalInvalidate { rkey } => {
+                self.transport.keys.invalidate(self.accessor(), rkey).map_err(bind_error)
+            }
+            _ => match self.make_request(wqe, tx, headers) {
                 Ok(outgoing) => return Some(outgoing),
-                Err(status) => status,
-            },
-            Action::Bind(bind) => match bind.execute(&self.transport.keys, self.pd) {
-                Some(()) => CompletionStatus::Success,
-                None => CompletionStatus::MemWindowBindErr,
+                Err(failure) => Err(failure),
             },
         };
-        if status == CompletionStatus::Success {
-            self.complete_send(status);
-        } else if cursor == 0 {
-            self.fail_send(status);
-        } else {
-            // Sends complete in order, so it is tried again, and fails, once it is the oldest.
-            self.sends.get_mut(cursor)?.waits_for_all = true;
+        match outcome {
+            // Sends complete in order. One that has failed is tried again, and fails, once it is the oldest.
+            _ if cursor != 0 => {
+                let stored = self.sends.get_mut(cursor)?;
+                (stored.waits_for_all, stored.is_done) = (true, outcome.is_ok());
+            }
+            Ok(()) => self.complete_send(),
+            Err(Failure { status, cause }) => self.fail_send(status, cause),
         }
         None
     }
 
     /// Checks a send that has not started, and gives it its PSNs.
     #[inline]
-    fn start(&mut self, wqe: &mut SendWqe, keys: &mut KeyCache) -> Result<(), CompletionStatus> {
-        let longest =
-            if self.service() == Transport::UD { MAX_PAYLOAD as u32 } else { MAX_MESSAGE };
-        let atomic = matches!(
-            wqe.action,
-            Action::Transfer(Operation::CompareSwap { .. } | Operation::FetchAdd { .. })
-        );
-        if wqe.length > longest || (atomic && wqe.length != size_of::<u64>() as u32) {
-            return Err(CompletionStatus::LocalLenErr);
+    fn start(&mut self, wqe: &mut SendWqe, keys: &mut KeyCache) -> Result<(), Failure> {
+        let (length, segments) = (wqe.length, self.sends.segments(wqe).ok_or(DRIVER_BUG)?);
+        let most = if self.service() == Transport::UD { MAX_PAYLOAD as u32 } else { MAX_MESSAGE };
+        let is_atomic =
+            matches!(wqe.operation, Operation::CompareSwap { .. } | Operation::FetchAdd { .. });
+        let wrong_length = |cause| Err(Failure { status: CompletionStatus::LocalLenErr, cause });
+        if length > most {
+            return wrong_length(Cause::MessageTooLong { length, most });
+        }
+        if is_atomic && length != size_of::<u64>() as u32 {
+            return wrong_length(Cause::AtomicLength { length });
+        }
+        if segments.iter().any(|segment| segment.length == 0) {
+            return wrong_length(Cause::EmptySegment);
         }
         if wqe.is_rd_atomic() && self.settings.init_depth == 0 {
-            return Err(CompletionStatus::LocalOpErr);
+            return Err(Failure {
+                status: CompletionStatus::LocalOpErr,
+                cause: Cause::NoInitDepth,
+            });
         }
         wqe.first_psn = self.requester.next;
-        wqe.packets = self.settings.mtu.packets(wqe.length);
-        // A bad key must stop a message before any of it is sent. That of a lone packet is found when it is made.
-        if wqe.is_rd_atomic() || wqe.packets > 1 {
-            let access = if wqe.is_rd_atomic() { Access::LOCAL_WRITE } else { Access::empty() };
-            let segments = self.sends.segments(wqe).ok_or(CompletionStatus::LocalOpErr)?;
-            if !keys.allows(&self.transport.keys, self.pd, segments, access) {
-                return Err(CompletionStatus::LocalProtectionErr);
-            }
+        wqe.packets = self.settings.mtu.packets(length);
+        // A bad key must stop a message before any of it is sent. That of a lone packet is found when it is made. That
+        // of a read or an atomic is found only with the response, as on hardware, so the peer has carried it out.
+        if wqe.packets > 1 && !wqe.is_rd_atomic() {
+            keys.check(&self.transport.keys, self.pd, segments).map_err(protection_error)?;
         }
         Ok(())
     }
@@ -163,17 +185,16 @@ impl Context {
     fn make_request<'a>(
         &mut self,
         mut wqe: SendWqe,
-        operation: Operation,
         tx: &'a mut TxState,
         headers: &mut Headers,
-    ) -> Result<Outgoing<'a>, CompletionStatus> {
+    ) -> Result<Outgoing<'a>, Failure> {
         let starts = self.requester.cursor == self.requester.started;
         if starts {
             self.start(&mut wqe, &mut tx.keys)?;
         }
         let (psn, mtu) = (self.requester.next, self.settings.mtu.bytes());
         if bug_on!(!wqe.covers(psn), "a PSN is not its send's") {
-            return Err(CompletionStatus::LocalOpErr);
+            return Err(DRIVER_BUG);
         }
         let index = psn.since(wqe.first_psn);
         let (offset, left) = (index * mtu, wqe.packets - index);
@@ -181,15 +202,21 @@ impl Context {
         let is_middle = !position.first && !position.last;
         let count = if is_middle { self.request_burst(&wqe, offset).min(left - 1) } else { 1 };
         let length = if wqe.is_rd_atomic() { 0 } else { (wqe.length - offset).min(count * mtu) };
-        let payload =
-            self.payload(&wqe, offset, length, tx).ok_or(CompletionStatus::LocalProtectionErr)?;
+        if wqe.fingerprint.is_some() && !is_middle {
+            self.check_source(&wqe, &mut tx.keys);
+        }
+        let payload = self.payload(&wqe, offset, length, tx).map_err(protection_error)?;
 
-        let code = fill_extended_headers(operation, position, offset, wqe.length - offset, headers);
+        let code =
+            fill_extended_headers(wqe.operation, position, offset, wqe.length - offset, headers);
+        let code = code.or_bug("a local operation makes a packet").ok_or(DRIVER_BUG)?;
         let port = match self.sends.route(&wqe) {
-            Some(route) => self.address_datagram(route, code, psn, headers),
-            None => self.address_peer(code, psn, headers),
+            Some(route) => self.address_datagram(route, code, psn, headers).ok_or(Failure {
+                status: CompletionStatus::LocalOpErr,
+                cause: Cause::RouteOfOtherPort { port: route.av.port.get() },
+            })?,
+            None => self.address_peer(code, psn, headers).ok_or(DRIVER_BUG)?,
         };
-        let port = port.ok_or(CompletionStatus::LocalOpErr)?;
         // A read takes a PSN for each packet of its response.
         let next = psn.plus(if wqe.is_rd_atomic() { left } else { count });
         let half_full = next.since(self.requester.unacked) >= WINDOW / 2;
@@ -200,8 +227,7 @@ impl Context {
 
         let requester = &mut self.requester;
         if starts {
-            let stored =
-                self.sends.get_mut(requester.cursor).ok_or(CompletionStatus::LocalOpErr)?;
+            let stored = self.sends.get_mut(requester.cursor).ok_or(DRIVER_BUG)?;
             (stored.first_psn, stored.packets) = (wqe.first_psn, wqe.packets);
             requester.started += 1;
             requester.rd_atomic += u8::from(wqe.is_rd_atomic());
@@ -229,18 +255,22 @@ impl Context {
         offset: u32,
         length: u32,
         tx: &'a mut TxState,
-    ) -> Option<SharedBytes<'a>> {
-        let length = length as usize;
+    ) -> Result<SharedBytes<'a>, Cause> {
+        let (start, length) = (offset as usize, length as usize);
         if length == 0 {
-            Some(SharedBytes::default())
+            Ok(SharedBytes::default())
         } else if wqe.inline {
             // The queue's copy cannot be borrowed beyond the QP's lock.
-            let inline = self.sends.inline(wqe)?.get(offset as usize..offset as usize + length);
-            let copy = tx.scratch.get_mut(..length).or_bug("a packet is larger than any MTU")?;
-            copy.copy_from_slice(inline.or_bug("a packet is beyond its inline data")?);
-            Some(SharedBytes::from(&*copy))
+            let inline =
+                self.sends.inline(wqe).and_then(|inline| inline.get(start..start + length));
+            let sides = inline.zip(tx.scratch.get_mut(..length));
+            let (inline, copy) =
+                sides.or_bug("a packet is beyond its inline data").ok_or(Cause::DriverBug)?;
+            copy.copy_from_slice(inline);
+            Ok(SharedBytes::from(&*copy))
         } else {
-            let (keys, segments) = (&self.transport.keys, self.sends.segments(wqe)?);
+            let (keys, segments) =
+                (&self.transport.keys, self.sends.segments(wqe).ok_or(Cause::DriverBug)?);
             tx.keys.gather(keys, self.pd, segments, (offset, length), &mut tx.scratch)
         }
     }
@@ -289,7 +319,7 @@ fn fill_extended_headers(
     offset: u32,
     left: u32,
     headers: &mut Headers,
-) -> packet::Operation {
+) -> Option<packet::Operation> {
     let reth = |remote: RemoteAddress| Reth {
         address: remote.address.wrapping_add(offset.into()).into(),
         rkey: remote.rkey.into(),
@@ -301,7 +331,12 @@ fn fill_extended_headers(
         swap_or_add: swap_or_add.into(),
         compare: compare.into(),
     };
-    match operation {
+    Some(match operation {
+        Operation::Bind(_) | Operation::LocalInvalidate { .. } => return None,
+        Operation::SendWithInvalidate { rkey } => {
+            headers.ieth.set(rkey);
+            packet::Operation::send_with_invalidate(position)
+        }
         Operation::Send { immediate } => {
             headers.immediate.set(immediate.unwrap_or(0));
             packet::Operation::send(position, immediate.is_some())
@@ -323,5 +358,5 @@ fn fill_extended_headers(
             headers.atomic = atomic(remote, add, 0);
             packet::Operation::FETCH_ADD
         }
-    }
+    })
 }

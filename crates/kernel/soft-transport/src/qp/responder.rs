@@ -1,11 +1,10 @@
 //! The half of a connected QP that carries out the peer's requests (section 9.7.4).
 
 use complib_kmode::mem::{CacheLines, SharedBytes, SharedBytesMut};
-use complib_kmode::trace::{AL_DBG_QP, trace_warn};
 use iba::packet::{Headers, Nak, Operation, Psn, Syndrome};
-use verbs::{Access, CompletionStatus, CompletionType, EventCode, WorkCompletion};
+use ring_abi::Completion;
+use verbs::{Access, Cause, CompletionStatus, CompletionType, EventCode, Right};
 
-use super::completions::completion;
 use super::context::Context;
 use super::responses::Response;
 use crate::Packet;
@@ -35,21 +34,27 @@ pub struct Responder {
     target: RemoteRange,
     /// A NAK has asked for the expected packet, so those after it are dropped in silence.
     nak_sent: bool,
+    /// A packet has been carried out, so the two ends agree on the PSNs.
+    is_in_step: bool,
 }
 
 /// Why a request was not carried out.
 #[derive(Clone, Copy)]
 enum RequestError {
     NoReceive,
-    Invalid,
-    Access,
-    /// It needs a receive of at least this many bytes, and has a shorter one.
-    TooLong(u32),
+    Invalid(Cause),
+    Access(Cause),
+    /// It has taken a receive that is too short.
+    TooLong(Cause),
     /// Its receive has a bad key.
-    ReceiveProtection,
+    ReceiveProtection(Cause),
+    /// It has filled its receive, and names a key that it may not invalidate.
+    Invalidation(Cause),
     /// Its completion found the CQ full.
-    CqOverflow,
+    CqOverflow(Cause),
 }
+
+const BROKEN_MESSAGE: RequestError = RequestError::Invalid(Cause::BrokenMessage);
 
 fn reth_range(headers: &Headers) -> RemoteRange {
     RemoteRange {
@@ -59,76 +64,113 @@ fn reth_range(headers: &Headers) -> RemoteRange {
     }
 }
 
+fn check_length(RemoteRange { length, .. }: RemoteRange) -> Result<(), RequestError> {
+    if length > MAX_MESSAGE {
+        return Err(RequestError::Invalid(Cause::MessageTooLong { length, most: MAX_MESSAGE }));
+    }
+    Ok(())
+}
+
 impl Context {
+    /// Gives the cause if the request will fail unless something changes.
     #[inline]
-    pub(super) fn receive_request(&mut self, packet: &Packet<'_>, keys: &mut KeyCache) {
+    pub(super) fn receive_request(
+        &mut self,
+        packet: &Packet<'_>,
+        keys: &mut KeyCache,
+    ) -> Result<(), Cause> {
         let (psn, operation) = (packet.headers.bth.psn(), packet.headers.bth.opcode.operation());
         if !self.is_reliable() {
-            return self.receive_unreliable(packet, keys);
-        }
-        if psn.is_before(self.responder.expected) {
-            return self.receive_duplicate(packet.headers);
+            self.receive_unreliable(packet, keys);
+            return Ok(());
         }
         if psn != self.responder.expected {
-            if !self.responder.nak_sent {
-                self.responder.nak_sent = true;
-                self.responses.acknowledge(self.responder.expected, Syndrome::Nak(Nak::Sequence));
-            }
-            return;
+            return Err(self.receive_out_of_sequence(packet.headers));
         }
         self.responses.withdraw_nak();
-        match self.execute(packet, keys) {
-            Ok(packets) => {
-                self.responder.expected = psn.plus(packets);
-                self.responder.nak_sent = false;
-                if packet.headers.bth.ack_request() != 0
-                    && (operation.is_send() || operation.is_write())
-                {
-                    self.responses.acknowledge(self.responder.expected.previous(), Syndrome::Ack);
-                }
+        let packets = match self.execute(packet, keys) {
+            Ok(packets) => packets,
+            Err(error) => return self.refuse_request(packet.headers, error),
+        };
+        self.responder.expected = psn.plus(packets);
+        (self.responder.nak_sent, self.responder.is_in_step) = (false, true);
+        if packet.headers.bth.ack_request() != 0 && (operation.is_send() || operation.is_write()) {
+            self.responses.acknowledge(self.responder.expected.previous(), Syndrome::Ack);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn receive_out_of_sequence(&mut self, headers: &Headers) -> Cause {
+        let (psn, expected) = (headers.bth.psn(), self.responder.expected);
+        let unexpected = Cause::UnexpectedPsn { expected: expected.get(), got: psn.get() };
+        if !psn.is_before(expected) {
+            if !core::mem::replace(&mut self.responder.nak_sent, true) {
+                self.responses.acknowledge(expected, Syndrome::Nak(Nak::Sequence));
             }
-            Err(RequestError::NoReceive) => {
+            return unexpected;
+        }
+        self.receive_duplicate(headers);
+        if self.responder.is_in_step {
+            return Cause::AcknowledgementLost;
+        }
+        // It repeats nothing. If its PSN is only a little too low, the requester takes the ACK for its success.
+        if self.rare.diagnosis.cause.is_none() {
+            self.report_refusal(psn, unexpected);
+        }
+        unexpected
+    }
+
+    /// Sends the NAK for the expected request (section 9.9.3). One that has taken a receive reports its error there,
+    /// in place of an event.
+    #[cold]
+    fn refuse_request(&mut self, headers: &Headers, error: RequestError) -> Result<(), Cause> {
+        use CompletionStatus::*;
+        let psn = headers.bth.psn();
+        let (nak, status, cause) = match error {
+            RequestError::NoReceive => {
                 self.responder.nak_sent = true;
                 self.responses
                     .acknowledge(psn, Syndrome::ReceiverNotReady(self.settings.rnr_nak_timeout));
+                return Ok(());
             }
-            Err(RequestError::Invalid) => self.fail_request(psn, Nak::InvalidRequest),
-            // The request has taken a receive, whose completion reports the error in place of an event.
-            Err(RequestError::Access) if operation.has_immediate() => {
-                self.responses.acknowledge(psn, Syndrome::Nak(Nak::RemoteAccess));
-                self.fail_receive(CompletionStatus::LocalAccessErr);
-            }
-            Err(RequestError::Access) => self.fail_request(psn, Nak::RemoteAccess),
-            Err(RequestError::CqOverflow) => {
-                self.responses.acknowledge(psn, Syndrome::Nak(Nak::RemoteOperation))
-            }
-            Err(RequestError::TooLong(_)) => {
-                self.responses.acknowledge(psn, Syndrome::Nak(Nak::InvalidRequest));
-                self.fail_receive(CompletionStatus::LocalLenErr);
-            }
-            Err(RequestError::ReceiveProtection) => {
+            RequestError::CqOverflow(cause) => {
                 self.responses.acknowledge(psn, Syndrome::Nak(Nak::RemoteOperation));
-                self.fail_receive(CompletionStatus::LocalProtectionErr);
+                return Err(cause);
             }
+            RequestError::Invalid(cause) => {
+                let is_in_send = self.responder.in_progress == Message::Send;
+                (Nak::InvalidRequest, is_in_send.then_some(RemInvalidReqErr), cause)
+            }
+            RequestError::Access(cause) => (
+                Nak::RemoteAccess,
+                headers.bth.opcode.operation().has_immediate().then_some(LocalAccessErr),
+                cause,
+            ),
+            RequestError::TooLong(cause) => (Nak::InvalidRequest, Some(LocalLenErr), cause),
+            RequestError::ReceiveProtection(cause) => {
+                (Nak::RemoteOperation, Some(LocalProtectionErr), cause)
+            }
+            RequestError::Invalidation(cause) => (Nak::RemoteAccess, Some(RemInvalidReqErr), cause),
+        };
+        if let Some(status) = status {
+            self.responses.acknowledge(psn, Syndrome::Nak(nak));
+            self.fail_receive(status, cause);
+        } else {
+            self.fail_request(psn, nak, cause);
         }
+        Err(cause)
     }
 
-    /// Answers the request at `psn` with a NAK that ends the connection (section 9.9.3).
-    pub(super) fn fail_request(&mut self, psn: Psn, nak: Nak) {
-        let event =
-            if nak == Nak::RemoteAccess { EventCode::WqAccessError } else { EventCode::WqReqError };
-        trace_warn!(
-            AL_DBG_QP,
-            "QP {}: the request at PSN {} caused {}",
-            self.number,
-            psn.get(),
-            event.name()
-        );
+    /// Answers the request at `psn` with a NAK that ends the connection, and raises an event.
+    pub(super) fn fail_request(&mut self, psn: Psn, nak: Nak, cause: Cause) {
+        self.report_refusal(psn, cause);
         self.responses.acknowledge(psn, Syndrome::Nak(nak));
-        if self.responder.in_progress == Message::Send && nak == Nak::InvalidRequest {
-            return self.fail_receive(CompletionStatus::RemInvalidReqErr);
-        }
-        self.events.raise(event);
+        self.events.raise(if nak == Nak::RemoteAccess {
+            EventCode::WqAccessError
+        } else {
+            EventCode::WqReqError
+        });
         self.enter_error();
     }
 
@@ -153,12 +195,31 @@ impl Context {
         self.responder.expected = psn.plus(packet.count);
         let Err(error) = self.execute(packet, keys) else { return };
         self.responder.in_progress = Message::Other;
+        let headers = packet.headers;
         match error {
-            RequestError::TooLong(length) => self.drop_long_message(length),
-            RequestError::ReceiveProtection => {
-                self.fail_receive(CompletionStatus::LocalProtectionErr)
+            // It is the rest of a message that has been dropped, or has lost a packet.
+            RequestError::Invalid(Cause::BrokenMessage) | RequestError::CqOverflow(_) => {}
+            RequestError::NoReceive => self.report_drop(headers, Cause::NoReceive),
+            RequestError::TooLong(cause) => {
+                self.drop_message(headers, CompletionStatus::LocalLenErr, cause)
             }
-            _ => {}
+            RequestError::Access(cause) if operation.has_immediate() => {
+                self.drop_message(headers, CompletionStatus::LocalAccessErr, cause)
+            }
+            RequestError::Access(cause)
+            | RequestError::Invalid(cause)
+            | RequestError::Invalidation(cause) => self.report_drop(headers, cause),
+            RequestError::ReceiveProtection(cause) => {
+                self.fail_receive(CompletionStatus::LocalProtectionErr, cause)
+            }
+        }
+    }
+
+    #[inline]
+    fn check_right(&self, access: Access) -> Result<(), RequestError> {
+        match Right::missing(access, self.settings.access) {
+            Some(right) => Err(RequestError::Invalid(Cause::QpLacksRight { right })),
+            None => Ok(()),
         }
     }
 
@@ -180,8 +241,12 @@ impl Context {
         } else {
             length == packet.count * mtu
         };
-        if !in_sequence || !has_right_size {
-            return Err(RequestError::Invalid);
+        if !in_sequence {
+            return Err(BROKEN_MESSAGE);
+        }
+        if !has_right_size {
+            let length = length.checked_div(packet.count).unwrap_or(length);
+            return Err(RequestError::Invalid(Cause::PacketSize { length, mtu }));
         }
         if position.first {
             self.responder.received = 0;
@@ -190,16 +255,24 @@ impl Context {
         match kind {
             Message::Send => self.execute_send(packet, keys)?,
             Message::Write => self.execute_write(packet, keys)?,
-            Message::Other
-                if !self.is_reliable() || !self.responses.have_room(self.settings.resp_res) =>
-            {
-                return Err(RequestError::Invalid);
+            Message::Other if !self.is_reliable() => return Err(BROKEN_MESSAGE),
+            Message::Other if !self.responses.have_room(self.settings.resp_res) => {
+                return Err(RequestError::Invalid(Cause::TooManyReads {
+                    most: self.settings.resp_res,
+                }));
             }
             Message::Other if operation == Operation::READ_REQUEST => {
                 packets = self.execute_read(packet.headers, keys)?
             }
             Message::Other if operation.is_atomic() => self.execute_atomic(packet.headers, keys)?,
-            Message::Other => return Err(RequestError::Invalid),
+            Message::Other => return Err(BROKEN_MESSAGE),
+        }
+        let invalidated = operation.has_ieth().then(|| packet.headers.ieth.get());
+        if let Some(rkey) = invalidated {
+            self.transport
+                .keys
+                .invalidate(self.accessor(), rkey)
+                .map_err(RequestError::Invalidation)?;
         }
         self.responder.received += length;
         self.responder.in_progress = if position.last { Message::Other } else { kind };
@@ -211,13 +284,11 @@ impl Context {
                 CompletionType::RecvRdmaWrite
             };
             let immediate = operation.has_immediate().then(|| packet.headers.immediate.get());
-            let done = WorkCompletion {
-                immediate,
-                ..completion(0, kind, CompletionStatus::Success, self.responder.received)
-            };
-            if !self.complete_receive(done, packet.headers.bth.solicited() != 0) {
-                return Err(RequestError::CqOverflow);
-            }
+            let done = Completion::success(kind, self.responder.received)
+                .with_immediate(immediate)
+                .with_invalidated(invalidated);
+            self.complete_receive(done, packet.headers.bth.solicited() != 0)
+                .map_err(RequestError::CqOverflow)?;
         }
         Ok(packets)
     }
@@ -233,12 +304,13 @@ impl Context {
             return Err(RequestError::NoReceive);
         }
         let (segments, offset) = (&self.recv_wqe.segments, self.responder.received);
-        let length = offset + packet.payload.len() as u32;
-        if length > total_length(segments).min(MAX_MESSAGE) {
-            return Err(RequestError::TooLong(length));
+        let (needed, room) =
+            (offset + packet.payload.len() as u32, total_length(segments).min(MAX_MESSAGE));
+        if needed > room {
+            return Err(RequestError::TooLong(Cause::ReceiveTooShort { needed, room }));
         }
         keys.scatter(&self.transport.keys, self.receive_pd(), segments, offset, packet.payload)
-            .ok_or(RequestError::ReceiveProtection)
+            .map_err(RequestError::ReceiveProtection)
     }
 
     #[inline]
@@ -253,19 +325,19 @@ impl Context {
             if position.first { reth_range(packet.headers) } else { self.responder.target };
         let length = payload.len() as u32;
         let adds_up = if position.last { length == target.length } else { length < target.length };
-        if !adds_up
-            || target.length > MAX_MESSAGE
-            || !self.settings.access.contains(Access::RDMA_WRITE)
-        {
-            return Err(RequestError::Invalid);
+        if !adds_up {
+            return Err(BROKEN_MESSAGE);
         }
+        check_length(target)?;
+        self.check_right(Access::RDMA_WRITE)?;
         if operation.has_immediate() && !self.take_receive() {
             return Err(RequestError::NoReceive);
         }
         // The whole range is checked, so a write that would not fit changes nothing.
         let write = |bytes| store(bytes, payload);
-        let stored = keys.remote(&self.transport.keys, self.pd, target, Access::RDMA_WRITE, write);
-        stored.flatten().ok_or(RequestError::Access)?;
+        let stored =
+            keys.remote(&self.transport.keys, self.accessor(), target, Access::RDMA_WRITE, write);
+        stored.and_then(|stored| stored.ok_or(Cause::DriverBug)).map_err(RequestError::Access)?;
         self.responder.target = target.after(length);
         Ok(())
     }
@@ -276,13 +348,12 @@ impl Context {
         keys: &mut KeyCache,
     ) -> Result<u32, RequestError> {
         let range = reth_range(headers);
-        if range.length > MAX_MESSAGE || !self.settings.access.contains(Access::RDMA_READ) {
-            return Err(RequestError::Invalid);
-        }
+        check_length(range)?;
+        self.check_right(Access::RDMA_READ)?;
         // The bytes are read when their response is made.
         let only_check = |_: SharedBytes<'_>| ();
-        keys.remote(&self.transport.keys, self.pd, range, Access::RDMA_READ, only_check)
-            .ok_or(RequestError::Access)?;
+        keys.remote(&self.transport.keys, self.accessor(), range, Access::RDMA_READ, only_check)
+            .map_err(RequestError::Access)?;
         let packets = self.settings.mtu.packets(range.length);
         self.responses.add(headers.bth.psn(), packets, Response::Read(range), self.responder.msn);
         Ok(packets)
@@ -299,11 +370,11 @@ impl Context {
             length: size_of::<u64>() as u32,
             rkey: request.rkey.get(),
         };
-        if !range.address.is_multiple_of(range.length.into())
-            || !self.settings.access.contains(Access::ATOMIC)
-        {
-            return Err(RequestError::Invalid);
+        let misaligned = RequestError::Invalid(Cause::MisalignedAtomic { address: range.address });
+        if !range.address.is_multiple_of(range.length.into()) {
+            return Err(misaligned);
         }
+        self.check_right(Access::ATOMIC)?;
         let operate = |bytes: SharedBytesMut<'_>| {
             let (word, operand) = (bytes.atomic_u64(0)?, request.swap_or_add.get());
             Some(if headers.bth.opcode.operation() == Operation::FETCH_ADD {
@@ -312,8 +383,9 @@ impl Context {
                 word.compare_swap(request.compare.get(), operand)
             })
         };
-        let original = keys.remote(&self.transport.keys, self.pd, range, Access::ATOMIC, operate);
-        let original = original.ok_or(RequestError::Access)?.ok_or(RequestError::Invalid)?;
+        let original =
+            keys.remote(&self.transport.keys, self.accessor(), range, Access::ATOMIC, operate);
+        let original = original.map_err(RequestError::Access)?.ok_or(misaligned)?;
         self.responses.add(headers.bth.psn(), 1, Response::Atomic(original), self.responder.msn);
         Ok(())
     }

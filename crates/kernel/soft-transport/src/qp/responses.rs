@@ -3,7 +3,7 @@
 use complib_kmode::mem::{Ring, SharedBytes};
 use complib_kmode::{OrBug, bug_on};
 use iba::packet::{Aeth, Headers, Nak, Operation, Position, Psn, Syndrome};
-use verbs::{Access, OrNoMemory, Result};
+use verbs::{Access, Cause, OrNoMemory, Result};
 
 use super::Outgoing;
 use super::context::Context;
@@ -11,8 +11,7 @@ use super::packets::InFlight;
 use super::path::PathMtu;
 use crate::ingress::Acknowledgement;
 use crate::limits::MAX_READS;
-use crate::memory::{Keys, RemoteRange, is_window};
-use crate::pd::PdId;
+use crate::memory::{Accessor, Keys, RemoteRange, is_window};
 use crate::transport::TxState;
 use crate::{PortId, TAG};
 
@@ -221,7 +220,8 @@ impl Context {
         tx: &'a mut TxState,
         headers: &mut Headers,
     ) -> Option<(Outgoing<'a>, InFlight)> {
-        let (max_burst, mtu) = (self.max_burst(), self.settings.mtu.bytes());
+        let (max_burst, mtu, accessor) =
+            (self.max_burst(), self.settings.mtu.bytes(), self.accessor());
         let Some(resource) = self.responses.oldest_due() else {
             let (port, payload) = (self.make_acknowledgement(headers)?, SharedBytes::default());
             return Some((Outgoing { port, payload, count: 1 }, InFlight::Acknowledgement));
@@ -238,19 +238,23 @@ impl Context {
                     count = max_burst.min(left - 1);
                 }
                 let piece = RemoteRange { length: range.length.min(count * mtu), ..*range };
-                if let Some(bytes) = read_for_peer(&self.transport.keys, self.pd, piece, tx) {
-                    *range = range.after(piece.length);
-                    (payload, operation) = (bytes, Operation::read_response(position));
-                } else if resource.answered {
+                match read_for_peer(&self.transport.keys, accessor, piece, tx) {
+                    Ok(bytes) => {
+                        *range = range.after(piece.length);
+                        (payload, operation) = (bytes, Operation::read_response(position));
+                    }
                     // A program may deregister once a read is over, so a late duplicate must not end the
                     // connection. Only a requester that still waits heeds this NAK.
-                    (operation, syndrome) =
-                        (Operation::ACKNOWLEDGE, Syndrome::Nak(Nak::RemoteAccess));
-                    (count, position.last) = (1, true);
-                } else {
-                    self.responses.clear();
-                    self.fail_request(psn, Nak::RemoteAccess);
-                    return None;
+                    Err(_) if resource.answered => {
+                        (operation, syndrome) =
+                            (Operation::ACKNOWLEDGE, Syndrome::Nak(Nak::RemoteAccess));
+                        (count, position.last) = (1, true);
+                    }
+                    Err(cause) => {
+                        self.responses.clear();
+                        self.fail_request(psn, Nak::RemoteAccess, cause);
+                        return None;
+                    }
                 }
             }
         }
@@ -269,16 +273,16 @@ impl Context {
 /// most one packet's.
 fn read_for_peer<'a>(
     keys: &Keys,
-    pd: PdId,
+    accessor: Accessor,
     range: RemoteRange,
     tx: &'a mut TxState,
-) -> Option<SharedBytes<'a>> {
+) -> Result<SharedBytes<'a>, Cause> {
     let scratch: &'a mut [u8] = &mut tx.scratch;
-    tx.keys.remote(keys, pd, range, Access::RDMA_READ, move |bytes: SharedBytes<'a>| {
+    tx.keys.remote(keys, accessor, range, Access::RDMA_READ, move |bytes: SharedBytes<'a>| {
         if !is_window(range.rkey) {
-            return Some(bytes);
+            return Ok(bytes);
         }
-        let copy = bytes.read_into(scratch).or_bug("a packet is larger than any MTU")?;
-        Some(SharedBytes::from(&*copy))
+        let copy = bytes.read_into(scratch).or_bug("a packet is larger than any MTU");
+        copy.map(|copy| SharedBytes::from(&*copy)).ok_or(Cause::DriverBug)
     })?
 }

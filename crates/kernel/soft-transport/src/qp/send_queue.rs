@@ -4,18 +4,12 @@ use complib_kmode::OrBug;
 use complib_kmode::mem::{Ring, Vec};
 use iba::packet::Psn;
 use verbs::{
-    AvAttr, CompletionType, DatagramTarget, Operation, OrNoMemory, Payload, QpCreate, Result,
-    Segment, SendFlags, Status, queue_bytes,
+    AvAttr, DatagramTarget, Operation, OrNoMemory, PayloadSize, QpCreate, Result, Segment,
+    SendFlags, SendRequest, queue_bytes,
 };
 
 use crate::TAG;
-use crate::memory::{Bind, total_length};
-
-#[derive(Clone, Copy)]
-pub enum Action {
-    Transfer(Operation),
-    Bind(Bind),
-}
+use crate::memory::total_length;
 
 /// Where a datagram goes. It is a copy, so the address vector may be destroyed.
 #[derive(Clone, Copy)]
@@ -27,13 +21,15 @@ pub struct Route {
 #[derive(Clone, Copy)]
 pub struct SendWqe {
     pub wr_id: u64,
-    pub action: Action,
+    pub operation: Operation,
     pub length: u32,
     pub signaled: bool,
     pub solicited: bool,
     pub fenced: bool,
-    /// It goes on only when every earlier send has completed: a bind, or a send that is about to fail.
+    /// It goes on only when every earlier send has completed, since only its own completion is left.
     pub waits_for_all: bool,
+    /// It is a bind or an invalidation, and has been carried out.
+    pub is_done: bool,
     pub inline: bool,
     segment_count: u8,
     /// Its place in the queue's arrays.
@@ -41,32 +37,14 @@ pub struct SendWqe {
     /// Set when it starts.
     pub first_psn: Psn,
     pub packets: u32,
+    /// In strict mode, of its source when it was posted.
+    pub fingerprint: Option<u64>,
 }
 
 impl SendWqe {
-    pub fn kind(&self) -> CompletionType {
-        match self.action {
-            Action::Transfer(Operation::Send { .. }) => CompletionType::Send,
-            Action::Transfer(Operation::RdmaWrite { .. }) => CompletionType::RdmaWrite,
-            Action::Transfer(Operation::RdmaRead { .. }) => CompletionType::RdmaRead,
-            Action::Transfer(Operation::CompareSwap { .. }) => CompletionType::CompareSwap,
-            Action::Transfer(Operation::FetchAdd { .. }) => CompletionType::FetchAdd,
-            Action::Bind(_) => CompletionType::MwBind,
-        }
-    }
-
-    pub fn immediate(&self) -> Option<u32> {
-        match self.action {
-            Action::Transfer(
-                Operation::Send { immediate } | Operation::RdmaWrite { immediate, .. },
-            ) => immediate,
-            _ => None,
-        }
-    }
-
     /// Whether it is a read or an atomic, which only a response with data completes.
     pub fn is_rd_atomic(&self) -> bool {
-        matches!(self.action, Action::Transfer(operation) if is_rd_atomic(&operation))
+        self.operation.is_rd_atomic()
     }
 
     /// Whether `psn` is one of its own, once it has started.
@@ -81,28 +59,31 @@ impl SendWqe {
     }
 }
 
-pub fn is_rd_atomic(operation: &Operation) -> bool {
-    !matches!(operation, Operation::Send { .. } | Operation::RdmaWrite { .. })
+/// Where the local side of a new send goes.
+pub enum Room<'a> {
+    Segments(&'a mut [Segment]),
+    Inline(&'a mut [u8]),
 }
 
 /// Room for `width` items for each place in the queue.
-struct Slots<T> {
+struct PerSlot<T> {
     items: Vec<T>,
     width: usize,
 }
 
-impl<T: Copy + Default> Slots<T> {
+impl<T: Copy + Default> PerSlot<T> {
     fn new(depth: u32, width: u32) -> Result<Self> {
         let items = Vec::try_filled(TAG, depth as usize * width as usize, T::default());
         Ok(Self { items: items.or_no_memory()?, width: width as usize })
     }
 
-    /// `None` if the items do not fit.
     #[inline]
-    fn put(&mut self, slot: u32, items: &[T]) -> Option<()> {
-        let room = self.items.get_mut(slot as usize * self.width..)?.get_mut(..self.width)?;
-        room.get_mut(..items.len())?.copy_from_slice(items);
-        Some(())
+    fn get_mut(&mut self, slot: u32, count: u32) -> Option<&mut [T]> {
+        let room = self
+            .items
+            .get_mut(slot as usize * self.width..)
+            .and_then(|rest| rest.get_mut(..self.width));
+        room.and_then(|room| room.get_mut(..count as usize)).or_bug("a send does not fit its slot")
     }
 
     #[inline]
@@ -114,11 +95,17 @@ impl<T: Copy + Default> Slots<T> {
 
 pub struct SendQueue {
     sends: Ring<SendWqe>,
-    segments: Slots<Segment>,
-    inline: Slots<u8>,
+    segments: PerSlot<Segment>,
+    inline: PerSlot<u8>,
     /// Empty in a connected QP.
     routes: Vec<Option<Route>>,
     next_slot: u32,
+    /// How many sends have completed or been discarded. The count wraps.
+    ended: u32,
+    /// How many of the newest sends strict mode holds back.
+    pub held: usize,
+    /// How many have a fence.
+    fences: u32,
     signal_all: bool,
 }
 
@@ -130,10 +117,13 @@ impl SendQueue {
         let depth = create.sq_depth as usize;
         Ok(Self {
             sends: Ring::try_with_capacity(TAG, depth).or_no_memory()?,
-            segments: Slots::new(create.sq_depth, create.sq_sge)?,
-            inline: Slots::new(create.sq_depth, create.sq_max_inline)?,
+            segments: PerSlot::new(create.sq_depth, create.sq_sge)?,
+            inline: PerSlot::new(create.sq_depth, create.sq_max_inline)?,
             routes: Vec::try_filled(TAG, if datagrams { depth } else { 0 }, None).or_no_memory()?,
             next_slot: 0,
+            ended: 0,
+            held: 0,
+            fences: 0,
             signal_all: create.sq_signaled,
         })
     }
@@ -146,53 +136,73 @@ impl SendQueue {
         self.sends.is_empty()
     }
 
-    pub fn check_room(&self) -> Result<()> {
-        if self.sends.is_full() { Err(Status::InsufficientResources) } else { Ok(()) }
+    pub fn is_full(&self) -> bool {
+        self.sends.is_full()
     }
 
+    /// How many of the oldest sends are not held back.
+    #[inline]
+    pub fn released(&self) -> usize {
+        self.len() - self.held
+    }
+
+    pub fn has_fence(&self) -> bool {
+        self.fences != 0
+    }
+
+    pub fn ended(&self) -> u32 {
+        self.ended
+    }
+
+    /// How many sends have ever been posted. The count wraps.
+    pub fn posted(&self) -> u32 {
+        self.ended.wrapping_add(self.len() as u32)
+    }
+
+    /// Adds a send that [`QpCreate::check_send`] allows to a queue that is not full. `fill` copies its local side.
     #[inline]
     pub fn post(
         &mut self,
-        wr_id: u64,
-        action: Action,
-        flags: SendFlags,
-        payload: Payload<'_>,
+        request: &SendRequest,
+        payload: PayloadSize,
         route: Option<Route>,
-    ) -> Result<()> {
-        self.check_room()?;
-        let slot = self.next_slot;
+        fill: impl FnOnce(Room<'_>) -> Option<()>,
+    ) -> Option<()> {
+        let (slot, flags) = (self.next_slot, request.flags);
         let (length, segment_count) = match payload {
-            Payload::Segments(segments) => {
-                self.segments.put(slot, segments).ok_or(Status::InvalidMaxSge)?;
-                (total_length(segments), segments.len() as u8)
+            PayloadSize::Segments(count) => {
+                let segments = self.segments.get_mut(slot, count)?;
+                fill(Room::Segments(segments))?;
+                (total_length(segments), count as u8)
             }
-            Payload::Inline(bytes) => {
-                self.inline.put(slot, bytes).ok_or(Status::InvalidParameter)?;
-                (bytes.len() as u32, 0)
+            PayloadSize::Inline(length) => {
+                fill(Room::Inline(self.inline.get_mut(slot, length)?))?;
+                (length, 0)
             }
         };
         if let Some(stored) = self.routes.get_mut(slot as usize) {
             *stored = route;
         }
         let wqe = SendWqe {
-            wr_id,
-            action,
+            wr_id: request.wr_id,
+            operation: request.operation,
             length,
             signaled: self.signal_all || flags.contains(SendFlags::SIGNALED),
             solicited: flags.contains(SendFlags::SOLICITED),
             fenced: flags.contains(SendFlags::FENCE),
-            waits_for_all: matches!(action, Action::Bind(_)),
-            inline: matches!(payload, Payload::Inline(_)),
+            waits_for_all: false,
+            is_done: false,
+            inline: matches!(payload, PayloadSize::Inline(_)),
             segment_count,
             slot,
             first_psn: Psn::default(),
             packets: 0,
+            fingerprint: None,
         };
+        self.sends.push(wqe).or_bug("a send queue has no room within its depth").ok()?;
         self.next_slot = if slot as usize + 1 == self.sends.capacity() { 0 } else { slot + 1 };
-        self.sends
-            .push(wqe)
-            .or_bug("a send queue has no room within its depth")
-            .map_err(|_| Status::Error)
+        self.fences += u32::from(wqe.fenced);
+        Some(())
     }
 
     /// Index 0 is the oldest.
@@ -208,10 +218,16 @@ impl SendQueue {
 
     #[inline]
     pub fn pop(&mut self) -> Option<SendWqe> {
-        self.sends.pop()
+        let oldest = self.sends.pop()?;
+        self.ended = self.ended.wrapping_add(1);
+        self.held = self.held.min(self.len());
+        self.fences -= u32::from(oldest.fenced);
+        Some(oldest)
     }
 
-    pub fn clear(&mut self) {
+    /// Drops every send. The count goes on from `posted`, if a ring has the true one.
+    pub fn discard(&mut self, posted: Option<u32>) {
+        (self.ended, self.held, self.fences) = (posted.unwrap_or(self.posted()), 0, 0);
         self.sends.clear();
     }
 

@@ -6,21 +6,24 @@ use core::sync::atomic::Ordering::Relaxed;
 use complib_kmode::Passive;
 use complib_kmode::mem::Arc;
 use complib_kmode::sync::{Mutex, SpinLock};
-use complib_kmode::trace::{AL_DBG_CQ, trace_error};
+use ring_abi::{Completion, Geometry};
 use verbs::{
-    CompletionStatus, Cq, EventCode, EventSink, Notify, OrNoMemory, Resource, Result, Status,
-    Vendor, WorkCompletion,
+    Cause, Cq, EventCode, EventSink, Field, Memory, Notify, OrNoMemory, OrRefuse, Refusal,
+    Resource, Result, Rings, Status, Vendor, WorkCompletion, queue_bytes, refuse,
 };
 
+use super::Slots;
+use super::completion_ring::CompletionRing;
 use super::resizable::{self, ResizableRing};
 use crate::TAG;
 use crate::device::{Counted, Device, Owned, kind};
 use crate::limits::MAX_CQ_ENTRIES;
 use crate::notifier::Notifier;
+use crate::ring::{self, RingMemory};
 
 #[repr(C, align(64))]
 pub struct CompletionQueue {
-    /// Whether a poll would find a completion or an overflow. It is written under the lock and read without, so
+    /// Whether a poll would find more than an empty queue. It is written under the lock and read without, so
     /// that a thread that polls an empty queue does not hold up the one that fills it.
     is_ready: AtomicBool,
     state: SpinLock<State>,
@@ -28,41 +31,99 @@ pub struct CompletionQueue {
 }
 
 struct State {
-    entries: ResizableRing<WorkCompletion>,
+    entries: Entries,
     armed: Option<Notify>,
     /// A completion was lost, so the queue takes no more.
     overflowed: bool,
 }
 
+enum Entries {
+    InDriver(ResizableRing<(Completion, Slots)>),
+    InProcess(CompletionRing),
+    Destroyed,
+}
+
+// In a checked build a reference also records its holder.
+const _: () =
+    assert!(cfg!(debug_assertions) || size_of::<(Completion, Slots)>() <= queue_bytes::COMPLETION);
+
+impl Entries {
+    fn size(&self) -> u32 {
+        match self {
+            Self::InDriver(entries) => entries.capacity() as u32,
+            Self::InProcess(ring) => ring.size,
+            Self::Destroyed => 0,
+        }
+    }
+
+    /// A ring with an impossible count is full.
+    fn len(&mut self) -> u32 {
+        match self {
+            Self::InDriver(entries) => entries.len() as u32,
+            Self::InProcess(ring) => ring.len().unwrap_or(ring.size),
+            Self::Destroyed => 0,
+        }
+    }
+}
+
 impl CompletionQueue {
-    /// Adds a completion, and says whether there was room for it.
+    /// Adds a completion, whose poll is to free `slots`. If that fails the queue has overflowed.
     #[inline]
-    pub fn push(&self, completion: WorkCompletion, solicited: bool) -> bool {
+    pub fn push(
+        &self,
+        completion: &Completion,
+        slots: &Slots,
+        solicited: bool,
+    ) -> Result<(), Cause> {
         self.state.with(|state| {
             self.is_ready.store(true, Relaxed);
-            if state.overflowed || !state.entries.push(completion) {
-                if !core::mem::replace(&mut state.overflowed, true) {
-                    trace_error!(
-                        AL_DBG_CQ,
-                        "a CQ of {} entries has overflowed",
-                        state.entries.capacity()
-                    );
-                    self.notifier.raise(EventCode::CqOverflow);
+            let has_room = !state.overflowed;
+            let pushed = match &mut state.entries {
+                Entries::InProcess(ring) if has_room => ring.push(completion).map_err(Some),
+                Entries::InDriver(entries) if has_room => {
+                    entries.push((*completion, slots.clone())).then_some(()).ok_or(None)
                 }
-                return false;
+                _ => Err(None),
+            };
+            if let Err(cause) = pushed {
+                self.overflow(state);
+                return Err(cause.unwrap_or(Cause::CqFull { size: state.entries.size() }));
             }
             let due = |armed: &mut Notify| match *armed {
                 Notify::Next => true,
-                Notify::Solicited => solicited || completion.status != CompletionStatus::Success,
+                Notify::Solicited => solicited || !completion.is_success(),
                 // The queue may have shrunk since it was armed.
-                Notify::Count(count) => {
-                    state.entries.len() >= state.entries.capacity().min(count as usize)
-                }
+                Notify::Count(count) => state.entries.len() >= state.entries.size().min(count),
             };
             if state.armed.take_if(due).is_some() {
                 self.notifier.raise_completion();
             }
-            true
+            Ok(())
+        })
+    }
+
+    #[cold]
+    fn overflow(&self, state: &mut State) {
+        if !core::mem::replace(&mut state.overflowed, true) {
+            if let Entries::InProcess(ring) = &state.entries {
+                ring.mark_overflowed();
+            }
+            self.notifier.raise(EventCode::CqOverflow);
+        }
+    }
+
+    #[inline]
+    fn pop(&self) -> Result<Option<(Completion, Slots)>> {
+        if !self.is_ready.load(Relaxed) {
+            return Ok(None);
+        }
+        self.state.with(|state| {
+            let Entries::InDriver(entries) = &mut state.entries else {
+                return Err(if state.overflowed { Status::Overflow } else { Status::InvalidState });
+            };
+            let oldest = entries.pop();
+            self.is_ready.store(state.overflowed || entries.len() != 0, Relaxed);
+            if oldest.is_none() && state.overflowed { Err(Status::Overflow) } else { Ok(oldest) }
         })
     }
 }
@@ -70,18 +131,19 @@ impl CompletionQueue {
 pub struct CqHandle {
     device: Counted<{ kind::CQ }>,
     pub queue: Arc<CompletionQueue>,
+    /// Held while the queue gets another size or other memory.
     resizing: Mutex<()>,
 }
 
 fn check_size(size: u32) -> Result<u32> {
-    (1..=MAX_CQ_ENTRIES).contains(&size).then_some(size).ok_or(Status::InvalidCqSize)
+    Field::CqSize.from_one_to(size, MAX_CQ_ENTRIES, Status::InvalidCqSize).or_refuse()
 }
 
 impl CqHandle {
     pub fn new(device: &Arc<Device>, size: u32, events: Arc<dyn EventSink>) -> Result<Self> {
         let device = Counted::new(device)?;
         let state = State {
-            entries: ResizableRing::new(check_size(size)?)?,
+            entries: Entries::InDriver(ResizableRing::new(check_size(size)?)?),
             armed: None,
             overflowed: false,
         };
@@ -98,6 +160,19 @@ impl CqHandle {
     }
 }
 
+impl State {
+    fn check_fits(&mut self, size: u32) -> Result<(), Refusal> {
+        let (value, least) = (size.into(), self.entries.len().into());
+        if self.overflowed {
+            Err(Status::Overflow.because(Cause::CqFull { size: self.entries.size() }))
+        } else if value < least {
+            Err(Status::Overflow.because(Cause::TooLow { field: Field::CqSize, value, least }))
+        } else {
+            Ok(())
+        }
+    }
+}
+
 impl Owned for CqHandle {
     const FOREIGN: Status = Status::InvalidCqHandle;
 
@@ -109,65 +184,129 @@ impl Owned for CqHandle {
 impl Resource for CqHandle {
     fn destroy(&self, passive: Passive) {
         self.queue.notifier.close(passive);
+        let entries = self
+            .queue
+            .state
+            .with(|state| core::mem::replace(&mut state.entries, Entries::Destroyed));
+        if let Entries::InProcess(ring) = entries {
+            ring.memory.close();
+        }
+    }
+}
+
+impl Rings for CqHandle {
+    fn map(&self, passive: Passive, memory: Arc<dyn Memory>) -> Result<()> {
+        let (queue, _resizing) = (&self.queue, self.resizing.lock(passive));
+        let size = queue.state.with(|state| state.entries.size());
+        let (memory, geometry) = RingMemory::new(memory, Geometry::of_cq(size))?;
+        // What is replaced comes back, to be freed outside the lock.
+        let replaced = queue.state.with(|state| match &mut state.entries {
+            _ if state.overflowed => Err(Status::Overflow.because(Cause::CqFull { size })),
+            Entries::InProcess(ring) => {
+                ring.geometry = geometry;
+                Ok((Some(core::mem::replace(&mut ring.memory, memory.clone())), None))
+            }
+            Entries::InDriver(entries) if entries.len() == 0 => {
+                queue.is_ready.store(true, Relaxed);
+                let ring = Entries::InProcess(CompletionRing::new(memory.clone(), geometry, size));
+                Ok((None, Some(core::mem::replace(&mut state.entries, ring))))
+            }
+            _ => Err(Status::InvalidState.because(Cause::RingTooLate)),
+        });
+        if let (Some(old), _) = replaced.or_refuse()? {
+            old.close();
+        }
+        Ok(())
+    }
+
+    fn doorbell(&self) -> bool {
+        self.device.transport.release_for_waiting_thread()
     }
 }
 
 impl Cq for CqHandle {
+    fn rings(&self) -> Option<&dyn Rings> {
+        Some(self)
+    }
+
     fn size(&self, _: Passive, _: Vendor<'_>) -> Result<u32> {
-        Ok(self.queue.state.with(|state| state.entries.capacity() as u32))
+        Ok(self.queue.state.with(|state| state.entries.size()))
     }
 
     fn resize(&self, passive: Passive, size: u32, _: Vendor<'_>) -> Result<u32> {
-        let successor = resizable::ring(check_size(size)?)?;
-        let _resizing = self.resizing.lock(passive);
-        // A ring that is refused comes back, to be freed outside the lock.
-        let begun = self.queue.state.with(|state| {
-            if state.overflowed || state.entries.len() > size as usize {
-                return Err(successor);
+        check_size(size)?;
+        let (lock, _resizing) = (&self.queue.state, self.resizing.lock(passive));
+        let mapped = lock.with(|state| match &state.entries {
+            Entries::InProcess(ring) => Some(ring.geometry),
+            _ => None,
+        });
+        // It stays outside the lock, so that a refusal does not free it at dispatch level.
+        let mut successor = match mapped {
+            Some(ring) if ring.capacity() < size => {
+                return Err(ring::too_small(ring.end(), Geometry::of_cq(size)));
             }
-            state.entries.begin_resize(successor);
+            Some(_) => None,
+            None => Some(resizable::ring(size)?),
+        };
+        let begun = lock.with(|state| {
+            state.check_fits(size)?;
+            match (&mut state.entries, successor.take()) {
+                (Entries::InDriver(entries), Some(successor)) => entries.begin_resize(successor),
+                (Entries::InProcess(ring), _) => ring.size = size,
+                _ => {}
+            }
             Ok(())
         });
-        begun.map_err(|_| Status::Overflow)?;
-        while self.queue.state.with(|state| state.entries.continue_resize()).is_none() {}
+        begun.or_refuse()?;
+        let step = |state: &mut State| match &mut state.entries {
+            Entries::InDriver(entries) => entries.continue_resize().map(Some),
+            _ => Some(None),
+        };
+        while lock.with(step).is_none() {}
         Ok(size)
     }
 
     fn peek(&self) -> Result<u32> {
-        Ok(self.queue.state.with(|state| state.entries.len() as u32))
+        Ok(self.queue.state.with(|state| state.entries.len()))
     }
 
     fn poll(&self) -> Result<Option<WorkCompletion>> {
-        let queue = &self.queue;
-        if !queue.is_ready.load(Relaxed) {
-            return Ok(None);
-        }
-        queue.state.with(|state| match state.entries.pop() {
-            None if state.overflowed => Err(Status::Overflow),
-            completion => {
-                queue.is_ready.store(state.overflowed || state.entries.len() != 0, Relaxed);
-                Ok(completion)
+        // The entries of a QP that has been reset or destroyed free no slot, and are dropped.
+        loop {
+            match self.queue.pop() {
+                Ok(Some((entry, slots))) if slots.free(entry.is_receive(), entry.count) => {
+                    return Ok(Some((&entry).into()));
+                }
+                Ok(Some(_)) => {}
+                Ok(None) => break,
+                Err(status @ Status::InvalidState) => return Err(refuse(status, Cause::HasRing)),
+                Err(status) => return Err(status),
             }
-        })
+        }
+        self.device.transport.release_for_waiting_thread();
+        Ok(None)
     }
 
     fn arm(&self, notify: Notify) -> Result<()> {
         let queue = &self.queue;
-        queue.state.with(|state| {
-            match notify {
-                Notify::Count(count)
-                    if !(1..=state.entries.capacity()).contains(&(count as usize)) =>
-                {
-                    return Err(Status::InvalidParameter);
+        let armed = queue.state.with(|state| {
+            if let Notify::Count(count) = notify {
+                Field::NotifyCount.from_one_to(
+                    count,
+                    state.entries.size(),
+                    Status::InvalidParameter,
+                )?;
+                if state.entries.len() >= count {
+                    queue.notifier.raise_completion();
+                    return Ok(());
                 }
-                Notify::Count(count) if state.entries.len() >= count as usize => {
-                    queue.notifier.raise_completion()
-                }
-                // A request for any completion is not narrowed by a later one.
-                _ if state.armed == Some(Notify::Next) => {}
-                _ => state.armed = Some(notify),
+            }
+            // A request for any completion is not narrowed by a later one.
+            if state.armed != Some(Notify::Next) {
+                state.armed = Some(notify);
             }
             Ok(())
-        })
+        });
+        armed.or_refuse()
     }
 }

@@ -1,25 +1,27 @@
 //! Completion queues and receive queues.
 
 mod completion;
+mod completion_ring;
 mod receive;
 mod resizable;
 mod shared;
 
 pub use completion::{CompletionQueue, CqHandle};
-pub use receive::{ReceiveQueue, RecvWqe};
+pub use receive::{ReceiveQueue, RecvWqe, Storage};
 pub use shared::{SharedQueue, SrqHandle};
 
-use verbs::{Result, Status};
+use complib_kmode::mem::Arc;
+use verbs::{Field, FreedSlots, OrRefuse, QpSlots, Result, Status};
 
 use crate::limits::{MAX_SEGMENTS, MAX_WORK_REQUESTS};
 
+/// The slots of one QP. Its completions keep them, and free them when they are polled.
+pub type Slots = Arc<QpSlots<Arc<FreedSlots>>>;
+
 /// The depth and the segments per request that a work queue gets when it is asked for these.
-pub fn queue_size(depth: u32, segments: u32) -> Result<(u32, u32)> {
-    if depth > MAX_WORK_REQUESTS {
-        return Err(Status::InvalidMaxWrs);
-    }
-    if segments > MAX_SEGMENTS {
-        return Err(Status::InvalidMaxSge);
-    }
+pub fn queue_size(depth: (Field, u32), segments: (Field, u32)) -> Result<(u32, u32)> {
+    let depth = depth.0.at_most(depth.1, MAX_WORK_REQUESTS, Status::InvalidMaxWrs).or_refuse()?;
+    let segments =
+        segments.0.at_most(segments.1, MAX_SEGMENTS, Status::InvalidMaxSge).or_refuse()?;
     Ok((depth.max(1), segments.max(1)))
 }

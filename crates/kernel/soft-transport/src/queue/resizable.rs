@@ -51,6 +51,11 @@ impl<T> ResizableRing<T> {
         self.successor.as_mut().and_then(Ring::pop).or_else(|| self.ring.pop())
     }
 
+    /// The items, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.successor.iter().flat_map(Ring::iter).chain(self.ring.iter())
+    }
+
     /// Drops every item. No resize is under way.
     pub fn clear(&mut self) {
         self.ring.clear();

@@ -3,22 +3,26 @@
 use complib_kmode::Passive;
 use complib_kmode::mem::Arc;
 use complib_kmode::sync::{Mutex, SpinLock};
+use ring_abi::Geometry;
 use verbs::{
-    EventCode, EventSink, OrNoMemory, Resource, Result, Segment, Srq, SrqAttr, SrqModify, Status,
-    Vendor,
+    Cause, EventCode, EventSink, Field, FreedSlots, Memory, OrNoMemory, OrRefuse, Resource, Result,
+    Rings, Segment, Srq, SrqAttr, SrqModify, Status, Vendor,
 };
 
 use super::{ReceiveQueue, RecvWqe, queue_size};
 use crate::TAG;
 use crate::device::{Counted, Device, Owned, kind};
+use crate::limits::MAX_WORK_REQUESTS;
 use crate::notifier::Notifier;
 use crate::pd::{PdId, ProtectionDomain};
+use crate::ring::{self, RingMemory};
 
 #[repr(align(64))]
 pub struct SharedQueue {
     /// The domain of the memory that its receives name.
     pub pd: PdId,
     pub max_segments: u32,
+    pub freed: Arc<FreedSlots>,
     state: SpinLock<State>,
     notifier: Notifier,
 }
@@ -26,22 +30,31 @@ pub struct SharedQueue {
 struct State {
     receives: ReceiveQueue,
     limit: u32,
+    /// What was wrong with its ring. Each QP that then needs a receive fails.
+    failure: Option<Cause>,
 }
 
 impl SharedQueue {
-    pub fn posted(&self) -> u32 {
-        self.state.with(|state| state.receives.posted())
+    /// Runs `section` with the queue locked.
+    pub fn with_receives<R>(&self, section: impl FnOnce(&mut ReceiveQueue) -> R + Send) -> R {
+        self.state.with(|state| section(&mut state.receives))
     }
 
     /// As [`ReceiveQueue::take`].
-    pub fn take(&self, receive: &mut RecvWqe) -> bool {
+    pub fn take(&self, receive: &mut RecvWqe) -> Result<bool, Cause> {
         self.state.with(|state| {
-            let taken = state.receives.take(receive);
-            if state.receives.posted() < state.limit {
+            if let Some(cause) = state.failure {
+                return Err(cause);
+            }
+            let taken = state.receives.take(receive).inspect_err(|&cause| {
+                state.failure = Some(cause);
+                self.notifier.raise(EventCode::SrqCatasError);
+            })?;
+            if state.receives.waiting() < state.limit && state.receives.refresh() < state.limit {
                 state.limit = 0;
                 self.notifier.raise(EventCode::SrqLimitReached);
             }
-            taken
+            Ok(taken)
         })
     }
 }
@@ -52,17 +65,22 @@ pub struct SrqHandle {
     modifying: Mutex<()>,
 }
 
+fn check_depth(depth: u32) -> Result<u32> {
+    Field::MaxWr.from_one_to(depth, MAX_WORK_REQUESTS, Status::InvalidMaxWrs).or_refuse()
+}
+
 impl SrqHandle {
     pub fn new(pd: &ProtectionDomain, attr: &SrqAttr, events: Arc<dyn EventSink>) -> Result<Self> {
-        if attr.max_wr == 0 {
-            return Err(Status::InvalidMaxWrs);
-        }
+        check_depth(attr.max_wr)?;
+        let (depth, max_segments) =
+            queue_size((Field::MaxWr, attr.max_wr), (Field::MaxSge, attr.max_sge))?;
         let device = Counted::new(&pd.device)?;
-        let receives = ReceiveQueue::new(attr.max_wr, attr.max_sge)?;
+        let receives = ReceiveQueue::new(depth, max_segments)?;
         let queue = SharedQueue {
             pd: pd.id,
-            max_segments: receives.max_segments(),
-            state: SpinLock::new(State { receives, limit: 0 }),
+            max_segments,
+            freed: Arc::try_new(TAG, FreedSlots::default()).or_no_memory()?,
+            state: SpinLock::new(State { receives, limit: 0, failure: None }),
             notifier: Notifier::new(events)?,
         };
         Ok(Self {
@@ -84,10 +102,26 @@ impl Owned for SrqHandle {
 impl Resource for SrqHandle {
     fn destroy(&self, passive: Passive) {
         self.queue.notifier.close(passive);
+        self.queue.with_receives(ReceiveQueue::end).close();
+    }
+}
+
+impl Rings for SrqHandle {
+    fn map(&self, passive: Passive, memory: Arc<dyn Memory>) -> Result<()> {
+        let (queue, _modifying) = (&self.queue, self.modifying.lock(passive));
+        let smallest = Geometry::of_srq(queue.with_receives(|it| it.depth()), queue.max_segments);
+        let (memory, geometry) = RingMemory::new(memory, smallest)?;
+        let old = queue.with_receives(|it| it.may_map().then(|| it.map(memory.clone(), geometry)));
+        old.ok_or(Status::InvalidState.because(Cause::RingTooLate)).or_refuse()?.close();
+        Ok(())
     }
 }
 
 impl Srq for SrqHandle {
+    fn rings(&self) -> Option<&dyn Rings> {
+        Some(self)
+    }
+
     fn query(&self, _: Passive, _: Vendor<'_>) -> Result<SrqAttr> {
         let max_sge = self.queue.max_segments;
         Ok(self.queue.state.with(|state| SrqAttr {
@@ -98,38 +132,42 @@ impl Srq for SrqHandle {
     }
 
     fn modify(&self, passive: Passive, change: &SrqModify, _: Vendor<'_>) -> Result<()> {
-        let queue = &self.queue;
+        let (queue, _modifying) = (&self.queue, self.modifying.lock(passive));
+        let new_depth = change.max_wr.map(check_depth).transpose()?;
+        let mapped = queue.with_receives(|receives| receives.ring().map(|ring| ring.geometry));
         // It stays outside the lock, so that a refusal does not free it at dispatch level.
-        let mut resize = match change.max_wr {
-            Some(0) => return Err(Status::InvalidMaxWrs),
-            Some(depth) => {
-                Some((depth, ReceiveQueue::room(queue_size(depth, 1)?.0, queue.max_segments)?))
+        let mut room = match (new_depth, mapped) {
+            (Some(depth), Some(ring)) if ring.capacity() < depth => {
+                return Err(ring::too_small(
+                    ring.end(),
+                    Geometry::of_srq(depth, queue.max_segments),
+                ));
             }
-            None => None,
+            (Some(depth), None) => Some(ReceiveQueue::room(depth, queue.max_segments)?),
+            _ => None,
         };
-        let _modifying = self.modifying.lock(passive);
-        queue.state.with(|state| {
-            let depth = change.max_wr.unwrap_or(state.receives.depth());
+        let begun = queue.state.with(|state| {
+            let depth = new_depth.unwrap_or(state.receives.depth());
+            let (value, least) = (depth.into(), state.receives.refresh().into());
+            if new_depth.is_some() && value < least {
+                return Err(Status::InvalidSrqSize.because(Cause::TooLow {
+                    field: Field::MaxWr,
+                    value,
+                    least,
+                }));
+            }
             let limit = change.srq_limit.unwrap_or(state.limit);
-            if depth < state.receives.posted() {
-                return Err(Status::InvalidSrqSize);
-            }
-            if limit > depth {
-                return Err(Status::InvalidSetting);
-            }
-            state.limit = limit;
-            if let Some((depth, room)) = resize.take() {
-                state.receives.begin_resize(depth, room);
-            }
+            state.limit = Field::SrqLimit.at_most(limit, depth, Status::InvalidSetting)?;
+            state.receives.begin_resize(depth, room.take());
             Ok(())
-        })?;
-        while change.max_wr.is_some()
-            && queue.state.with(|state| state.receives.continue_resize()).is_none()
-        {}
+        });
+        begun.or_refuse()?;
+        while new_depth.is_some() && queue.with_receives(ReceiveQueue::continue_resize).is_none() {}
         Ok(())
     }
 
     fn post_recv(&self, wr_id: u64, segments: &[Segment]) -> Result<()> {
-        self.queue.state.with(|state| state.receives.post(wr_id, segments))
+        let queue = &self.queue;
+        queue.with_receives(|receives| receives.post(wr_id, segments, &queue.freed)).or_refuse()
     }
 }

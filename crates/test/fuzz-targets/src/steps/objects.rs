@@ -31,7 +31,7 @@ pub const CREATIONS: &[Step] = &[
         let (h_mr, h_pd) = (c.seen.draw(Kind::Mr, i), c.seen.draw(Kind::Pd, i));
         let (access_ctrl, vaddr) = (i.below(32).into(), c.seen.draw(Kind::Address, i));
         let region = verb!(c, RegShared { h_mr, h_pd, access_ctrl, vaddr })?;
-        c.note_region(region.h_new_mr, region.lkey.get())
+        c.note_region(region.h_new_mr, region.lkey.get(), region.rkey.get())
     },
     |c, i| c.attach(c.seen.draw(Kind::DatagramQp, i)),
     destroy,
@@ -90,6 +90,7 @@ pub const CHANGES: &[Step] = &[
         };
         let (h_mr, h_pd) = (c.seen.draw(Kind::Mr, i), c.seen.draw(Kind::Pd, i));
         let keys = verb!(c, ModifyMr { h_mr, h_pd, mem_create, mem_mod_mask: i.below(8).into() })?;
+        c.seen.note(Kind::RemoteKey, keys.rkey.get().into());
         c.note(Kind::Key, keys.lkey.get().into())
     },
 ];
@@ -161,12 +162,13 @@ impl Client {
             ..Default::default()
         };
         let region = verb!(self, RegMr { h_pd: self.seen.newest(Kind::Pd), mem_create })?;
-        self.note_region(region.h_mr, region.lkey.get())
+        self.note_region(region.h_mr, region.lkey.get(), region.rkey.get())
     }
 
-    fn note_region(&mut self, h_mr: u64, key: u32) -> Option<()> {
+    fn note_region(&mut self, h_mr: u64, lkey: u32, rkey: u32) -> Option<()> {
         self.seen.note(Kind::Mr, h_mr);
-        self.note(Kind::Key, key.into())
+        self.seen.note(Kind::RemoteKey, rkey.into());
+        self.note(Kind::Key, lkey.into())
     }
 
     pub(super) fn create_window(&mut self) -> Option<()> {

@@ -51,6 +51,21 @@ pub const STEPS: &[Step] = &[
             _ => c.call::<GetCompCbInfo>(c.files.completions, &()).map(drop),
         }
     },
+    // The ring is the memory that transfers write, so it holds anything.
+    |c, i| {
+        let handle = c.seen.draw(i.pick(&[Kind::Cq, Kind::Qp, Kind::Srq]), i);
+        match i.below(8) {
+            0 => verb!(c, MapRing { handle, address: c.data, length: i.mostly(DATA_SIZE).into() })
+                .map(drop),
+            1 => verb!(c, QueryQpCause { handle }).map(drop),
+            2 => verb!(c, TakeRefusal { status: i.below(8).into() }).map(drop),
+            3 => {
+                let h_mw = verb!(c, CreateType2Mw { handle: c.seen.draw(Kind::Pd, i) })?.h_mw;
+                c.note(Kind::Mw, h_mw)
+            }
+            _ => verb!(c, Doorbell { handle }).map(drop),
+        }
+    },
 ];
 
 impl Client {
@@ -78,7 +93,7 @@ impl Client {
 impl Seen {
     /// An operation on the process's memory, and a length that suits it.
     pub fn operation(&self, input: &mut Input) -> (SendRequest, u32) {
-        let keys = if input.one_in(12) { Kind::WindowKey } else { Kind::Key };
+        let keys = if input.one_in(12) { Kind::WindowKey } else { Kind::RemoteKey };
         let remote = RemoteAddress { address: self.place(input), rkey: self.key(keys, input) };
         let immediate = input.any::<bool>().then_some(1);
         let length = input.pick(&[1, 0, 8, 255, 256, 257, 700, 4000]);

@@ -37,7 +37,7 @@ pub fn build(
 ) -> Vec<u8> {
     let qp = victim.query(index);
     let (service, operation) = match qp.create.qp_type {
-        QpType::ReliableConnected => (Transport::RC, input.below(0x15)),
+        QpType::ReliableConnected => (Transport::RC, input.below(0x18)),
         QpType::UnreliableConnected => (Transport::UC, input.below(0x0c)),
         _ => (Transport::UD, Operation::SEND_ONLY.0 + input.below(2)),
     };
@@ -69,6 +69,7 @@ pub fn build(
             compare: 0.into(),
         },
         aeth: Aeth::new(input.pick(&SYNDROMES), 0),
+        ieth: rkey.into(),
         ..Headers::default()
     };
     headers.bth.set_ack_request(input.below(2));

@@ -118,7 +118,7 @@ impl<'a> Victim<'a> {
             lid: host.lid(),
             gid: host.gid(),
             peer_lid: peer.lid(),
-            rkeys: [open.key, open.key, guarded[0].key, guarded[1].key, 0],
+            rkeys: [open.rkey, open.rkey, guarded[0].rkey, guarded[1].rkey, 0],
             outstanding: BTreeSet::new(),
             shared_receives: BTreeSet::new(),
             next_id: 0,
@@ -201,6 +201,7 @@ impl<'a> Victim<'a> {
         let flags = if input.one_in(8) { SendFlags::FENCE } else { SendFlags::empty() };
         let request = SendRequest { wr_id: self.new_id(), operation, flags };
         let segments = self.segments(length, input);
+        let segments = Vec::from_iter(segments.into_iter().filter(|segment| segment.length != 0));
         if self.qps[index].post_send(&request, Payload::Segments(&segments), None).is_ok() {
             self.outstanding.insert(request.wr_id);
         }

@@ -95,7 +95,8 @@ impl Host {
     /// Registers memory.
     pub fn register(&self, region: Region) -> Buffer {
         let mr = Owned(self.pd.register(passive(), region.clone()).unwrap());
-        Buffer { key: mr.query(passive()).unwrap().keys.lkey, mr, region }
+        let MrKeys { lkey, rkey } = mr.query(passive()).unwrap().keys;
+        Buffer { mr, region, lkey, rkey }
     }
 
     /// Registers zeroed memory that allows everything.
@@ -116,8 +117,10 @@ pub struct Buffer {
     pub mr: Owned<dyn Mr>,
     /// What was registered.
     pub region: Region,
-    /// Both keys.
-    pub key: u32,
+    /// For work requests.
+    pub lkey: u32,
+    /// For peers.
+    pub rkey: u32,
 }
 
 impl Buffer {
@@ -126,7 +129,7 @@ impl Buffer {
         Segment {
             address: self.region.address + offset as u64,
             length: length as u32,
-            lkey: self.key,
+            lkey: self.lkey,
         }
     }
 
@@ -137,7 +140,7 @@ impl Buffer {
 
     /// An RDMA write to its start.
     pub fn rdma_write(&self) -> Operation {
-        let remote = RemoteAddress { address: self.region.address, rkey: self.key };
+        let remote = RemoteAddress { address: self.region.address, rkey: self.rkey };
         Operation::RdmaWrite { remote, immediate: None }
     }
 

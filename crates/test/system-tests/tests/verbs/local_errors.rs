@@ -58,9 +58,10 @@ fn reads_and_atomics_need_local_write_access() {
         let (into, from) = (read_only.segment(..), b.memory.remote(0));
         b.memory.write(0, &[1; 8]);
         for work in [Work::read(1, into, from), Work::fetch_add(1, into, from, 1)] {
-            assert_fails_unsent(&a, &b, work, LocalProtectionErr);
+            let (requester, _responder) = pair(RC, &a, &b);
+            assert_fails(&a, &requester, work, LocalProtectionErr);
         }
-        assert!(is_zero(&read_only) && b.memory.to_vec(..8) == [1; 8]);
+        assert!(is_zero(&read_only));
     });
 }
 

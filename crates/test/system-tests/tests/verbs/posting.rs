@@ -2,8 +2,8 @@
 
 use ibal::CompletionStatus::WrFlushedErr;
 use ibal::{
-    DatagramTarget, Operation, Payload, QpModify, QpState, Receive, Segment, SendFlags,
-    SendRequest, Status, Work,
+    DatagramTarget, Operation, Payload, QpModify, QpState, Receive, SendFlags, SendRequest, Status,
+    Work,
 };
 use ibal_abi::raw;
 use ibal_abi::request::{CreateQp, PostSend};
@@ -18,7 +18,7 @@ fn a_malformed_request_is_refused_and_leaves_the_qp_ready() {
         let (a, b) = bed.nodes();
         let (requester, _responder) = pair(RC, &a, &b);
         let limits = requester.query().unwrap().create;
-        let segments = |most: u32| vec![Segment::default(); most as usize + 1];
+        let segments = |most: u32| vec![a.memory.segment(..1); most as usize + 1];
         let too_long = vec![0; limits.sq_max_inline as usize + 1];
         assert_eq!(
             refusal(requester.post_recv(0, &segments(limits.rq_sge)[..])),
@@ -99,7 +99,9 @@ fn a_full_queue_refuses_the_rest_of_a_list() {
         let receive = Receive { wr_id: 2, into: (&[]).into() };
         let receives = requester.post_recv_all(&vec![receive; size.rq_depth as usize + 2]);
         for (result, depth) in [(sends, size.sq_depth), (receives, size.rq_depth)] {
-            let Err(ibal::Error::Post { posted, status }) = result else { panic!("{result:?}") };
+            let Err(ibal::Error::Post { posted, status, .. }) = result else {
+                panic!("{result:?}")
+            };
             assert_eq!((posted, status), (depth as usize, Status::InsufficientResources));
         }
     });

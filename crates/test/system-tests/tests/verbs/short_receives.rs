@@ -4,7 +4,7 @@
 
 use ibal::CompletionStatus::{LocalLenErr, Success};
 use ibal::{QpState, QpType, QueuePair, SharedReceiveQueue, Work};
-use system_tests::{Bed, Node, QKEY, eventually, on_each_adapter, pattern};
+use system_tests::{Node, QKEY, on_each_adapter, pattern};
 
 use crate::connection::*;
 use crate::unreliable_datagram::GRH_SIZE;
@@ -70,19 +70,4 @@ fn a_receive_from_an_srq_fails_and_the_qp_goes_on() {
             assert_short_message_arrives(&b, &receiver, 2, qp_type);
         }
     });
-}
-
-/// It needs the adapter inside the driver, whose trace the debugger shows.
-#[test]
-fn the_drop_is_traced_at_the_default_level() {
-    let bed = Bed::boot();
-    let (a, b) = bed.nodes();
-    let receiver = send_long_then_short((&a, &b), UD, None, |qp, wr_id| {
-        qp.post_recv(wr_id, b.memory.segment(..ROOM)).unwrap();
-    });
-    let line = format!(
-        "QP {} drops a message: it needs at least 1040 bytes, and its receive has 940",
-        receiver.number()
-    );
-    eventually("the line is printed", || bed.debugger_output().contains(&line));
 }

@@ -169,10 +169,12 @@ fn the_error_state_flushes_every_request_once_and_a_reset_makes_the_qp_new() {
         // The flush is part of the transition, and involves no packet.
         requester.modify(&QpModify::Error).unwrap();
         assert_eq!([a.cq.peek().unwrap(), recv_cq.peek().unwrap()], [DEPTH; 2]);
-        assert_eq!(post_both(DEPTH), [Ok(()); 2]);
         for id in 0..=DEPTH {
             expect_on(&a.cq, id.into(), WrFlushedErr);
             expect_on(&recv_cq, id.into(), WrFlushedErr);
+            if id == 0 {
+                assert_eq!(post_both(DEPTH), [Ok(()); 2]);
+            }
         }
         a.assert_nothing_from(&b);
         assert_eq!(recv_cq.poll().unwrap(), None);
