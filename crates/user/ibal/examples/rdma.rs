@@ -2,17 +2,18 @@
 
 use std::time::Duration;
 
-use ibal::{Access, CompletionStatus, Connection, Instance, QpType, Work};
+use ibal::{Access, CompletionStatus, ConnectionSettings, Instance, PortNumber, QpType, Work};
 
 fn main() -> ibal::Result<()> {
     let adapter = Instance::open()?.first_adapter()?;
-    let (pd, cq, ports) = (adapter.alloc_pd()?, adapter.create_cq(16)?, adapter.query()?.ports);
+    let (pd, cq) = (adapter.alloc_pd()?, adapter.create_cq(16)?);
 
     let client = pd.qp(QpType::ReliableConnected, &cq).create()?;
     let server = pd.qp(QpType::ReliableConnected, &cq).create()?;
-    let (near, far) = (client.endpoint(&ports[0]), server.endpoint(&ports[1]));
-    client.connect(&Connection::new(near, far))?;
-    server.connect(&Connection::new(far, near))?;
+    let near = client.endpoint(&adapter.port(PortNumber::FIRST)?);
+    let far = server.endpoint(&adapter.port(PortNumber::new(2).expect("2 is a port number"))?);
+    client.connect(&ConnectionSettings::new(near, far))?;
+    server.connect(&ConnectionSettings::new(far, near))?;
 
     let source = pd.register(11, Access::empty())?;
     let target = pd.register(11, Access::LOCAL_WRITE | Access::RDMA_WRITE)?;

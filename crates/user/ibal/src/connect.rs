@@ -1,31 +1,16 @@
 //! The usual ways from RESET to ready-to-send.
 
 use iba::PortNumber;
-use iba::verbs::{Access, AvAttr, GlobalRoute, Mtu, QpModify, ToInit, ToRtr, ToRts};
+use iba::verbs::{Access, AvAttr, GlobalRoute, QpModify, ToInit, ToRtr, ToRts};
 
-use crate::{PortInfo, QueuePair, Result};
-
-/// What each side of a connection must learn about the other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Endpoint {
-    /// The port's number on its adapter.
-    pub port: PortNumber,
-    /// The port's LID.
-    pub lid: u16,
-    /// The largest packet payload that the port takes.
-    pub mtu: Mtu,
-    /// The queue pair's number.
-    pub qp: u32,
-    /// The sequence number of the first packet that it sends: any 24 bits.
-    pub psn: u32,
-}
+use crate::{Endpoint, PortInfo, QueuePair, Result};
 
 /// The settings of one side of an RC or UC connection that is made without the connection manager.
 ///
 /// This is plain data for [`QueuePair::connect`], and the two programs exchange their [`Endpoint`]s themselves. A live
 /// connection through the connection manager is a [`cm::Connection`](crate::cm::Connection).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Connection {
+pub struct ConnectionSettings {
     /// This side.
     pub local: Endpoint,
     /// The peer.
@@ -48,7 +33,11 @@ pub struct Connection {
     pub rnr_retries: u8,
 }
 
-impl Connection {
+/// The other name of [`ConnectionSettings`], which is easily taken for a live connection.
+#[doc(hidden)]
+pub type Connection = ConnectionSettings;
+
+impl ConnectionSettings {
     /// A connection in the default partition that allows every operation, with 4 reads outstanding.
     ///
     /// It gives up after 8 timeouts of 67 ms, and waits without limit for a receive, trying every 0.64 ms.
@@ -121,8 +110,8 @@ impl QueuePair {
     }
 
     /// Takes an RC or UC queue pair from RESET to ready-to-send. The peer does the same from its side.
-    pub fn connect(&self, connection: &Connection) -> Result<()> {
-        connection.transitions().iter().try_for_each(|change| self.modify(change))
+    pub fn connect(&self, settings: &ConnectionSettings) -> Result<()> {
+        settings.transitions().iter().try_for_each(|change| self.modify(change))
     }
 
     /// Takes a UD queue pair from RESET to ready-to-send, in the default partition.

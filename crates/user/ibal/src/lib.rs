@@ -21,6 +21,11 @@
 //! together with everything that depends on it. Calls on those dependants then fail.
 //!
 //! All objects can be shared between threads.
+//!
+//! # Waiting
+//!
+//! A method that waits takes a timeout, and most have a twin that ends in `_async`. Those futures are `Send`, need no
+//! particular runtime and take no thread each. An [`EventStream`] lets one thread or task wait for everything at once.
 
 #![deny(missing_docs)]
 // These macros panic when the stream's reader has left, which would end the user's program.
@@ -35,6 +40,7 @@ mod connect;
 mod cq;
 pub mod diagnostics;
 mod domain;
+mod endpoint;
 mod error;
 mod events;
 mod fabric;
@@ -46,6 +52,7 @@ mod memory;
 mod monitor;
 mod notifier;
 mod object;
+mod pcap;
 mod pnp;
 mod qp;
 mod session;
@@ -58,10 +65,11 @@ pub use adapter::Adapter;
 pub use administrator::{
     Enrolment, Membership, PendingQuery, ServiceRegistration, SubnetAdministrator,
 };
-pub use buffer::Buffer;
-pub use connect::{Connection, Endpoint};
+pub use buffer::{Buffer, OwnedBuffer};
+pub use connect::{Connection, ConnectionSettings};
 pub use cq::CompletionQueue;
 pub use domain::{AddressVector, ProtectionDomain};
+pub use endpoint::Endpoint;
 pub use error::{Error, Result};
 pub use events::Source;
 pub use fabric::{Capture, CapturedPacket};
@@ -75,6 +83,7 @@ pub use ibal_sys::{Attributes, IncomingMad, Payload, PnpNotice, PortInfo, Receiv
 pub use instance::{Instance, Partition};
 pub use management::{MadEvent, MadService, OutgoingMad, SendId};
 pub use memory::{MemoryRegion, MemoryWindow, RegionChange};
+pub use pcap::PcapWriter;
 pub use pnp::PnpWatch;
 pub use qp::{MulticastAttachment, QpBuilder, QueuePair};
 pub use srq::SharedReceiveQueue;

@@ -37,6 +37,38 @@ pub enum Event {
 ///
 /// [`Event::Async`] events keep their order, and go before the others. Those never pile up: an object has at most one
 /// that is unread, and none once it is dropped. Threads and clones can share the stream, and each event goes to one.
+///
+/// ```no_run
+/// # use std::{collections::HashMap, time::Duration};
+/// # use ibal::{Event, Notify, QpType, cm::{Listener, Options}};
+/// # fn serve(instance: ibal::Instance, pd: ibal::ProtectionDomain, cq: ibal::CompletionQueue) -> ibal::Result<()> {
+/// let events = instance.events()?;
+/// let listener = Listener::bind(&instance, 0x1000_0000_0000_0001)?;
+/// let mut clients = HashMap::new();
+/// cq.arm(Notify::Next)?;
+/// while let Some(event) = events.next(Duration::MAX) {
+///     match event {
+///         Event::Requested(_) => {
+///             while let Some(request) = listener.next(Duration::ZERO)? {
+///                 let qp = pd.qp(QpType::ReliableConnected, &cq).create()?;
+///                 match request.accept_now(qp, &Options::default()) {
+///                     Ok(client) => drop(clients.insert(client.source(), client)),
+///                     Err(error) => eprintln!("{error}"),
+///                 }
+///             }
+///         }
+///         Event::Notified(_) => {
+///             cq.arm(Notify::Next)?;
+///             while let Some(completion) = cq.poll()? {
+///                 println!("{completion:?}");
+///             }
+///         }
+///         Event::Ended(source, _) => drop(clients.remove(&source)),
+///         other => eprintln!("{other:?}"),
+///     }
+/// }
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct EventStream {
     shared: Arc<Shared>,

@@ -11,6 +11,7 @@ mod memory;
 mod object;
 mod posting;
 mod qp;
+mod remote;
 mod status;
 mod strict;
 mod work;

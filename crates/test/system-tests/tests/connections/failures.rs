@@ -52,7 +52,7 @@ fn a_pulled_cable_fails_the_sender_and_leaves_its_disconnect_unconfirmed() {
     for disconnect in ways {
         let bed = two_adapters();
         let (a, b) = bed.nodes();
-        let options = Options { retries: 0, message_retries: 0, ..Options::default() };
+        let options = Options { retries: 0, response_timeout: 16, ..Options::default() };
         let (client, server) = connected(&a, &b, &options);
         bed.set_link(&b.sibling(1), false);
         client.post(Work::send(1, &[])).unwrap();

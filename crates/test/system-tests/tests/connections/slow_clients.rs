@@ -6,14 +6,24 @@ use std::time::Duration;
 use ibal::cm::{Connection, End, Listener, Options};
 use ibal::mad::sa::Selected;
 use ibal::{CompletionStatus, Error, Event, Payload, QpType, QueuePair, Work};
+use ibal_abi::raw;
+use ibal_abi::request::{CepPreReq, CepSendReq};
 use system_tests::{Bed, Node, PATIENCE, Task, block_on};
 
+use crate::raw_pair::{SLOW, Side};
 use crate::{RC, SERVICE, both, path, transfer, two_adapters};
 
-/// Timeouts of hours.
-const PATIENT: u8 = 31;
-/// All attempts together last a quarter of a second.
-const HASTY: u8 = 12;
+/// Sends a REQ from a client that never answers, which the server waits for 16 times with this timeout.
+fn mute(bed: &Bed, (a, b): (&Node, &Node), local_resp_timeout: u8) -> Side {
+    let mut paths = [1, 2].map(|port| path(a, b, port));
+    paths.iter_mut().for_each(|path| path.packet_life = Selected(9));
+    let client = Side::new(bed, 0);
+    let mut req = client.req(paths);
+    req.cm_req = raw::CmReq { local_resp_timeout, max_cm_retries: 15, ..req.cm_req };
+    client.modify(client.verb::<CepPreReq>(&req));
+    client.call::<CepSendReq>().unwrap();
+    client
+}
 
 /// Has each queue pair's REQ reach the listener, and then pulls the clients' cable.
 fn strand<'a>(
@@ -22,8 +32,7 @@ fn strand<'a>(
     qps: Vec<QueuePair>,
     response_timeout: u8,
 ) -> Vec<Task<impl Future<Output = ibal::Result<Connection>> + use<'a>>> {
-    let mut path = path(a, b, 1);
-    path.packet_life = Selected(9);
+    let path = path(a, b, 1);
     let (events, options) =
         (b.instance.events().unwrap(), Options { response_timeout, ..Options::default() });
     let start = |qp| {
@@ -54,7 +63,7 @@ fn dead_clients_do_not_keep_a_healthy_one_from_any_accept_loop() {
         let bed = two_adapters();
         let (a, b) = bed.nodes();
         let listener = Listener::bind(&b.instance, SERVICE).unwrap();
-        let _dead = strand(&bed, (&a, &b), (0..DEAD).map(|_| a.qp(RC)).collect(), PATIENT);
+        let _dead = strand(&bed, (&a, &b), (0..DEAD).map(|_| a.qp(RC)).collect(), SLOW);
         let (client, mut servers) = both(
             || healthy(&a, &b),
             || Vec::from_iter((0..=DEAD).map(|_| accept(&listener, b.qp(RC)).unwrap())),
@@ -72,7 +81,7 @@ fn accept_passes_over_a_client_that_dies_while_no_other_waits() {
     let (a, b) = bed.nodes();
     let listener = Listener::bind(&b.instance, SERVICE).unwrap();
     let qp = Arc::new(b.qp(RC));
-    let _dead = strand(&bed, (&a, &b), vec![a.qp(RC)], HASTY + 2);
+    let _dead = mute(&bed, (&a, &b), 10);
     let (client, server) = both(
         || {
             Node::await_state(&qp, ibal::QpState::Error);
@@ -89,9 +98,9 @@ fn accept_reports_a_dead_client_that_has_cost_the_queue_pair_its_receives() {
     let (a, b) = bed.nodes();
     let (listener, qp) = (Listener::bind(&b.instance, SERVICE).unwrap(), b.qp(RC));
     let end = qp.endpoint(&b.port);
-    qp.modify(&ibal::Connection::new(end, end).transitions()[0]).unwrap();
+    qp.modify(&ibal::ConnectionSettings::new(end, end).transitions()[0]).unwrap();
     qp.post_recv(7, &[]).unwrap();
-    let _dead = strand(&bed, (&a, &b), vec![a.qp(RC)], HASTY + 2);
+    let _dead = mute(&bed, (&a, &b), 10);
     assert!(matches!(listener.accept(qp), Err(Error::Connection(End::TimedOut))));
 }
 
@@ -100,7 +109,7 @@ fn a_connection_that_is_never_confirmed_ends_and_flushes_its_sends() {
     let bed = two_adapters();
     let (a, b) = bed.nodes();
     let listener = Listener::bind(&b.instance, SERVICE).unwrap();
-    let _dead = strand(&bed, (&a, &b), vec![a.qp(RC)], HASTY + 3);
+    let _dead = mute(&bed, (&a, &b), 16);
     let server = block_on(listener.accept_async(b.qp(RC))).unwrap();
     server.post(Work::send(7, &[])).unwrap();
     assert!(matches!(block_on(server.confirmed_async()), Err(Error::Connection(End::TimedOut))));
@@ -117,7 +126,7 @@ fn what_is_sent_before_a_slow_client_has_confirmed_reaches_it_afterwards() {
     // UC repeats nothing, so a message that left too early would be lost.
     let [near, far] = [&a, &b].map(|node| node.qp(QpType::UnreliableConnected));
     let end = near.endpoint(&a.port);
-    near.modify(&ibal::Connection::new(end, end).transitions()[0]).unwrap();
+    near.modify(&ibal::ConnectionSettings::new(end, end).transitions()[0]).unwrap();
     near.post_recv(1, a.memory.segment(..)).unwrap();
     let slow = strand(&bed, (&a, &b), vec![near], 18).remove(0);
 

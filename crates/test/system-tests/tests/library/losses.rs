@@ -38,7 +38,7 @@ fn with_a_small_quota() -> Bed {
     Bed::with(|config| config.dword("MaxQueueMegabytes", 2))
 }
 
-/// Repeats `cause`, with the process's quota nearly used up, until the driver drops a record. Then it does `last`.
+/// Repeats `cause` until the driver drops a record, and then does `last` while the process's quota is still used up.
 fn overrun(bed: &Bed, node: &Node, cause: impl Fn(), last: impl FnOnce()) {
     let mut ballast = Vec::new();
     for size in [1024, 32, 1] {

@@ -1,6 +1,8 @@
-//! What `ibal` adds to the verbs: ways to wait, and memory that the program owns.
+//! What `ibal` adds to the verbs: ways to wait, memory that the program owns, and pcap files.
 
 mod losses;
+mod memory;
+mod pcap;
 mod stream;
 mod waiting;
 

@@ -18,8 +18,6 @@ use crate::{Adapter, Error, QueuePair, Result, SubnetAdministrator, lock};
 
 /// An RC or UC queue pair that is connected and ready to send. It dereferences to the queue pair.
 ///
-/// It is not [`ibal::Connection`](crate::Connection), which holds the settings for connecting without the manager.
-///
 /// When the connection ends, for whatever reason, the queue pair goes to the error state, which flushes its
 /// requests. Dropping the connection disconnects it without waiting.
 pub struct Connection {
