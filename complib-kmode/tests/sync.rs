@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 use complib_kmode::host::passive;
-use complib_kmode::sync::{Event, Mutex, Once, Rundown, SpinLock};
+use complib_kmode::sync::{Event, Mutex, Once, Rundown, SpinLock, ThreadSlots};
 use complib_kmode::thread::is_passive;
 
 #[test]
@@ -86,4 +86,24 @@ fn a_rundown_is_filled_once_and_never_reopens() {
     assert!(cell.drain(passive()).is_some_and(|guard| *guard == 1 && cell.acquire().is_none()));
     assert_eq!((cell.take(passive()), cell.take(passive()), cell.fill(3)), (Some(1), None, Err(3)));
     assert!(cell.drain(passive()).is_none());
+}
+
+#[test]
+fn a_thread_finds_its_own_value_or_none() {
+    let (slots, stored) = (ThreadSlots::new(), std::sync::Barrier::new(70));
+    assert_eq!(
+        [Some(1), Some(2), None, None].map(|it| slots.replace(it)),
+        [None, Some(1), Some(2), None]
+    );
+    let finds_its_own = |value| {
+        slots.replace(Some(value));
+        stored.wait();
+        slots.replace(None).inspect(|found| assert_eq!(*found, value)).is_some()
+    };
+    let kept = std::thread::scope(|scope| {
+        let threads =
+            Vec::from_iter((0..70).map(|value| scope.spawn(move || finds_its_own(value))));
+        threads.into_iter().map(|thread| usize::from(thread.join().unwrap())).sum::<usize>()
+    });
+    assert_eq!(kept, 64);
 }

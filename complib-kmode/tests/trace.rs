@@ -108,6 +108,19 @@ fn formats_agree_with_rust() {
 }
 
 #[test]
+fn a_phrase_ends_its_message_with_its_own_arguments() {
+    let session = Session::new(4, DEFAULT_FLAGS);
+    let arguments = [0x50u32.to_arg(), "RESET".to_arg(), 7u8.to_arg()];
+    for format in ["no cause", "rkey {:#x}", "{:x}, {} and {{{}}}"] {
+        trace_info!(AL_DBG_QP, "{} {} {} {}: {}", 1u8, 2u8, 3u8, "four"; Phrase { format, arguments });
+    }
+    let lines = session.lines();
+    let endings = Vec::from_iter(lines.iter().filter_map(|line| line.split_once("1 2 3 four: ")));
+    let endings = Vec::from_iter(endings.iter().map(|(_, ending)| *ending));
+    assert_eq!(endings, ["no cause", "rkey 0x50", "50, RESET and {7}"]);
+}
+
+#[test]
 fn long_text_with_percent_signs_is_one_bounded_line_and_allocates_nothing() {
     let session = Session::new(4, DEFAULT_FLAGS);
     let text: &'static str = "%s%n{}é\r\n".repeat(200).leak();

@@ -79,6 +79,14 @@ impl<T> Ring<T> {
         Some(unsafe { oldest.read() })
     }
 
+    /// Removes the newest element.
+    pub fn pop_newest(&mut self) -> Option<T> {
+        let newest = self.element(self.len.checked_sub(1)?)?;
+        self.len -= 1;
+        // SAFETY: The element existed, and is no longer counted.
+        Some(unsafe { newest.read() })
+    }
+
     /// The element that is `index` places after the oldest.
     #[inline]
     pub fn get(&self, index: usize) -> Option<&T> {

@@ -77,7 +77,7 @@ pub struct Subnet {
     pub config: Config,
     pub switch: Switch,
     pub counters: PerProcessor<Counters>,
-    pub injector: Injector,
+    pub injector: Box<Injector>,
     pub recorder: Recorder,
     pub management: Box<Management>,
     /// By adapter.

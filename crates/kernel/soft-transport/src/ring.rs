@@ -111,6 +111,11 @@ impl WorkRing {
         self.memory.words().load(self.count_word.into()) as u32
     }
 
+    /// How many entries the process says are waiting, as far as that is possible.
+    pub fn claimed_waiting(&self) -> u32 {
+        self.claimed().wrapping_sub(self.taken).min(self.geometry.capacity())
+    }
+
     /// Reads the process's count, and gives [`Self::waiting`].
     #[inline]
     pub fn refresh(&mut self) -> Result<u32, Cause> {

@@ -3,27 +3,37 @@
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU64};
 
-use complib_kmode::mem::Arc;
+use complib_kmode::mem::{AllocError, Arc, Box};
 use complib_kmode::sync::{SpinLock, ThreadSlots};
 use complib_kmode::time::Duration;
 use complib_kmode::{Passive, thread};
 use verbs::{Result, Status, Strict};
 
 use crate::qp::{Context, Qp};
-use crate::{SoftTransport, transmit};
+use crate::{SoftTransport, TAG, transmit};
 
 /// Whether strict mode is on, and what it has found.
-#[derive(Default)]
 pub struct StrictMode {
     is_on: AtomicBool,
     /// With the state of the generator.
     settings: SpinLock<Option<(Strict, u64)>>,
     /// For each thread, the QP that it posted to last, while that holds requests back.
-    newest: ThreadSlots<u32>,
+    newest: Box<ThreadSlots<u32>>,
     reports: AtomicU64,
 }
 
 impl StrictMode {
+    /// It keeps a frame of its own, for the kernel's small stack.
+    #[inline(never)]
+    pub(crate) fn new() -> Result<Self, AllocError> {
+        Ok(Self {
+            is_on: AtomicBool::new(false),
+            settings: SpinLock::new(None),
+            newest: Box::try_new(TAG, ThreadSlots::new())?,
+            reports: AtomicU64::new(0),
+        })
+    }
+
     /// `None` while it is off.
     pub fn settings(&self) -> Option<Strict> {
         self.settings.with(|settings| settings.map(|(strict, _)| strict))

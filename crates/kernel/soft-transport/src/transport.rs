@@ -57,7 +57,7 @@ impl SoftTransport {
         let rx = || Ok(SpinLock::new(RxState { qps: Cache::new()?, keys: KeyCache::new()? }));
         let transport = Self {
             ports: entries,
-            strict: StrictMode::default(),
+            strict: StrictMode::new()?,
             qps: Table::new()?,
             keys: Keys::new()?,
             attachments: Table::new()?,

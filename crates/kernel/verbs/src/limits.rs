@@ -13,7 +13,7 @@ pub mod queue_bytes {
     const _: () = assert!(size_of::<Segment>() <= SEND_SEGMENT);
 
     /// A completion.
-    pub const COMPLETION: usize = 56;
+    pub const COMPLETION: usize = 58;
     /// A send, apart from its segments and inline bytes.
     pub const SEND: usize = 256;
     /// Each segment that a send may have.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use ibal::{AvAttr, Connection, Endpoint, GlobalRoute, Mtu, QpType, RemoteAddress, Work};
+use ibal::{Access, AvAttr, Connection, Endpoint, GlobalRoute, Mtu, QpType, RemoteAddress, Work};
 use system_tests::{Bed, Node, QKEY, connect_with, wireshark};
 
 const FIRST_PSN: u32 = 0x12_3450;
@@ -11,13 +11,14 @@ const IMMEDIATE: u32 = 0x0A0B_0C0D;
 /// A message of one packet that needs padding, and one of three packets.
 const SIZES: [usize; 2] = [101, 600];
 
-/// Every opcode of RC (0 to 20), of UC (32 to 43) and of UD.
+/// Every opcode of RC (0 to 20, 22 and 23), of UC (32 to 43) and of UD.
 fn every_opcode() -> BTreeSet<u64> {
-    (0..=20).chain(32..=43).chain([100, 101]).collect()
+    (0..=20).chain(32..=43).chain([22, 23, 100, 101]).collect()
 }
 
-fn send_everything(a: &Node, b: &Node) {
-    let remote = b.memory.remote(0);
+/// Gives the keys that it has invalidated.
+fn send_everything(a: &Node, b: &Node) -> Vec<u32> {
+    let (remote, mut invalidated) = (b.memory.remote(0), Vec::new());
     // Wireshark guesses what a payload is from its first bytes, and these resemble nothing.
     for node in [a, b] {
         node.memory.write(0, &[0xEE; 1000]);
@@ -48,6 +49,12 @@ fn send_everything(a: &Node, b: &Node) {
             }
             if qp_type == QpType::ReliableConnected {
                 run(Work::read(1, local, remote));
+                let window = b.pd.create_type2_mw().unwrap();
+                let rkey = far.bind(3, &window, &b.memory, ..8, Access::RDMA_WRITE).unwrap().rkey;
+                b.success(3);
+                far.post_recv(2, b.memory.segment(..)).unwrap();
+                run(Work::send_with_invalidate(1, local, rkey));
+                invalidated.extend(b.success(2).invalidated);
             }
         }
         if qp_type == QpType::ReliableConnected {
@@ -80,20 +87,22 @@ fn send_everything(a: &Node, b: &Node) {
         near.post(work.to(route, far.number(), QKEY)).unwrap();
         assert_eq!((a.success(1).wr_id, b.success(2).wr_id), (1, 2));
     }
+    invalidated
 }
 
-fn capture(bed: &Bed, a: &Node, b: &Node, name: &str) -> PathBuf {
+fn capture(bed: &Bed, a: &Node, b: &Node, name: &str) -> (PathBuf, Vec<u32>) {
     let path =
         Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{name}-{}.pcap", std::process::id()));
-    wireshark::capture(&bed.instance(), &path, || send_everything(a, b));
-    path
+    let mut invalidated = Vec::new();
+    wireshark::capture(&bed.instance(), &path, || invalidated = send_everything(a, b));
+    (path, invalidated)
 }
 
 #[test]
 fn the_file_holds_every_opcode_in_whole_records() {
     let bed = Bed::boot();
     let (a, b) = bed.nodes();
-    let path = capture(&bed, &a, &b, "records");
+    let (path, _) = capture(&bed, &a, &b, "records");
     let file = std::fs::read(&path).unwrap();
     assert_eq!(file[20..24], 197_u32.to_le_bytes());
     let (mut rest, mut opcodes) = (&file[24..], BTreeSet::new());
@@ -112,9 +121,11 @@ fn the_file_holds_every_opcode_in_whole_records() {
 fn decode(path: &Path, filter: &str, fields: &[&'static str]) -> Vec<BTreeMap<&'static str, u64>> {
     let lines =
         wireshark::tshark(path, filter, fields.iter().map(|field| format!("infiniband.{field}")));
-    let number = |field: &str, text: &str| match text
-        .strip_prefix("0x")
-        .or((field == "immdt").then_some(text))
+    let number = |field: &str, text: &str| match text.strip_prefix("0x").or(matches!(
+        field,
+        "immdt" | "ieth"
+    )
+    .then_some(text))
     {
         Some(digits) => u64::from_str_radix(digits, 16).unwrap(),
         None => text.parse().unwrap(),
@@ -131,14 +142,14 @@ fn decode(path: &Path, filter: &str, fields: &[&'static str]) -> Vec<BTreeMap<&'
 fn tshark_decodes_every_opcode_with_the_fields_that_were_meant() {
     let bed = Bed::boot();
     let (a, b) = bed.nodes();
-    let path = capture(&bed, &a, &b, "decoded");
+    let (path, invalidated) = capture(&bed, &a, &b, "decoded");
     let complaints = "_ws.malformed || _ws.expert.severity >= warning || !infiniband.bth";
     assert_eq!(decode(&path, complaints, &["bth.opcode"]), []);
 
     #[rustfmt::skip]
     let packets = decode(&path, "infiniband", &[
         "lrh.slid", "lrh.dlid", "grh.hoplmt", "bth.opcode", "bth.p_key", "bth.psn", "bth.padcnt", "reth.va", "reth.r_key",
-        "reth.dmalen", "immdt", "aeth.syndrome", "atomiceth.swapdt", "atomiceth.cmpdt", "atomicacketh.origremdt", "deth.q_key",
+        "reth.dmalen", "immdt", "ieth", "aeth.syndrome", "atomiceth.swapdt", "atomiceth.cmpdt", "atomicacketh.origremdt", "deth.q_key",
     ]);
     assert_eq!(
         packets.iter().map(|packet| packet["bth.opcode"]).collect::<BTreeSet<_>>(),
@@ -155,7 +166,7 @@ fn tshark_decodes_every_opcode_with_the_fields_that_were_meant() {
         expect("lrh.slid", lids[is_response]);
         expect("lrh.dlid", lids[1 - is_response]);
         expect("bth.p_key", 0xFFFF);
-        expect("bth.padcnt", if matches!(operation, 4 | 5 | 10 | 11 | 16) { 3 } else { 0 });
+        expect("bth.padcnt", if matches!(operation, 4 | 5 | 10 | 11 | 16 | 23) { 3 } else { 0 });
         match operation {
             6 | 10 | 11 | 12 => {
                 expect("reth.va", address);
@@ -184,6 +195,7 @@ fn tshark_decodes_every_opcode_with_the_fields_that_were_meant() {
         values("bth.psn", 32..64),
         (0..16).map(|index| u64::from(FIRST_PSN) + index).collect::<Vec<_>>()
     );
+    assert_eq!(values("ieth", 22..24), Vec::from_iter(invalidated.into_iter().map(u64::from)));
     assert_eq!(values("atomicacketh.origremdt", 18..19), [0, 22]);
     // The last acknowledgement says "receiver not ready", with the connection's timer.
     assert_eq!(values("aeth.syndrome", 17..18).last(), Some(&(0x20 | 12)));

@@ -209,6 +209,18 @@ fn receives_that_overlap_are_reported_once() {
     }
 }
 
+#[test]
+fn one_address_in_two_regions_is_no_overlap() {
+    let bed = boot(0);
+    let it = Scene::new(&bed, 64);
+    let (one, other) = (it.remote.segment(..8), it.b.memory.segment(..8));
+    it.far.post_recv(1, one).unwrap();
+    it.far.post_recv(2, ibal::Segment { address: one.address, ..other }).unwrap();
+    it.near.post(Work::send(9, &[])).unwrap();
+    it.a.success(9);
+    assert_eq!(it.a.adapter.strict_reports().unwrap(), 0);
+}
+
 /// Whether four small reads fail against a peer that allows one.
 fn too_many_reads_fail(bed: &Bed) -> bool {
     let (a, b) = bed.nodes();

@@ -49,7 +49,7 @@ impl File {
         Ok(self.device.verb::<ModifyCq>(&input)?.size)
     }
 
-    /// How many completions are waiting, with those of queue pairs that have since been reset or destroyed.
+    /// How many completions are waiting.
     pub fn peek_cq(&self, h_cq: u64) -> Result<u32> {
         Ok(self.device.verb::<PeekCq>(&PeekCqIn { h_cq })?.n_cqes)
     }

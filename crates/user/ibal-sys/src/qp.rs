@@ -31,19 +31,22 @@ pub struct Qp {
 }
 
 impl Qp {
-    /// Gives an SRQ back the slots of the receives that a reset or a destroy has discarded.
-    fn catch_up(&self) {
-        if let Some((rings, _)) = &self.rings {
+    /// Frees the slots and the completions that a reset has discarded. [`File::modify_qp`] does this. Call it after a
+    /// connect or an accept, which resets a queue pair that is in the error state.
+    pub fn forget_discarded(&self) {
+        if let Some((rings, cqs)) = &self.rings {
             rings.catch_up();
+            cqs.iter().for_each(|cq| cq.purge(self.number, rings));
         }
     }
 }
 
 impl Drop for Qp {
     fn drop(&mut self) {
-        self.catch_up();
-        for cq in self.rings.iter().flat_map(|(_, cqs)| cqs) {
-            cq.remove_qp(self.number);
+        if let Some((rings, cqs)) = &self.rings {
+            // An SRQ gets back the slots of the receives that the destroy has discarded.
+            rings.catch_up();
+            cqs.iter().for_each(|cq| cq.remove_qp(self.number));
         }
     }
 }
@@ -109,7 +112,11 @@ impl File {
             ));
         }
         let input = ModifyQpIn { h_qp: qp.handle, modify_attr, ..Default::default() };
-        self.device.verb::<ModifyQp>(&input).map(|_| qp.catch_up())
+        self.device.verb::<ModifyQp>(&input)?;
+        if matches!(change, QpModify::Reset) {
+            qp.forget_discarded();
+        }
+        Ok(())
     }
 
     /// Attaches a datagram queue pair to a multicast group, and gives the handle of the attachment.

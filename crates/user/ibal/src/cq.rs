@@ -70,7 +70,7 @@ impl CompletionQueue {
         Ok(self.object.file().resize_cq(&self.queue, size)?)
     }
 
-    /// How many completions are waiting. It may count those of a queue pair that has been reset or destroyed.
+    /// How many completions are waiting.
     pub fn peek(&self) -> Result<u32> {
         Ok(self.object.file().peek_cq(self.object.handle)?)
     }

@@ -135,7 +135,7 @@ impl CompletionQueue {
     pub(crate) fn note(&self, completion: &WorkCompletion) {
         if !matches!(completion.status, CompletionStatus::Success | CompletionStatus::WrFlushedErr)
         {
-            self.object.session.links.suspect_all();
+            self.object.session.links.suspect_number(completion.qp);
         }
     }
 }

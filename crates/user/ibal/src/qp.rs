@@ -127,7 +127,11 @@ impl QueuePair {
 
     /// Makes one state transition. [`Self::connect`] and [`Self::activate`] make the usual three.
     pub fn modify(&self, change: &QpModify) -> Result<()> {
-        Ok(self.object.file().modify_qp(&self.queues, change)?)
+        self.object.file().modify_qp(&self.queues, change)?;
+        if matches!(change, QpModify::Error) {
+            self.object.session.links.suspect(self.source());
+        }
+        Ok(())
     }
 
     /// Posts a request to the send queue.

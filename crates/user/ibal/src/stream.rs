@@ -45,6 +45,12 @@ pub enum Event {
 /// let events = instance.events()?;
 /// let listener = Listener::bind(&instance, 0x1000_0000_0000_0001)?;
 /// let mut clients = HashMap::new();
+/// let poll_all = || {
+///     while let Some(completion) = cq.poll()? {
+///         println!("{completion:?}");
+///     }
+///     ibal::Result::Ok(())
+/// };
 /// cq.arm(Notify::Next)?;
 /// while let Some(event) = events.next(Duration::MAX) {
 ///     match event {
@@ -59,11 +65,13 @@ pub enum Event {
 ///         }
 ///         Event::Notified(_) => {
 ///             cq.arm(Notify::Next)?;
-///             while let Some(completion) = cq.poll()? {
-///                 println!("{completion:?}");
-///             }
+///             poll_all()?;
 ///         }
-///         Event::Ended(source, _) => drop(clients.remove(&source)),
+///         Event::Ended(source, _) => {
+///             // A queue pair takes its completions with it.
+///             poll_all()?;
+///             clients.remove(&source);
+///         }
 ///         other => eprintln!("{other:?}"),
 ///     }
 /// }
@@ -110,13 +118,13 @@ impl Instance {
     pub fn events(&self) -> Result<EventStream> {
         self.session.report_cq_events()?;
         let mut open = lock(&self.session.outlet.0);
-        let shared = open.upgrade().unwrap_or_else(|| {
+        let shared = open.shared.upgrade().unwrap_or_else(|| {
             let queue = Arc::new(Monitor::<Queue>::default());
             let told = queue.clone();
             let on_loss = move |_| told.update(|queue| queue.events.push_gap());
             Arc::new(Shared { queue, _losses: self.session.misc.subscribe(new_context(), on_loss) })
         });
-        *open = Arc::downgrade(&shared);
+        *open = Open { shared: Arc::downgrade(&shared), queue: Arc::downgrade(&shared.queue) };
         Ok(EventStream { shared, _session: self.session.clone() })
     }
 }
@@ -185,7 +193,14 @@ fn address(origin: &Weak<dyn Origin>) -> usize {
 
 /// The way into an instance's stream. What enters while that is not open is dropped.
 #[derive(Clone, Default)]
-pub struct Outlet(Arc<Mutex<Weak<Shared>>>);
+pub struct Outlet(Arc<Mutex<Open>>);
+
+#[derive(Default)]
+struct Open {
+    shared: Weak<Shared>,
+    /// A writer holds only this, so it cannot keep a closed stream open.
+    queue: Weak<Monitor<Queue>>,
+}
 
 impl Outlet {
     pub fn publish(&self, source: Source, event: AsyncEvent) {
@@ -198,9 +213,9 @@ impl Outlet {
     }
 
     fn update(&self, change: impl FnOnce(&mut Queue)) {
-        let open = lock(&self.0).upgrade();
-        if let Some(shared) = open {
-            shared.queue.update(change);
+        let open = lock(&self.0).queue.upgrade();
+        if let Some(queue) = open {
+            queue.update(change);
         }
     }
 }

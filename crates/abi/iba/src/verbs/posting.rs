@@ -114,10 +114,15 @@ impl FreedSlots {
     /// Frees the slots of the first `count` requests, and says how many were still taken.
     #[inline]
     fn free_up_to(&self, count: u32) -> u32 {
-        let is_behind = |freed: u32| count.wrapping_sub(freed).cast_signed() > 0;
-        let before = self.0.try_update(Relaxed, Relaxed, |freed| is_behind(freed).then_some(count));
+        let before =
+            self.0.try_update(Relaxed, Relaxed, |freed| is_after(count, freed).then_some(count));
         before.map_or(0, |before| count.wrapping_sub(before))
     }
+}
+
+#[inline]
+fn is_after(count: u32, other: u32) -> bool {
+    count.wrapping_sub(other).cast_signed() > 0
 }
 
 /// The [`FreedSlots`] of a QP. `Shared` points to those of its SRQ.
@@ -134,6 +139,11 @@ impl<Shared: Deref<Target = FreedSlots>> QpSlots<Shared> {
     /// Those of a new QP.
     pub fn new(srq: Option<Shared>) -> Self {
         Self { sends: FreedSlots::default(), receives: FreedSlots::default(), srq }
+    }
+
+    /// Whether the slot of the request with this count is still taken.
+    pub fn is_taken(&self, is_receive: bool, count: u32) -> bool {
+        is_after(count, if is_receive { &self.receives } else { &self.sends }.0.load(Relaxed))
     }
 
     /// Frees the slots of the first `count` requests of one queue, and says whether any was still taken. If none was,

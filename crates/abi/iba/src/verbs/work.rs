@@ -69,7 +69,7 @@ pub enum Operation {
         /// The window's key.
         rkey: u32,
     },
-    /// Unbinds a type 2 window of the QP's protection domain.
+    /// Unbinds a type 2 window that this QP has bound.
     LocalInvalidate {
         /// The window's key.
         rkey: u32,

@@ -55,6 +55,8 @@ pub(super) struct Inner {
     pub(super) orphaned: bool,
     pub(super) deadline: Option<Instant>,
     pub(super) retries_left: u8,
+    /// When the connection's patience with the present exchange ends.
+    pub(super) give_up_at: Option<Instant>,
     /// No MRA has come since `pending_mad` was last sent. Only one counts for each sending, so the retries bound the wait.
     pub(super) awaits_mra: bool,
 }
@@ -81,6 +83,7 @@ impl Cep {
             orphaned: false,
             deadline: None,
             retries_left: 0,
+            give_up_at: None,
             awaits_mra: false,
         };
         let cep = Self {

@@ -45,6 +45,8 @@ pub(super) struct Connection {
     /// The time between repetitions of `pending_mad`.
     pub(super) interval: Duration,
     pub(super) max_retries: u8,
+    /// How long an exchange may take in all, whatever times the peer has named.
+    pub(super) patience: Option<Duration>,
     /// The REQ, REP, LAP or DREQ that is repeated until it is answered, or a prepared REQ, REP or APR.
     pub(super) pending_mad: Box<Mad>,
     /// The RTU, REJ, MRA, APR or DREP that is repeated whenever the peer repeats itself.
@@ -92,6 +94,7 @@ impl Connection {
             proposed: None,
             interval: MIN_INTERVAL,
             max_retries: 0,
+            patience: None,
             pending_mad: Box::try_new(TAG, Mad::default()).or_no_memory()?,
             last_reply: Box::try_new(TAG, Mad::default()).or_no_memory()?,
             last_request: None,

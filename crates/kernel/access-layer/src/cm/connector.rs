@@ -17,6 +17,8 @@
 //! An MRA, a LAP and a DREQ leave the QP alone, so they are sent on the [`endpoint`](Connector::endpoint), at any
 //! IRQL. So are a REJ and a DREP by a caller that cannot wait, which then owes a [`flush`](Connector::flush).
 
+use core::time::Duration;
+
 use complib_kmode::mem::Arc;
 use complib_kmode::sync::SpinLock;
 use complib_kmode::{OrBug, Passive};
@@ -61,6 +63,8 @@ pub struct Accept<'a> {
     pub changes: RtrChanges,
     /// What the peer is told if no REP can be made of the QP and `param`. For a later failure it is `NO_QP`.
     pub refusal: RejectReason,
+    /// The longest wait for the RTU, and for a DREP. Otherwise the client's timeouts hold, which can be 39 hours.
+    pub patience: Option<Duration>,
 }
 
 /// What an [`Event`] means for a connection, once the QP has been through what follows from it.
@@ -167,6 +171,7 @@ impl Connector {
             self.init_qp(passive, qp, &local, to_init, accept.init)?;
             at_init()?;
             self.start_qp(passive, &endpoint, &accept.changes)?;
+            endpoint.set_patience(accept.patience)?;
             endpoint.send_rep()
         };
         self.or_reject(passive, RejectReason::NO_QP, reply())

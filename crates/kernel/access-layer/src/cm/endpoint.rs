@@ -129,6 +129,11 @@ impl Endpoint {
         })
     }
 
+    /// Ends each later exchange of this connection after `patience` at most, although the REQ chose its timeouts.
+    pub(super) fn set_patience(&self, patience: Option<Duration>) -> Result<()> {
+        self.lock(|locked| locked.conn().map(|conn| conn.patience = patience))
+    }
+
     /// Sends the prepared REP. The QP should be receiving by now.
     pub fn send_rep(&self) -> Result<()> {
         self.lock(|locked| {

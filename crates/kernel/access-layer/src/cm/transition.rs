@@ -246,8 +246,9 @@ impl LockedCep<'_> {
 
     fn send_request(&mut self) -> Result<()> {
         let conn = self.conn()?;
-        let (retries, peer) = (conn.max_retries, conn.primary.peer());
+        let (retries, patience, peer) = (conn.max_retries, conn.patience, conn.primary.peer());
         self.inner.retries_left = retries;
+        self.inner.give_up_at = patience.map(|patience| Instant::now() + patience);
         self.send_pending(peer)
     }
 
@@ -266,8 +267,18 @@ impl LockedCep<'_> {
         self.deferred.mad = *self.conn()?.pending_mad;
         self.inner.awaits_mra = true;
         let interval = self.conn()?.interval;
-        self.start_timer(interval);
+        self.await_answer(interval);
         self.send_to(peer)
+    }
+
+    fn await_answer(&mut self, time: Duration) {
+        match self.inner.give_up_at.map(|end| end.duration_since(Instant::now())) {
+            Some(left) if left <= time => {
+                self.inner.retries_left = 0;
+                self.start_timer(left);
+            }
+            _ => self.start_timer(time),
+        }
     }
 
     fn extend_timeout(&mut self, message: Option<&Received>) -> Result<()> {
@@ -278,7 +289,7 @@ impl LockedCep<'_> {
         if core::mem::take(&mut self.inner.awaits_mra) {
             let conn = self.conn()?;
             let time = conn.primary.round_trip_plus(mra.service_timeout()).max(conn.interval);
-            self.start_timer(time);
+            self.await_answer(time);
         }
         Ok(())
     }

@@ -99,6 +99,7 @@ fn accept(
         init: QpInit::Forced(access(rep.access_ctrl)?),
         changes: rtr_changes(rep.access_ctrl, rep.sq_depth, rep.rq_depth)?,
         refusal: RejectReason::NO_RESOURCES,
+        patience: None,
     };
     let (rej, mra, rtu) = (rep.pfn_cm_rej_cb(), rep.pfn_cm_mra_cb(), rep.pfn_cm_rtu_cb());
     let (lap, dreq) = (rep.pfn_cm_lap_cb(), rep.pfn_cm_dreq_cb());

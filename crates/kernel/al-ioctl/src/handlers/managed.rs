@@ -1,5 +1,7 @@
 //! Managed connections. A request that can wait is pended first, so that it has one way to complete.
 
+use core::time::Duration;
+
 use access_layer::cm::{Accept, Connector, QpInit, RtrChanges, State};
 use complib_kmode::mem::{Arc, Box};
 use iba::mad::cm::RejectReason;
@@ -10,6 +12,9 @@ use crate::call::Call;
 use crate::managed::{Managed, Side, fail};
 use crate::shape::Reply;
 use crate::{Buffers, Outcome, PendedRequest};
+
+/// How long a client can keep its server waiting for an answer.
+const SERVER_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Pends the request, and gives it to the connection that `find` gives.
 fn pend(
@@ -86,6 +91,7 @@ fn send_rep(call: &Call<'_>, connector: &Connector, input: &CepAcceptIn) -> Resu
         init: strict(input.access_ctrl)?,
         changes: RtrChanges::default(),
         refusal: RejectReason::NO_QP,
+        patience: Some(SERVER_PATIENCE),
     };
     connector.accept(call.passive, &call.lookup(input.h_qp)?, &accept, || Ok(()))
 }

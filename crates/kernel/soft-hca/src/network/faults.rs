@@ -3,7 +3,7 @@
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
-use complib_kmode::mem::{AllocError, Arc};
+use complib_kmode::mem::{AllocError, Arc, Box};
 use complib_kmode::sync::SpinLock;
 use complib_kmode::time::{Duration, Instant};
 use complib_kmode::{Passive, Progress, Timeout, Timer};
@@ -118,14 +118,15 @@ impl Exit<'_> {
 
 impl Injector {
     #[inline(never)]
-    pub fn new() -> Result<Self, AllocError> {
+    pub fn new() -> Result<Box<Self>, AllocError> {
         let state = State { plan: Plan::default(), held: HeldPackets::new()?, line: None };
-        Ok(Self {
+        let injector = Self {
             on: AtomicBool::new(false),
             state: SpinLock::new(state),
             reorder_timer: Timer::new(),
             delay_timer: Timer::new(),
-        })
+        };
+        Box::try_new(crate::TAG, injector)
     }
 
     #[inline]

@@ -277,10 +277,13 @@ pub fn total_length(segments: &[Segment]) -> u32 {
     segments.iter().fold(0, |total, segment| total.saturating_add(segment.length))
 }
 
-/// Whether two lists of segments have an address in common.
+/// Whether two lists of segments have a byte of one region in common. Two regions may call different memory by one address.
 pub fn overlap(these: &[Segment], those: &[Segment]) -> bool {
     let end = |segment: &Segment| segment.address.saturating_add(segment.length.into());
-    these.iter().any(|a| those.iter().any(|b| a.address.max(b.address) < end(a).min(end(b))))
+    let meet = |a: &Segment, b: &Segment| {
+        a.lkey == b.lkey && a.address.max(b.address) < end(a).min(end(b))
+    };
+    these.iter().any(|a| those.iter().any(|b| meet(a, b)))
 }
 
 /// How many bytes from `offset` on lie in one segment.

@@ -80,7 +80,8 @@ impl Context {
             (CompletionStatus::RemOpErr, _) => Cause::PeerFailed,
             _ => Cause::PeerRefusesRequest,
         };
-        self.fail_send(status, self.cause_of_nak(psn).unwrap_or(guess));
+        let told = self.cause_of_nak(psn).filter(|&cause| cause != Cause::PeerFailed);
+        self.fail_send(status, told.unwrap_or(guess));
     }
 
     /// The oldest send, if it has its PSNs.

@@ -61,7 +61,7 @@ pub struct Context {
     pub(super) create: QpCreate,
     pub(super) send_cq: Arc<CompletionQueue>,
     pub(super) recv_cq: Arc<CompletionQueue>,
-    pub(super) slots: Slots,
+    pub(super) slots: Arc<Slots>,
     pub(super) events: Notifier,
     pub(super) rare: Box<Rare>,
 

@@ -9,7 +9,7 @@ use iba::packet::MULTICAST_QP;
 use ring_abi::Geometry;
 use verbs::{
     BindRequest, Cause, Destination, EventSink, Field, Gid, Memory, Mr, Mw, Operation, OrNoMemory,
-    OrRefuse, Payload, PortNumber, QpAttr, QpCreate, QpModify, QpQueues, QpSlots, QpState, QpType,
+    OrRefuse, Payload, PortNumber, QpAttr, QpCreate, QpModify, QpQueues, QpState, QpType,
     QueueFill, Refusal, Resource, Result, Rings, Segment, SendRequest, Status, Vendor, refuse,
 };
 
@@ -25,7 +25,7 @@ use crate::limits::{MAX_INLINE, MAX_WORK_REQUESTS};
 use crate::memory::{RegionHandle, WindowHandle};
 use crate::notifier::Notifier;
 use crate::pd::{AddressVector, ProtectionDomain};
-use crate::queue::{CqHandle, ReceiveQueue, RecvWqe, SrqHandle, queue_size};
+use crate::queue::{CqHandle, ReceiveQueue, RecvWqe, Slots, SrqHandle, queue_size};
 use crate::ring::RingMemory;
 use crate::{PortId, TAG, multicast, transmit};
 
@@ -123,6 +123,15 @@ impl QpHandle {
         {}
     }
 
+    /// Follows a reset.
+    fn discard_completions(&self, passive: Passive) {
+        let (slots, send_cq, recv_cq) = self.qp.context.with(|context| {
+            (context.slots.clone(), context.send_cq.clone(), context.recv_cq.clone())
+        });
+        send_cq.discard(passive, &slots, false);
+        recv_cq.discard(passive, &slots, true);
+    }
+
     /// Flushes what was posted before the call. No request is in flight.
     fn flush(&self) {
         for _ in 0..MAX_WORK_REQUESTS {
@@ -180,7 +189,7 @@ fn new_context(
         create,
         send_cq: send_cq.queue.clone(),
         recv_cq: recv_cq.queue.clone(),
-        slots: Arc::try_new(TAG, QpSlots::new(srq_slots)).or_no_memory()?,
+        slots: Arc::try_new(TAG, Slots::new(srq_slots)).or_no_memory()?,
         events,
         rare: Box::try_new(TAG, Rare::default()).or_no_memory()?,
         state: QpState::Reset,
@@ -215,7 +224,7 @@ impl Context {
         self.create.check_send(operation, payload.size(), route.map(|route| &route.target))?;
         self.state.check_may_send()?;
         let depth = self.create.sq_depth;
-        if !self.slots.sends.has_room(self.sends.posted(), depth) {
+        if !self.slots.freed.sends.has_room(self.sends.posted(), depth) {
             return Err(Status::InsufficientResources.because(Cause::SendQueueFull { depth }));
         }
         Ok(())
@@ -250,6 +259,7 @@ impl Resource for QpHandle {
         qp.transport.qps.remove(qp.key.into());
         qp.context.with(|context| context.reset());
         qp.timer.close();
+        self.discard_completions(passive);
         qp.transport.for_each_processor(|_| (), |rx| rx.qps.evict(qp.key));
         // No transmit is running now that could put it on a wait queue.
         let (memory, _receives) = qp.context.with(|context| {
@@ -302,13 +312,10 @@ impl verbs::Qp for QpHandle {
     }
 
     fn fill(&self) -> Option<QueueFill> {
-        Some(self.qp.context.with(|context| QueueFill {
-            sends: context.sends.len() as u32 + context.count_unfetched(),
-            receives: context.count_receives(),
-        }))
+        Some(self.qp.context.with(|context| context.fill()))
     }
 
-    fn modify(&self, _: Passive, change: &QpModify, _: Vendor<'_>) -> Result<()> {
+    fn modify(&self, passive: Passive, change: &QpModify, _: Vendor<'_>) -> Result<()> {
         let qp = &self.qp;
         // The QP can leave SQERR only once its sends are flushed.
         if matches!(change, QpModify::Rts(_))
@@ -325,8 +332,10 @@ impl verbs::Qp for QpHandle {
         if in_flight && matches!(change, QpModify::Reset | QpModify::Error) {
             qp.transport.synchronize();
         }
-        if matches!(change, QpModify::Error) {
-            self.flush();
+        match change {
+            QpModify::Error => self.flush(),
+            QpModify::Reset => self.discard_completions(passive),
+            _ => {}
         }
         if has_work {
             transmit::run_inline(qp);
@@ -354,7 +363,7 @@ impl verbs::Qp for QpHandle {
             context.state.check_may_receive()?;
             match &mut context.receives {
                 Receives::Own(queue) => {
-                    queue.post(wr_id, segments, &context.slots.receives).map(|()| 0)
+                    queue.post(wr_id, segments, &context.slots.freed.receives).map(|()| 0)
                 }
                 Receives::Shared(_) => Err(Status::InvalidParameter.because(Cause::UsesSrq)),
             }

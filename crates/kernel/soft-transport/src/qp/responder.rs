@@ -54,6 +54,8 @@ enum RequestError {
     CqOverflow(Cause),
 }
 
+/// A requester is told by how much it has missed a range, if that is less than this.
+const NEAR: u64 = 1 << 20;
 const BROKEN_MESSAGE: RequestError = RequestError::Invalid(Cause::BrokenMessage);
 
 fn reth_range(headers: &Headers) -> RemoteRange {
@@ -159,7 +161,15 @@ impl Context {
         } else {
             self.fail_request(psn, nak, cause);
         }
-        Err(cause)
+        // The requester must not learn the keys of receives, nor where a region lies that it has missed by far.
+        Err(match (error, cause) {
+            (RequestError::ReceiveProtection(_), _)
+            | (
+                _,
+                Cause::BeforeRange { bytes: NEAR.., .. } | Cause::BeyondRange { bytes: NEAR.., .. },
+            ) => Cause::PeerFailed,
+            _ => cause,
+        })
     }
 
     /// Answers the request at `psn` with a NAK that ends the connection, and raises an event.

@@ -5,12 +5,12 @@ use core::sync::atomic::Ordering::SeqCst;
 use core::sync::atomic::fence;
 
 use ring_abi::{Flags, Geometry, SendEntry, header, segment_from_words};
-use verbs::{Cause, QpState, Refusal, Status};
+use verbs::{Cause, QpState, QueueFill, Refusal, Status};
 
 use super::context::{Context, Receives};
 use super::send_queue::{Room, Route};
 use crate::pd::check_route;
-use crate::queue::Storage;
+use crate::queue::{ReceiveQueue, Storage};
 use crate::ring::{RingMemory, WorkRing};
 
 /// How many sends one hold of the QP's lock copies.
@@ -69,17 +69,24 @@ impl Context {
         self.count_receives();
     }
 
-    /// How many receives wait in the QP's own queue or in its SRQ.
-    pub(super) fn count_receives(&mut self) -> u32 {
-        match &mut self.receives {
-            Receives::Own(queue) => queue.refresh(),
-            Receives::Shared(queue) => queue.with_receives(|receives| receives.refresh()),
+    /// Finds the receives that are to be flushed. The caller must then run the QP.
+    fn count_receives(&mut self) {
+        if let Receives::Own(queue) = &mut self.receives {
+            queue.refresh();
         }
     }
 
-    /// How many sends wait in the ring.
-    pub(super) fn count_unfetched(&mut self) -> u32 {
-        self.send_ring.as_mut().and_then(|sends| sends.ring.refresh().ok()).unwrap_or(0)
+    /// The requests that wait in its queues or in its SRQ, with those in rings.
+    pub(super) fn fill(&self) -> QueueFill {
+        let in_ring = self.send_ring.as_ref().map_or(0, |sends| sends.ring.claimed_waiting());
+        let count = |queue: &ReceiveQueue| {
+            queue.ring().map_or_else(|| queue.waiting(), WorkRing::claimed_waiting)
+        };
+        let receives = match &self.receives {
+            Receives::Own(queue) => count(queue),
+            Receives::Shared(queue) => queue.with_receives(|receives| count(receives)),
+        };
+        QueueFill { sends: self.sends.len() as u32 + in_ring, receives }
     }
 
     /// Drops every request without a completion, and frees all slots.
@@ -90,7 +97,7 @@ impl Context {
             Receives::Shared(_) => self.ended_receives.wrapping_add(is_taken.into()),
         };
         self.sends.discard(self.send_ring.as_mut().map(|sends| sends.ring.discard()));
-        self.slots.discard(self.sends.ended(), self.ended_receives);
+        self.slots.freed.discard(self.sends.ended(), self.ended_receives);
         if let Some(sends) = &mut self.send_ring {
             (sends.is_draining, sends.is_corrupt) = (false, false);
             let counts = u64::from(self.ended_receives) << 32 | u64::from(self.sends.ended());

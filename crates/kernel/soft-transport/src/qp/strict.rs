@@ -130,14 +130,16 @@ impl Context {
     }
 
     /// An earlier read or atomic operation whose result goes into the source of the send at `index`, and whether a
-    /// fence is between the two.
+    /// fence is between the two. One behind a fence may do so under another key, so it always counts.
     fn read_that_fills(&self, index: usize) -> Option<(u64, bool)> {
         let send = self.sends.get(index)?;
         let (source, mut is_fenced) = (self.sends.segments(send)?, send.fenced);
         for earlier in
             (0..index).rev().take(SEARCHED_SENDS).filter_map(|index| self.sends.get(index))
         {
-            if earlier.operation.is_rd_atomic() && overlap(source, self.sends.segments(earlier)?) {
+            if earlier.operation.is_rd_atomic()
+                && (is_fenced || overlap(source, self.sends.segments(earlier)?))
+            {
                 return Some((earlier.wr_id, is_fenced));
             }
             is_fenced |= earlier.fenced;

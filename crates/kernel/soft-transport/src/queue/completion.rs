@@ -9,12 +9,12 @@ use complib_kmode::sync::{Mutex, SpinLock};
 use ring_abi::{Completion, Geometry};
 use verbs::{
     Cause, Cq, EventCode, EventSink, Field, Memory, Notify, OrNoMemory, OrRefuse, Refusal,
-    Resource, Result, Rings, Status, Vendor, WorkCompletion, queue_bytes, refuse,
+    Resource, Result, Rings, Status, Vendor, WorkCompletion, refuse,
 };
 
 use super::Slots;
 use super::completion_ring::CompletionRing;
-use super::resizable::{self, ResizableRing};
+use super::completion_store::{CompletionStore, Room};
 use crate::TAG;
 use crate::device::{Counted, Device, Owned, kind};
 use crate::limits::MAX_CQ_ENTRIES;
@@ -28,6 +28,8 @@ pub struct CompletionQueue {
     is_ready: AtomicBool,
     state: SpinLock<State>,
     notifier: Notifier,
+    /// Held while the queue gets another size or other memory, or loses a QP's entries.
+    rearranging: Mutex<()>,
 }
 
 struct State {
@@ -38,19 +40,15 @@ struct State {
 }
 
 enum Entries {
-    InDriver(ResizableRing<(Completion, Slots)>),
+    InDriver(CompletionStore),
     InProcess(CompletionRing),
     Destroyed,
 }
 
-// In a checked build a reference also records its holder.
-const _: () =
-    assert!(cfg!(debug_assertions) || size_of::<(Completion, Slots)>() <= queue_bytes::COMPLETION);
-
 impl Entries {
     fn size(&self) -> u32 {
         match self {
-            Self::InDriver(entries) => entries.capacity() as u32,
+            Self::InDriver(store) => store.size,
             Self::InProcess(ring) => ring.size,
             Self::Destroyed => 0,
         }
@@ -59,7 +57,7 @@ impl Entries {
     /// A ring with an impossible count is full.
     fn len(&mut self) -> u32 {
         match self {
-            Self::InDriver(entries) => entries.len() as u32,
+            Self::InDriver(store) => store.live,
             Self::InProcess(ring) => ring.len().unwrap_or(ring.size),
             Self::Destroyed => 0,
         }
@@ -72,7 +70,7 @@ impl CompletionQueue {
     pub fn push(
         &self,
         completion: &Completion,
-        slots: &Slots,
+        slots: &Arc<Slots>,
         solicited: bool,
     ) -> Result<(), Cause> {
         self.state.with(|state| {
@@ -80,8 +78,8 @@ impl CompletionQueue {
             let has_room = !state.overflowed;
             let pushed = match &mut state.entries {
                 Entries::InProcess(ring) if has_room => ring.push(completion).map_err(Some),
-                Entries::InDriver(entries) if has_room => {
-                    entries.push((*completion, slots.clone())).then_some(()).ok_or(None)
+                Entries::InDriver(store) if has_room => {
+                    store.push(completion, slots).then_some(()).ok_or(None)
                 }
                 _ => Err(None),
             };
@@ -113,17 +111,41 @@ impl CompletionQueue {
     }
 
     #[inline]
-    fn pop(&self) -> Result<Option<(Completion, Slots)>> {
-        if !self.is_ready.load(Relaxed) {
-            return Ok(None);
+    fn pop(&self) -> Result<Option<Completion>> {
+        // Each turn but the last removes an entry that is stale.
+        while self.is_ready.load(Relaxed) {
+            let oldest = self.state.with(|state| match &mut state.entries {
+                Entries::InDriver(store) if !store.is_empty() || !state.overflowed => {
+                    let oldest = store.pop();
+                    self.is_ready.store(state.overflowed || !store.is_empty(), Relaxed);
+                    Ok(oldest)
+                }
+                _ if state.overflowed => Err(Status::Overflow),
+                _ => Err(Status::InvalidState),
+            });
+            if !matches!(oldest, Ok(None)) {
+                return oldest;
+            }
         }
-        self.state.with(|state| {
-            let Entries::InDriver(entries) = &mut state.entries else {
-                return Err(if state.overflowed { Status::Overflow } else { Status::InvalidState });
-            };
-            let oldest = entries.pop();
-            self.is_ready.store(state.overflowed || entries.len() != 0, Relaxed);
-            if oldest.is_none() && state.overflowed { Err(Status::Overflow) } else { Ok(oldest) }
+        Ok(None)
+    }
+
+    /// Takes away the entries of a work queue that has been reset. From a ring its process does that.
+    pub fn discard(&self, passive: Passive, slots: &Slots, is_receive: bool) {
+        let _rearranging = self.rearranging.lock(passive);
+        if self.with_store(|store| store.discard(slots, is_receive)) == Some(true) {
+            self.purge();
+        }
+    }
+
+    fn purge(&self) {
+        while self.with_store(CompletionStore::purge_some) == Some(false) {}
+    }
+
+    fn with_store<R>(&self, work: impl FnOnce(&mut CompletionStore) -> R + Send) -> Option<R> {
+        self.state.with(|state| match &mut state.entries {
+            Entries::InDriver(store) => Some(work(store)),
+            _ => None,
         })
     }
 }
@@ -131,8 +153,6 @@ impl CompletionQueue {
 pub struct CqHandle {
     device: Counted<{ kind::CQ }>,
     pub queue: Arc<CompletionQueue>,
-    /// Held while the queue gets another size or other memory.
-    resizing: Mutex<()>,
 }
 
 fn check_size(size: u32) -> Result<u32> {
@@ -143,7 +163,7 @@ impl CqHandle {
     pub fn new(device: &Arc<Device>, size: u32, events: Arc<dyn EventSink>) -> Result<Self> {
         let device = Counted::new(device)?;
         let state = State {
-            entries: Entries::InDriver(ResizableRing::new(check_size(size)?)?),
+            entries: Entries::InDriver(CompletionStore::new(check_size(size)?)?),
             armed: None,
             overflowed: false,
         };
@@ -151,12 +171,9 @@ impl CqHandle {
             is_ready: AtomicBool::new(false),
             state: SpinLock::new(state),
             notifier: Notifier::new(events)?,
+            rearranging: Mutex::new(()),
         };
-        Ok(Self {
-            device,
-            queue: Arc::try_new(TAG, queue).or_no_memory()?,
-            resizing: Mutex::new(()),
-        })
+        Ok(Self { device, queue: Arc::try_new(TAG, queue).or_no_memory()? })
     }
 }
 
@@ -196,7 +213,7 @@ impl Resource for CqHandle {
 
 impl Rings for CqHandle {
     fn map(&self, passive: Passive, memory: Arc<dyn Memory>) -> Result<()> {
-        let (queue, _resizing) = (&self.queue, self.resizing.lock(passive));
+        let (queue, _rearranging) = (&self.queue, self.queue.rearranging.lock(passive));
         let size = queue.state.with(|state| state.entries.size());
         let (memory, geometry) = RingMemory::new(memory, Geometry::of_cq(size))?;
         // What is replaced comes back, to be freed outside the lock.
@@ -206,7 +223,7 @@ impl Rings for CqHandle {
                 ring.geometry = geometry;
                 Ok((Some(core::mem::replace(&mut ring.memory, memory.clone())), None))
             }
-            Entries::InDriver(entries) if entries.len() == 0 => {
+            Entries::InDriver(store) if store.live == 0 => {
                 queue.is_ready.store(true, Relaxed);
                 let ring = Entries::InProcess(CompletionRing::new(memory.clone(), geometry, size));
                 Ok((None, Some(core::mem::replace(&mut state.entries, ring))))
@@ -235,7 +252,7 @@ impl Cq for CqHandle {
 
     fn resize(&self, passive: Passive, size: u32, _: Vendor<'_>) -> Result<u32> {
         check_size(size)?;
-        let (lock, _resizing) = (&self.queue.state, self.resizing.lock(passive));
+        let (lock, _rearranging) = (&self.queue.state, self.queue.rearranging.lock(passive));
         let mapped = lock.with(|state| match &state.entries {
             Entries::InProcess(ring) => Some(ring.geometry),
             _ => None,
@@ -246,23 +263,20 @@ impl Cq for CqHandle {
                 return Err(ring::too_small(ring.end(), Geometry::of_cq(size)));
             }
             Some(_) => None,
-            None => Some(resizable::ring(size)?),
+            None => Some(Room::new(size)?),
         };
+        self.queue.purge();
         let begun = lock.with(|state| {
             state.check_fits(size)?;
             match (&mut state.entries, successor.take()) {
-                (Entries::InDriver(entries), Some(successor)) => entries.begin_resize(successor),
+                (Entries::InDriver(store), Some(successor)) => store.begin_resize(successor),
                 (Entries::InProcess(ring), _) => ring.size = size,
                 _ => {}
             }
             Ok(())
         });
         begun.or_refuse()?;
-        let step = |state: &mut State| match &mut state.entries {
-            Entries::InDriver(entries) => entries.continue_resize().map(Some),
-            _ => Some(None),
-        };
-        while lock.with(step).is_none() {}
+        while matches!(self.queue.with_store(CompletionStore::continue_resize), Some(None)) {}
         Ok(size)
     }
 
@@ -271,20 +285,15 @@ impl Cq for CqHandle {
     }
 
     fn poll(&self) -> Result<Option<WorkCompletion>> {
-        // The entries of a QP that has been reset or destroyed free no slot, and are dropped.
-        loop {
-            match self.queue.pop() {
-                Ok(Some((entry, slots))) if slots.free(entry.is_receive(), entry.count) => {
-                    return Ok(Some((&entry).into()));
-                }
-                Ok(Some(_)) => {}
-                Ok(None) => break,
-                Err(status @ Status::InvalidState) => return Err(refuse(status, Cause::HasRing)),
-                Err(status) => return Err(status),
+        match self.queue.pop() {
+            Ok(Some(entry)) => Ok(Some((&entry).into())),
+            Ok(None) => {
+                self.device.transport.release_for_waiting_thread();
+                Ok(None)
             }
+            Err(status @ Status::InvalidState) => Err(refuse(status, Cause::HasRing)),
+            Err(status) => Err(status),
         }
-        self.device.transport.release_for_waiting_thread();
-        Ok(None)
     }
 
     fn arm(&self, notify: Notify) -> Result<()> {

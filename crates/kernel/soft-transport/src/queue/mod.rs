@@ -2,21 +2,19 @@
 
 mod completion;
 mod completion_ring;
+mod completion_store;
 mod receive;
 mod resizable;
 mod shared;
 
 pub use completion::{CompletionQueue, CqHandle};
+pub use completion_store::Slots;
 pub use receive::{ReceiveQueue, RecvWqe, Storage};
 pub use shared::{SharedQueue, SrqHandle};
 
-use complib_kmode::mem::Arc;
-use verbs::{Field, FreedSlots, OrRefuse, QpSlots, Result, Status};
+use verbs::{Field, OrRefuse, Result, Status};
 
 use crate::limits::{MAX_SEGMENTS, MAX_WORK_REQUESTS};
-
-/// The slots of one QP. Its completions keep them, and free them when they are polled.
-pub type Slots = Arc<QpSlots<Arc<FreedSlots>>>;
 
 /// The depth and the segments per request that a work queue gets when it is asked for these.
 pub fn queue_size(depth: (Field, u32), segments: (Field, u32)) -> Result<(u32, u32)> {

@@ -56,6 +56,12 @@ impl<T> ResizableRing<T> {
         self.successor.iter().flat_map(Ring::iter).chain(self.ring.iter())
     }
 
+    /// The items. No resize is under way.
+    pub fn settled(&mut self) -> &mut Ring<T> {
+        bug_on!(self.successor.is_some(), "a ring is rearranged during its resize");
+        &mut self.ring
+    }
+
     /// Drops every item. No resize is under way.
     pub fn clear(&mut self) {
         self.ring.clear();

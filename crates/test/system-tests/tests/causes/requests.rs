@@ -165,3 +165,22 @@ fn a_completion_names_its_qp_also_from_an_srq() {
         );
     }
 }
+
+#[test]
+fn a_requester_learns_neither_a_receive_s_key_nor_a_distant_address() {
+    let it = Scene::new();
+    let lkey = it.b.memory.keys().lkey;
+    it.far.post_recv(1, Segment { address: 0, ..it.b.memory.segment(..8) }).unwrap();
+    let send = Work::send(7, it.a.memory.segment(..8));
+    it.assert_fails("send", send, RemOpErr, "the peer could not complete the request");
+    assert!(it.b.completion().cause.unwrap().to_string().ends_with(&format!("key {lkey:#x}")));
+
+    let it = Scene::new();
+    let RemoteAddress { address, rkey } = it.b.memory.remote(0);
+    let write = Work::write(7, it.a.memory.segment(..8), RemoteAddress { address: 0, rkey });
+    let cause = format!("the peer refuses 8 bytes at 0x0 under rkey {rkey:#x}");
+    it.assert_fails("write", write, RemAccessErr, &cause);
+    it.assert_refused(&format!(
+        "the request begins {address} bytes before the range of key {rkey:#x}"
+    ));
+}

@@ -149,9 +149,12 @@ fn tokio_runs_a_server_and_its_clients_on_one_thread() {
     let run = async {
         assert!(tokio::time::timeout(GLANCE, listener.accept_async(b.qp(RC))).await.is_err());
         let mut tasks = Vec::from_iter((0..CLIENTS).map(|number| tokio::spawn(client(number))));
+        let mut servers = Vec::new();
         for _ in 0..CLIENTS {
-            let server = listener.accept_async(b.qp(RC)).await?;
+            let server = std::sync::Arc::new(listener.accept_async(b.qp(RC)).await?);
             server.post_recv(2, &[])?;
+            // Its completion would go with it.
+            servers.push(server.clone());
             tasks.push(tokio::spawn(async move {
                 server.ended_async().await.map(|end| assert_eq!(end, End::Disconnected))
             }));

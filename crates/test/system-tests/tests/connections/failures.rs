@@ -72,3 +72,39 @@ fn a_connect_says_whose_cable_is_out() {
     [1, 2].into_iter().for_each(|port| bed.set_link(&a.sibling(port), false));
     assert!(matches!(connect(), Err(Error::NoActivePort(guid)) if guid == a.adapter.guid()));
 }
+
+#[test]
+fn a_queue_pair_that_the_program_fails_wakes_futures() {
+    let bed = two_adapters();
+    let (a, b) = bed.nodes();
+    let (client, _server) = connected(&a, &b, &Options::default());
+    let ended = Task::pending(client.ended_async());
+    client.modify(&ibal::QpModify::Error).unwrap();
+    assert_eq!(ended.finish().unwrap(), End::QpFailed);
+}
+
+#[test]
+fn a_failed_request_costs_nothing_for_other_connections() {
+    let bed = two_adapters();
+    let (a, b) = bed.nodes();
+    let pairs = [(); 50].map(|()| connected(&a, &b, &Options::default()));
+    let events = a.instance.events().unwrap();
+    trespass(&a, &pairs[0].0);
+    let before = bed.counters().ioctls;
+    a.expect(1, CompletionStatus::RemAccessErr);
+    while !matches!(events.next(PATIENCE).unwrap(), Event::Ended(..)) {}
+    while events.next(Duration::ZERO).is_some() {}
+    let ioctls = bed.counters().ioctls - before;
+    assert!(ioctls < 50, "{ioctls}");
+}
+
+#[test]
+fn a_disconnect_is_not_confirmed_by_the_loss_of_the_adapter() {
+    let bed = two_adapters();
+    let (a, b) = bed.nodes();
+    let (client, _server) = connected(&a, &b, &Options::default());
+    bed.set_link(&a, false);
+    assert_eq!(bed.pnp(testbed::Pnp::SurpriseRemove), testbed::Status::SUCCESS);
+    assert!(matches!(client.ended(PATIENCE), Ok(Some(End::Rejected { .. }))));
+    assert!(matches!(client.disconnect(), Err(Error::Connection(End::Rejected { .. }))));
+}

@@ -79,7 +79,7 @@ fn connect_all(faults: Faults, response_timeout: u8, message_retries: u8) -> usi
         // The server gives up if every RTU is lost. Its REJ may be lost too, which no protocol can rule out.
         let Some(server) = servers.remove(&near.dest_number) else {
             let disconnected = client.disconnect();
-            assert!(matches!(disconnected, Ok(()) | Err(Error::Connection(End::TimedOut))));
+            assert!(matches!(disconnected, Ok(()) | Err(Error::Connection(_))));
             continue;
         };
         let far = server.query().unwrap();

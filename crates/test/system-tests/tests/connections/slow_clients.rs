@@ -76,6 +76,27 @@ fn dead_clients_do_not_keep_a_healthy_one_from_any_accept_loop() {
 }
 
 #[test]
+fn a_client_of_another_transport_does_not_end_the_documented_loops() {
+    let loops: [fn(&Listener, QueuePair) -> ibal::Result<Connection>; 2] =
+        [|listener, qp| listener.accept(qp), |listener, qp| block_on(listener.accept_async(qp))];
+    for accept in loops {
+        let bed = two_adapters();
+        let (a, b) = bed.nodes();
+        let listener = Listener::bind(&b.instance, SERVICE).unwrap();
+        let clients = || {
+            let stranger = a.qp(QpType::UnreliableConnected);
+            assert!(Connection::connect(stranger, b.port.attr.guid, SERVICE).is_err());
+            healthy(&a, &b)
+        };
+        let (client, server) = both(clients, || {
+            assert!(matches!(accept(&listener, b.qp(RC)), Err(Error::Connection(_))));
+            accept(&listener, b.qp(RC)).unwrap()
+        });
+        transfer(1, (&b, &server), (&a, &client));
+    }
+}
+
+#[test]
 fn accept_passes_over_a_client_that_dies_while_no_other_waits() {
     let bed = two_adapters();
     let (a, b) = bed.nodes();

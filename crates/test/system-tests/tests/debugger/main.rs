@@ -130,6 +130,10 @@ fn ibtrace_shows_the_lines_that_the_driver_prints() {
         Bed::with(|config| config.dword("IbalDebugLevel", 5).string("SmiPollInterval", "größe"));
     let (a, b) = bed.nodes();
     drop(a.route_to(&b));
+    let (near, _far) = system_tests::connect(&a, &b);
+    let nowhere = ibal::RemoteAddress { address: 0, rkey: 0x5_0504 };
+    near.post(ibal::Work::write(7, a.memory.segment(..8), nowhere)).unwrap();
+    a.completion();
     a.instance.control_trace(Some(0), None).unwrap();
     eventually("all is printed", || {
         let state = a.instance.control_trace(None, None).unwrap();
@@ -147,7 +151,8 @@ fn ibtrace_shows_the_lines_that_the_driver_prints() {
             "not printed, or not in order: {line}"
         );
     }
-    for part in ["() [", "() ]", "!ERROR!", "SmiPollInterval", "destroyed AV 0x"] {
+    let cause = "write 7 failed with IB_WCS_REM_ACCESS_ERR: rkey 0x50504 names no region";
+    for part in ["() [", "() ]", "!ERROR!", "SmiPollInterval", "destroyed AV 0x", cause] {
         assert!(shown.iter().any(|line| line.contains(part)), "no line has {part}");
     }
     assert_eq!(dump.run(&["ibtrace", "3"])[2..], lines[lines.len() - 3..]);

@@ -4,5 +4,6 @@ mod kernel_client;
 mod shared;
 mod soak;
 mod sources;
+mod strict;
 mod sweep;
 mod workloads;

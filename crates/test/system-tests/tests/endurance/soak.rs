@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use fastrand::Rng;
-use ibal::{Faults, Guid, Instance};
+use ibal::{Faults, Guid, Instance, Strict};
 use lower_hca::LowerHca;
 use system_tests::{Bed, PATIENCE, eventually};
 use testbed::{DeviceId, Pnp, Process, Status};
@@ -164,7 +164,7 @@ impl Soak {
         let adapter = self.observer.open_adapter(self.any_adapter(random)).unwrap();
         let port = random.choice(adapter.query().unwrap().ports).unwrap().attr;
         let is_lower = adapter.guid() == self.lower.guid();
-        match random.usize(..6) {
+        match random.usize(..7) {
             0 => {
                 for up in [false, true] {
                     match is_lower {
@@ -202,6 +202,13 @@ impl Soak {
                 let victim = self.programs.lock().unwrap().remove(&random.u8(..WORKERS));
                 victim.inspect(|process| process.exit());
                 self.count("kills");
+            }
+            4 if !is_lower => {
+                let strict = Strict { seed: random.u64(..1000), hold: Strict::MIN_HOLD };
+                adapter.set_strict(Some(strict)).unwrap();
+                pause(random);
+                adapter.set_strict(None).unwrap();
+                self.count("strict spells");
             }
             _ => self.change_device(random),
         }

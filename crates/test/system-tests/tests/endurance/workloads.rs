@@ -22,6 +22,7 @@ pub type Workload = fn(&Stage<'_>) -> Result<()>;
 pub const ON_ANY_ADAPTER: &[(&str, Workload)] = &[
     ("objects", objects),
     ("transfers", transfers),
+    ("invalidations", invalidations),
     ("datagrams", datagrams),
     ("mads", mads),
     ("administration", administration),
@@ -81,6 +82,14 @@ impl<'a> Stage<'a> {
         Ok((pd, self.adapter.create_cq(16)?, memory))
     }
 
+    fn pair(&self, pd: &ProtectionDomain, cq: &CompletionQueue) -> Result<(QueuePair, QueuePair)> {
+        let (near, far) = (pd.qp(RC, cq).create()?, pd.qp(RC, cq).create()?);
+        let ends = (near.endpoint(&self.ports[0]), far.endpoint(&self.ports[1]));
+        near.connect(&Connection::new(ends.0, ends.1))?;
+        far.connect(&Connection::new(ends.1, ends.0))?;
+        Ok((near, far))
+    }
+
     fn administrator(&self, port: usize) -> Result<SubnetAdministrator> {
         let administrator = self.adapter.subnet_administrator(self.ports[port].attr.number)?;
         Ok(administrator.patience(Duration::from_millis(50), 20))
@@ -128,10 +137,7 @@ fn objects(stage: &Stage<'_>) -> Result<()> {
 
 fn transfers(stage: &Stage<'_>) -> Result<()> {
     let (pd, cq, memory) = stage.basics()?;
-    let (near, far) = (pd.qp(RC, &cq).create()?, pd.qp(RC, &cq).create()?);
-    let ends = (near.endpoint(&stage.ports[0]), far.endpoint(&stage.ports[1]));
-    near.connect(&Connection::new(ends.0, ends.1))?;
-    far.connect(&Connection::new(ends.1, ends.0))?;
+    let (near, far) = stage.pair(&pd, &cq)?;
     stage.send(&cq, &memory, [&near, &far])?;
 
     let window = pd.create_mw()?;
@@ -148,6 +154,29 @@ fn transfers(stage: &Stage<'_>) -> Result<()> {
     // A write past the window gives the far side an event.
     near.post(Work::write(7, memory.segment(..100), remote))?;
     stage.wait(|time| Ok(far.next_event(time))).map(drop)
+}
+
+fn invalidations(stage: &Stage<'_>) -> Result<()> {
+    let (pd, cq, memory) = stage.basics()?;
+    let window = match pd.create_type2_mw() {
+        // Only the software adapter has these windows.
+        Err(error) if error.status() == Some(ibal::Status::Unsupported) => return Ok(()),
+        window => window?,
+    };
+    let (near, far) = stage.pair(&pd, &cq)?;
+    let first = far.bind(1, &window, &memory, ..64, Access::RDMA_WRITE)?;
+    far.post(Work::invalidate(2, first.rkey))?;
+    stage.succeed(&cq, 2)?;
+    let second = far.bind(3, &window, &memory, ..64, Access::RDMA_WRITE)?;
+    stage.succeed(&cq, 1)?;
+    far.post_recv(4, memory.segment(64..))?;
+    near.post_all(&[
+        Work::write(5, Payload::Inline(b"lent"), second),
+        Work::send_with_invalidate(6, &[], second.rkey),
+    ])?;
+    stage.succeed(&cq, 3)?;
+    assert_eq!(memory.to_vec(..4), b"lent");
+    Ok(())
 }
 
 fn datagrams(stage: &Stage<'_>) -> Result<()> {

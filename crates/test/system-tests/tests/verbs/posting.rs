@@ -8,7 +8,7 @@ use ibal::{
 use ibal_abi::raw;
 use ibal_abi::request::{CreateQp, PostSend};
 use system_tests::posting::{loop_back, post};
-use system_tests::{QKEY, on_each_adapter, refusal};
+use system_tests::{Node, QKEY, on_each_adapter, refusal};
 
 use crate::connection::*;
 
@@ -103,6 +103,31 @@ fn a_full_queue_refuses_the_rest_of_a_list() {
                 panic!("{result:?}")
             };
             assert_eq!((posted, status), (depth as usize, Status::InsufficientResources));
+        }
+    });
+}
+
+/// Without rings the library encodes a short list on its stack and a long one on the heap. With them the driver takes a
+/// list in batches.
+#[test]
+fn lists_of_any_length_arrive_whole_and_in_order() {
+    on_each_adapter(|bed| {
+        let (a, b) = bed.nodes();
+        let (requester, responder) = pair(RC, &a, &b);
+        let source = system_tests::pattern(1, 40);
+        a.memory.write(0, &source);
+        for length in [1, 8, 9, 10, 21, 22, 40] {
+            b.memory.write(0, &[0; 40]);
+            let bytes = |node: &Node, at: usize| node.memory.segment(at..=at);
+            let receives =
+                (0..length).map(|at| Receive { wr_id: at as u64, into: bytes(&b, at).into() });
+            responder.post_recv_all(&Vec::from_iter(receives)).unwrap();
+            let sends = (0..length).map(|at| Work::send(at as u64, bytes(&a, at)));
+            requester.post_all(&Vec::from_iter(sends)).unwrap();
+            for node in [&a, &b] {
+                (0..length).for_each(|at| _ = node.success(at as u64));
+            }
+            assert_eq!(b.memory.to_vec(..length), source[..length]);
         }
     });
 }

@@ -164,3 +164,55 @@ fn a_destroy_removes_the_qps_completions() {
         assert_eq!(a.cq.poll().unwrap(), None);
     });
 }
+
+#[test]
+fn a_reset_and_a_destroy_free_the_room_of_completions_and_no_more() {
+    on_each_adapter(|bed| {
+        let (a, _) = bed.nodes();
+        let cq = a.adapter.create_cq(3 * DEPTH).unwrap();
+        let new_qp =
+            || a.pd.qp(ibal::QpType::UnreliableDatagram, &cq).depth(1, DEPTH).create().unwrap();
+        let fill = |qp: &QueuePair, wr_id| {
+            qp.activate(a.port.attr.number, system_tests::QKEY).unwrap();
+            assert_eq!(room(|| qp.post_recv(wr_id, &[])), DEPTH as usize);
+            qp.modify(&QpModify::Error).unwrap();
+        };
+        let (first, reused, mut replaced) = (new_qp(), new_qp(), new_qp());
+        fill(&first, 0);
+        for round in 1..=5 {
+            reused.modify(&QpModify::Reset).unwrap();
+            fill(&reused, round);
+            replaced = new_qp();
+            fill(&replaced, 10 + round);
+            assert_eq!(cq.peek().unwrap(), 3 * DEPTH);
+        }
+        let extra = new_qp();
+        fill(&extra, 99);
+        for wr_id in [0, 5, 15].into_iter().flat_map(|wr_id| [wr_id; DEPTH as usize]) {
+            assert_eq!(cq.poll().unwrap().unwrap().wr_id, wr_id);
+        }
+        assert_eq!(refusal(cq.poll()), Status::Overflow);
+        drop(replaced);
+    });
+}
+
+#[test]
+fn threads_that_poll_one_queue_lose_nothing() {
+    const ROUNDS: usize = 50;
+    const RECEIVES: u32 = 128;
+    on_each_adapter(|bed| {
+        let (a, _) = bed.nodes();
+        let qp = a.datagram_qp();
+        qp.modify(&QpModify::Error).unwrap();
+        let drain = || std::iter::from_fn(|| a.cq.poll().unwrap()).count();
+        for _ in 0..ROUNDS {
+            (0..RECEIVES).for_each(|_| qp.post_recv(1, &[]).unwrap());
+            await_completions(&a, RECEIVES);
+            let (ours, theirs) = std::thread::scope(|scope| {
+                let other = scope.spawn(drain);
+                (drain(), other.join().unwrap())
+            });
+            assert_eq!(ours + theirs, RECEIVES as usize);
+        }
+    });
+}

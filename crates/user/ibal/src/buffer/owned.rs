@@ -31,8 +31,8 @@ impl<T: Send + 'static> OwnedBuffer<T> {
 
     /// Gives the memory back, or fails and changes nothing if it is still in use.
     ///
-    /// It is in use while a region or a clone of the buffer lives. A region lives on after its drop while a window is bound
-    /// to it, or while an adapter refuses to destroy it.
+    /// It is in use while a region or a clone of the buffer lives. A dropped region lives on until each window that was
+    /// bound to it is bound anew or dropped, and while an adapter refuses to destroy it.
     pub fn into_inner(self) -> Result<T, Self> {
         self.buffer.0.into_owner().map_err(Self::from_raw)
     }

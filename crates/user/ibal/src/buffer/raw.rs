@@ -93,8 +93,8 @@ impl Buffer {
     /// Any memory of the process, such as part of an arena or a read-only mapping.
     ///
     /// `owner` is dropped once the buffer, its clones and its regions have gone and the adapter has let go of the
-    /// memory. That can be later than their drops: a region lives on while a window is bound to it, or while an adapter
-    /// refuses to destroy it. So let `owner` free the memory, or pass a clone of an `Arc` and watch its count.
+    /// memory. That can be later than their drops: a region lives on until each window that was bound to it is bound
+    /// anew or dropped, and while an adapter refuses to destroy it. So let `owner` free the memory, or pass a clone of an `Arc` and watch its count.
     ///
     /// # Safety
     ///
@@ -116,7 +116,8 @@ impl Buffer {
     ///
     /// Nothing writes the range while the slice lives: no other code, no receive, read or atomic operation that has been
     /// posted and whose completion has not been polled, and no peer. A peer that has a key which allows writing is held
-    /// back only by the protocol between the two programs.
+    /// back only by the protocol between the two programs. [`Self::write`] and [`Self::read`] touch whole aligned words
+    /// of 8 bytes, so their ranges count as that much wider.
     #[track_caller]
     pub unsafe fn slice(&self, range: impl RangeBounds<usize>) -> &[u8] {
         // SAFETY: the range is initialised and lives as long as `self`, and the caller rules out writes.

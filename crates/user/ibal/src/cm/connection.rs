@@ -100,6 +100,7 @@ impl Connection {
         qp: Arc<QueuePair>,
         private_data: Vec<u8>,
     ) -> Self {
+        qp.queues.forget_discarded();
         watch.publish();
         Self { watch, endpoint, qp, private_data, loading: Mutex::default() }
     }
@@ -140,8 +141,8 @@ impl Connection {
 
     /// Disconnects, and waits until the peer has confirmed that or has ended the connection itself.
     ///
-    /// If the retries are used up first, it gives [`Error::Connection`] with [`End::TimedOut`]. This side is closed
-    /// either way. Sends that have not completed may be lost.
+    /// Otherwise it gives [`Error::Connection`]: [`End::TimedOut`] if the retries are used up, and [`End::Rejected`] if
+    /// the connection was given up before. This side is closed either way. Sends that have not completed may be lost.
     pub fn disconnect(&self) -> Result<()> {
         // A DREQ cannot go before the client's confirmation.
         ignore_end(self.confirmed(Duration::MAX).map(drop))?;
@@ -199,13 +200,12 @@ fn ignore_end(result: Result<()>) -> Result<()> {
     result.or_else(|error| if matches!(error, Error::Connection(_)) { Ok(()) } else { Err(error) })
 }
 
-/// Fails unless the peer knows of this end.
+/// Fails unless the peer has taken part in this end.
 fn peers_answer(end: &CepOutcomeOut) -> Result<()> {
     match CepOutcome::from_raw(end.outcome) {
-        Some(CepOutcome::Unconfirmed | CepOutcome::TimedOut) => {
-            Err(Error::Connection(End::TimedOut))
-        }
-        _ => Ok(()),
+        Some(CepOutcome::Unconfirmed) => Err(Error::Connection(End::TimedOut)),
+        Some(CepOutcome::Done | CepOutcome::Disconnected) => Ok(()),
+        _ => outcome::<CepDisconnect>(end).map(drop),
     }
 }
 

@@ -1,6 +1,6 @@
 //! Following a connection's state, for those who wait for it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
@@ -21,6 +21,7 @@ pub struct Link {
     session: Weak<Session>,
     cid: Cid,
     h_qp: u64,
+    qp_number: u32,
     source: Source,
     outlet: Outlet,
     /// Raised when the connection may have been established or have ended.
@@ -101,6 +102,7 @@ impl Watch {
             session: Arc::downgrade(session),
             cid: endpoint.id(),
             h_qp: qp.object.handle,
+            qp_number: qp.number(),
             source: qp.source(),
             outlet: session.outlet.clone(),
             changed: Signal::default(),
@@ -110,7 +112,9 @@ impl Watch {
         let told = link.clone();
         let _subscription =
             session.connections()?.subscribe(endpoint.cid.into(), move |_| told.suspect());
-        lock(&session.links.0).insert(link.source, link.clone());
+        let mut links = lock(&session.links.0);
+        links.by_source.insert(link.source, link.clone());
+        links.by_number.insert((link.qp_number, link.source), link.clone());
         Ok(Self { link, links: session.links.clone(), _subscription })
     }
 
@@ -126,26 +130,37 @@ impl Drop for Watch {
         self.link.is_reported.store(true, Ordering::Relaxed);
         let mut links = lock(&self.links.0);
         // The queue pair may be in its next connection.
-        if links.get(&self.link.source).is_some_and(|link| Arc::ptr_eq(link, &self.link)) {
-            links.remove(&self.link.source);
+        let Link { source, qp_number, .. } = *self.link;
+        if links.by_source.get(&source).is_some_and(|link| Arc::ptr_eq(link, &self.link)) {
+            links.by_source.remove(&source);
+            links.by_number.remove(&(qp_number, source));
         }
     }
 }
 
 /// The latest connection of each of an instance's queue pairs.
 #[derive(Default)]
-pub struct Links(Mutex<HashMap<Source, Arc<Link>>>);
+pub struct Links(Mutex<Tables>);
+
+#[derive(Default)]
+struct Tables {
+    by_source: HashMap<Source, Arc<Link>>,
+    /// Queue pairs of different adapters may have one number.
+    by_number: BTreeMap<(u32, Source), Arc<Link>>,
+}
 
 impl Links {
     /// Has those who wait for the end of this queue pair's connection look at it.
     pub fn suspect(&self, qp: Source) {
-        let link = lock(&self.0).get(&qp).cloned();
+        let link = lock(&self.0).by_source.get(&qp).cloned();
         link.inspect(Link::suspect);
     }
 
-    /// Likewise for every connection.
-    pub fn suspect_all(&self) {
-        let links: Vec<_> = lock(&self.0).values().cloned().collect();
+    /// Likewise for the queue pair that a completion names, or for all if its adapter names none.
+    pub fn suspect_number(&self, number: Option<u32>) {
+        let (first, last) = number.map_or((0, u32::MAX), |number| (number, number));
+        let range = (first, Source::Qp(0))..=(last, Source::Qp(u64::MAX));
+        let links = Vec::from_iter(lock(&self.0).by_number.range(range).map(|(_, it)| it.clone()));
         links.iter().for_each(Link::suspect);
     }
 }

@@ -123,7 +123,7 @@ impl Listener {
     }
 
     /// Waits for the next request, and connects `qp` to its sender as [`Request::accept_now`] does. Dropping the future
-    /// loses no request.
+    /// loses no request. An error that concerns one client is an [`Error::Connection`], and the listener goes on.
     pub async fn accept_async(&self, qp: impl Into<Arc<QueuePair>>) -> Result<Connection> {
         self.next_async().await?.accept_now(qp, &Options::default())
     }

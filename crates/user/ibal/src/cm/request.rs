@@ -1,7 +1,7 @@
 //! Answering a client.
 
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use iba::Gid;
 use iba::mad::cm::{RejectReason, Req};
@@ -16,9 +16,7 @@ use super::listener::Backlog;
 use super::{Connection, End, Options};
 use crate::{Error, QueuePair, Result};
 
-/// How long accepting waits for the client's confirmation, whatever timeouts the client has chosen.
-const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
-/// How often it looks meanwhile whether other clients are waiting.
+/// How often accepting looks whether other clients are waiting. The driver ends the handshake after 30 s at most.
 const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A client that waits for an answer. Dropping the request rejects it.
@@ -85,13 +83,10 @@ impl Request {
         qp: &Arc<QueuePair>,
         options: &Options<'_>,
     ) -> Result<Connection> {
-        let (mut handshake, start) = (self.reply(qp, options)?, Instant::now());
+        let mut handshake = self.reply(qp, options)?;
         let mut output =
             handshake.wait(self.with_backlog(Backlog::patience).unwrap_or_default())?;
         while output.is_none() && self.with_backlog(Backlog::goes_first) != Some(true) {
-            if start.elapsed() >= HANDSHAKE_LIMIT {
-                return Err(Error::Connection(End::TimedOut));
-            }
             output = handshake.wait(LOOK_INTERVAL)?;
         }
         if output.is_some() {

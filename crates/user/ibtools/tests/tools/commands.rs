@@ -246,6 +246,14 @@ fn strict_mode_is_switched_and_shown() {
 }
 
 #[test]
+fn the_measuring_commands_are_correct_programs_in_strict_mode() {
+    let runs = ["pingpong", "pingpong --cm", "bw -o write", "bw -o read", "bw -o send"];
+    let runs = runs.map(|run| format!("{run} -n 150 -s 5000")).join(" then ");
+    let lines = json_lines(&format!("ibctl --json strict on then {runs} then strict"));
+    assert_eq!((lines.len(), &lines[6]["reports"]), (7, &json!(0)));
+}
+
+#[test]
 fn a_capture_is_completed_even_if_a_later_command_fails() {
     let printed = assert_fails(
         &mut command("ibctl capture kept.pcap then pingpong -n 5 then capture other.pcap"),

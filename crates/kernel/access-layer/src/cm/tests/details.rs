@@ -360,3 +360,30 @@ fn an_mra_lengthens_the_wait_and_a_peer_cannot_make_an_orphan_wait_long() {
         assert!(remaining(&endpoint) <= cm::duration(22));
     });
 }
+
+#[test]
+fn patience_bounds_an_exchange_whatever_times_the_client_names() {
+    const PATIENCE: Duration = Duration::from_secs(300);
+    Stage::play(|stage| {
+        let qp = stage.qp(QP);
+        for timeout in [31, 25] {
+            let endpoint = stage.requested(&req(|req| {
+                req.set_local_response_timeout(timeout);
+                req.set_max_retries(15);
+            }));
+            endpoint.prepare_rep(&qp, &reply()).unwrap();
+            endpoint.set_patience(Some(PATIENCE)).unwrap();
+            endpoint.send_rep().unwrap();
+            assert!(remaining(&endpoint) <= PATIENCE);
+            stage.deliver(&message(&endpoint.cep, |mra: &mut Mra| {
+                mra.set_subject(subject::REP);
+                mra.set_service_timeout(31);
+            }));
+            assert!((PATIENCE / 2..=PATIENCE).contains(&remaining(&endpoint)));
+            assert!(expire(&endpoint.cep));
+            assert_ne!(endpoint.state(), State::RepSent);
+            assert_eq!(stage.sent().len(), 2, "the REP, and then the REJ");
+            while expire(&endpoint.cep) {}
+        }
+    });
+}

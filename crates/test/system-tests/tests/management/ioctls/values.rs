@@ -153,7 +153,7 @@ fn the_software_adapter_traces_a_datagram_that_it_drops_for_its_q_key() {
     a.instance.control_trace(Some(4), Some(AL_DBG_QP)).unwrap();
     let (qp, route) = (a.datagram_qp(), a.route_to(&b));
     qp.post(Work::send(1, Payload::Inline(b"lost")).to(&route, 1, 0x77)).unwrap();
-    let line = format!("QP 1 drops a datagram from LID {:#x}: its Q_Key is 0x77", a.port.attr.lid);
+    let line = format!("QP 1 drops a MAD from LID {}: Q_Key 0x77 is not", a.port.attr.lid);
     eventually("the reason is traced", || bed.debugger_output().contains(&line));
 }
 
