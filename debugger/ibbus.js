@@ -397,7 +397,10 @@ function formatLine(site, kinds, words) {
         const parts = placeholder.slice(0, 4).map((part) => part || "");
         const kind = (kinds.limbs[index >> 2] >>> (8 * (index & 3))) & 0xff;
         const argument = words.slice(2 * index);
-        return kind === PHRASE ? expand(readText(argument[0], argument[1].number())) : formatArgument(kind, argument, parts);
+        if (kind === PHRASE) {
+            return expand(readText(argument[0], argument[1].number()));
+        }
+        return formatArgument(kind, argument, parts);
     };
     const expand = (format) => format.replace(/\{\{|\}\}|\{(?::(#)?(0)?(\d*)([xX])?)?\}/g, fill);
     return `[AL]:${site.at("function").text()}()${mark}${expand(site.at("format").text())}`;

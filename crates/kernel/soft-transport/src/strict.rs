@@ -68,7 +68,7 @@ impl StrictMode {
     pub(crate) fn draw_hold(&self) -> Option<Duration> {
         let (strict, bits) = self.draw()?;
         let hold = strict.hold.as_nanos() as u64;
-        Some(Duration::from_nanos(hold + (hold * u64::from(bits) >> u16::BITS)))
+        Some(Duration::from_nanos(hold + ((hold * u64::from(bits)) >> u16::BITS)))
     }
 
     pub(crate) fn toss_coin(&self) -> bool {

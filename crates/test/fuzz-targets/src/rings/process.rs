@@ -162,7 +162,7 @@ impl<'a> Process<'a> {
             guarded,
             reached: Reached::new(),
             queues: Queues::new(host),
-            window: window,
+            window,
             open,
             host,
         }
