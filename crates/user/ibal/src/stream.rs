@@ -45,11 +45,11 @@ pub enum Event {
 /// let events = instance.events()?;
 /// let listener = Listener::bind(&instance, 0x1000_0000_0000_0001)?;
 /// let mut clients = HashMap::new();
-/// let poll_all = || {
+/// let poll_all = || -> ibal::Result<()> {
 ///     while let Some(completion) = cq.poll()? {
 ///         println!("{completion:?}");
 ///     }
-///     ibal::Result::Ok(())
+///     Ok(())
 /// };
 /// cq.arm(Notify::Next)?;
 /// while let Some(event) = events.next(Duration::MAX) {

@@ -14,6 +14,7 @@ use crate::Guid;
 /// ```
 /// # use iba::verbs::Faults;
 /// # let qp_number = 7;
+/// let lossy = Faults { loss: 5 * Faults::PERCENT, ..Faults::default() };
 /// let drop_the_third = Faults { loss: Faults::ALWAYS, qp: Some(qp_number), nth: 3, ..Faults::default() };
 /// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,6 +40,8 @@ pub struct Faults {
 impl Faults {
     /// The rate that affects every packet.
     pub const ALWAYS: u32 = 1_000_000;
+    /// The rate that affects one packet in a hundred.
+    pub const PERCENT: u32 = Self::ALWAYS / 100;
     /// The longest [`delay`](Self::delay).
     pub const MAX_DELAY: Duration = Duration::from_secs(3600);
     /// The highest [`qp`](Self::qp), which is the one that multicast packets are addressed to.

@@ -176,7 +176,7 @@ impl Soak {
                 self.count("port flaps");
             }
             1 if !is_lower => {
-                let (seed, rate) = (random.u64(..1000), Faults::ALWAYS / 20);
+                let (seed, rate) = (random.u64(..1000), 5 * Faults::PERCENT);
                 let delay = Duration::from_micros(random.u64(..2) * 300);
                 let faults = Faults {
                     seed,
