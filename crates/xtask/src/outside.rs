@@ -17,8 +17,8 @@ pub fn run(sh: &Shell) -> Result<()> {
     let (url, driver) = (format!("file://{}", root.display()), folder.path().join("ibbus.sys"));
     sh.change_dir(folder.path());
     sh.copy_file(built, &driver)?;
-    // With the checkout's output folder and settings, crates from the registry are already built.
-    sh.set_var("CARGO_TARGET_DIR", files::cargo_output("")?);
+    // In a folder that lasts, cargo would take what it has installed from an earlier commit for up to date.
+    sh.set_var("CARGO_TARGET_DIR", folder.path().join("target"));
     sh.set_var("CARGO_PROFILE_DEV_DEBUG", "false");
 
     cmd!(sh, "cargo install --quiet --debug --locked --root tools --git {url} ibtools").run()?;

@@ -137,6 +137,8 @@ fn constant_assertions() -> Vec<String> {
         )*};
     }
     named!("" Status, "" CompletionStatus, "" EventCode, "" ApmState, "" PnpClass, "" PnpEvent, "IB_QPS_" QpState);
+    // Only `ibal` raises this one.
+    values.retain(|(name, _)| name != EventCode::EventsLost.name());
     let rights = Access::all().difference(Access::NOT_CACHABLE).iter_names();
     values.extend(rights.map(|(name, bit)| (format!("IB_AC_{name}"), bit.bits())));
     values.iter().map(|(name, value)| format!("{name} == {value}u")).collect()
