@@ -102,6 +102,7 @@ testbed_thunks:
     mov [rsp + 16], rdx
     mov [rsp + 24], r8
     mov [rsp + 32], r9
+    mov [rsp - 8], rbp
     mov r8, rsp
     mov rcx, rsp
     and rcx, -{region}
@@ -154,7 +155,7 @@ extern "win64" fn dispatch(header: &Header, index: usize, frame: *mut u64) -> u6
     result.unwrap_or(0)
 }
 
-/// The return address and the arguments of a call from driver code.
+/// The return address and the arguments of a call from driver code. The caller's `rbp` lies just below them.
 #[derive(Clone, Copy)]
 pub(crate) struct Frame<'call> {
     slots: *mut u64,

@@ -16,7 +16,7 @@ const RBP: u8 = 5;
 struct Cursor {
     /// Points at a return address.
     rsp: u64,
-    /// Known once a frame that saved it has been unwound.
+    /// `None` if its place cannot be read.
     rbp: Option<u64>,
 }
 
@@ -72,7 +72,9 @@ impl Cursor {
 impl Thread<'_> {
     /// Up to `depth` return addresses of the call that the driver is making, innermost first.
     pub(super) fn call_stack(&self, depth: usize) -> Vec<u64> {
-        let (mut cursor, mut stack) = (Cursor { rsp: self.call_site.get().1, rbp: None }, vec![]);
+        let rsp = self.call_site.get().1;
+        let (mut cursor, mut stack) =
+            (Cursor { rsp, rbp: rsp.checked_sub(8).and_then(read) }, vec![]);
         while stack.len() < depth
             && cursor.rsp != 0
             && let Some(address) = read(cursor.rsp)
