@@ -5,6 +5,7 @@ use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::SeqCst;
 use core::time::Duration;
 
+use bus_config::GroupAccess;
 use complib_kmode::mem::Vec;
 use complib_kmode::sync::Mutex;
 use complib_kmode::time::Instant;
@@ -20,7 +21,7 @@ use crate::file::{self, OpenFiles};
 use crate::process::Object;
 use crate::status::{Failure, Result, check};
 use crate::wdf::Handle;
-use crate::{TAG, entry, pended, request, wide};
+use crate::{TAG, entry, pended, request, security, wide};
 
 /// How long a deletion waits for threads that are on their way to or from the device.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -54,11 +55,11 @@ impl ControlDevice {
     }
 
     /// Counts `bus` in, and creates the device if there is none.
-    pub fn attach(&self, passive: Passive, bus: WDFDEVICE) -> Result {
+    pub fn attach(&self, passive: Passive, bus: WDFDEVICE, group: Option<&GroupAccess>) -> Result {
         let mut state = self.state.lock(passive);
         state.buses.try_push(Handle(bus))?;
         if state.device.is_none() {
-            state.device = Some(Device::create(passive, &self.files)?);
+            state.device = Some(Device::create(passive, &self.files, group)?);
         }
         Ok(())
     }
@@ -104,13 +105,16 @@ struct Device {
 }
 
 impl Device {
-    fn create(passive: Passive, files: &OpenFiles) -> Result<Self> {
+    fn create(passive: Passive, files: &OpenFiles, group: Option<&GroupAccess>) -> Result<Self> {
         let handle = create_object(passive)?;
         let (mut name, mut file, mut object) = (device_name(), null_mut(), null_mut());
         // SAFETY: this is passive level, and the device is ours to delete. The open gives a
         // reference to the file.
         unsafe {
             pended::create_queue(handle)
+                .and_then(|()| {
+                    group.map_or(Ok(()), |group| security::admit(passive, handle, group))
+                })
                 .and_then(|()| {
                     wdf!(WdfControlFinishInitializing(handle));
                     check(IoGetDeviceObjectPointer(

@@ -120,7 +120,9 @@ unsafe extern "C" fn leave_d0(device: WDFDEVICE, _to: WDF_POWER_DEVICE_STATE) ->
 unsafe extern "C" fn started(device: WDFDEVICE) -> NTSTATUS {
     // SAFETY: this is a PnP callback of `device`.
     let entered = unsafe { enter(device) };
-    let opened = entered.and_then(|(passive, driver, _)| driver.control.attach(passive, device));
+    let opened = entered.and_then(|(passive, driver, _)| {
+        driver.control.attach(passive, device, driver.parameters.group_access.as_ref())
+    });
     logged(r"create \\.\ibal", opened)
 }
 

@@ -14,12 +14,19 @@ use wdk_sys::{
 
 use crate::entry::Driver;
 use crate::irp::Irp;
-use crate::process::{self, Object};
+use crate::process::{self, Object, Process};
 use crate::status::{Result, status_of};
 use crate::wdf::{Context, Handle};
 use crate::{TAG, pended};
 
-static FILE: Context<Arc<File>> = Context::new(c"File");
+static FILE: Context<Opened> = Context::new(c"File");
+
+struct Opened {
+    file: Arc<File>,
+    /// The file knows its opener by ID, and a duplicate of its handle may outlive that. The reference
+    /// keeps Windows from giving the ID to another process.
+    _opener: Process,
+}
 
 /// Each control device that has files, and how many. A deleted one lasts until its last file closes,
 /// so a program that outlives a restart of the bus has files on several.
@@ -97,7 +104,7 @@ pub unsafe fn of_irp<'a>(device: WDFDEVICE, irp: &Irp) -> Option<&'a Arc<File>> 
 
 unsafe fn of_object<'a>(object: WDFFILEOBJECT) -> Option<&'a Arc<File>> {
     // SAFETY: the caller keeps the file from being closed.
-    if object.is_null() { None } else { unsafe { FILE.get(object) } }
+    if object.is_null() { None } else { unsafe { FILE.get(object) }.map(|it| &it.file) }
 }
 
 unsafe extern "C" fn open(device: WDFDEVICE, request: WDFREQUEST, object: WDFFILEOBJECT) {
@@ -110,7 +117,7 @@ unsafe extern "C" fn open(device: WDFDEVICE, request: WDFREQUEST, object: WDFFIL
             let file = File::open(&driver.server, process::current(), administrator)?;
             file.watch_waiters(waiters_of(object)?);
             driver.control.files.add(passive, device)?;
-            FILE.put(object, file);
+            FILE.put(object, Opened { file, _opener: Process::current() });
             Ok(())
         });
         pended::complete(request, status_of(opened), 0);
@@ -139,7 +146,7 @@ unsafe fn waiters_of(object: WDFFILEOBJECT) -> Result<Box<HasWaiters>> {
 unsafe extern "C" fn last_handle_closed(object: WDFFILEOBJECT) {
     // SAFETY: the framework calls this at passive level, before `closed`.
     unsafe {
-        if let Some(file) = FILE.get(object) {
+        if let Some(file) = of_object(object) {
             KeEnterCriticalRegion();
             file.cleanup(Passive::assume());
             KeLeaveCriticalRegion();

@@ -63,6 +63,8 @@ mod process;
 mod registry;
 #[allow(unsafe_code)]
 mod request;
+#[allow(unsafe_code)]
+mod security;
 mod status;
 mod wide;
 

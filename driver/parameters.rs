@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use bus_config::{ChildSettings, Registry};
+use bus_config::{ChildSettings, GroupAccess, Registry};
 use complib_kmode::defer::budget;
 use soft_hca::limits::{MAX_ADAPTERS, MAX_PORTS};
 use verbs::Strict;
@@ -14,6 +14,7 @@ pub struct Parameters {
     pub fabric: soft_hca::Config,
     pub strict: Option<Strict>,
     pub children: ChildSettings,
+    pub group_access: Option<GroupAccess>,
 }
 
 impl Parameters {
@@ -28,6 +29,7 @@ impl Parameters {
                 .is_some_and(|it| it != 0)
                 .then(Strict::default),
             children: ChildSettings::read(registry),
+            group_access: GroupAccess::read(registry),
         }
     }
 }

@@ -7,6 +7,7 @@ use complib_kmode::Passive;
 use complib_kmode::mem::{Box, unsize};
 use verbs::{OrNoMemory, Status};
 use wdk_sys::_MODE::UserMode;
+use wdk_sys::_SECURITY_IMPERSONATION_LEVEL::SecurityImpersonation;
 use wdk_sys::ntddk::{
     IoGetCurrentProcess, KeSetEvent, KeStackAttachProcess, KeUnstackDetachProcess,
     ObReferenceObjectByHandle, ObfDereferenceObject, ObfReferenceObject, PsGetCurrentProcessId,
@@ -34,7 +35,9 @@ pub fn is_administrator(_: Passive) -> bool {
         SeCaptureSubjectContext(&raw mut subject);
         let impersonates = !subject.ClientToken.is_null();
         let token = if impersonates { subject.ClientToken } else { subject.PrimaryToken };
-        let answer = SeTokenIsAdmin(token) != 0;
+        // Any process can get an administrator's token at a level that only identifies.
+        let may_act = !impersonates || subject.ImpersonationLevel >= SecurityImpersonation;
+        let answer = may_act && SeTokenIsAdmin(token) != 0;
         SeReleaseSubjectContext(&raw mut subject);
         answer
     }

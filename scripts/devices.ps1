@@ -17,6 +17,12 @@ function Get-BusDevice {
     Get-PnpDevice | Where-Object { $_.HardwareID -contains $HardwareId } | ForEach-Object InstanceId
 }
 
+# The devices that a service drives or filters.
+function Get-ServiceDevice([string] $Service) {
+    Get-ItemProperty -LiteralPath "$ServicesKey\$Service\Enum" -ErrorAction Ignore |
+        ForEach-Object { $_.PSObject.Properties } | Where-Object Name -Match '^\d+$' | ForEach-Object Value
+}
+
 function Get-DriverPackage {
     Get-WindowsDriver -Online | Where-Object ProviderName -EQ ibbus
 }

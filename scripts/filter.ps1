@@ -50,10 +50,9 @@ function Get-FilterProblem([string] $Package, [bool] $MayReplace) {
             '-ReplaceFilters takes them out until uninstall.ps1, and with them NetworkDirect, WinVerbs and WinMad.'
         }
     }
-    $users = Get-ItemProperty -LiteralPath "$ServicesKey\ibbus\Enum" -ErrorAction Ignore
-    foreach ($user in $users | ForEach-Object { $_.PSObject.Properties } | Where-Object Name -Match '^\d+$') {
-        if ($user.Value -notin $cards.InstanceId) {
-            "Mellanox's own ibbus.sys also serves $($user.Value), which ibbus-filter.inf does not name. Disable that device."
+    foreach ($user in Get-ServiceDevice ibbus) {
+        if ($user -notin $cards.InstanceId) {
+            "Mellanox's own ibbus.sys also serves $user, which ibbus-filter.inf does not name. Disable that device."
         }
     }
 }

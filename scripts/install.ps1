@@ -15,15 +15,25 @@ Installs the driver over the machine's real adapters, and adds no software adapt
 
 .PARAMETER ReplaceFilters
 The same, and takes ibbus, ndfltr, WinVerbs and WinMad out of the adapters' stacks.
+
+.PARAMETER AllowGroup
+Lets the members of one group use InfiniBand without elevation, in place of any earlier group. It is
+a name such as Users or "DOMAIN\RDMA Users", or a SID. Later runs keep it.
+
+.PARAMETER AdministratorsOnly
+Takes that back.
 #>
 [CmdletBinding()]
-param([string] $Package, [switch] $Filter, [switch] $ReplaceFilters)
+param([string] $Package, [switch] $Filter, [switch] $ReplaceFilters, [string] $AllowGroup, [switch] $AdministratorsOnly)
 
 . (Join-Path $PSScriptRoot common.ps1)
 . (Join-Path $PSScriptRoot devices.ps1)
 . (Join-Path $PSScriptRoot filter.ps1)
+. (Join-Path $PSScriptRoot access.ps1)
 $Package = if ($Package) { Convert-Path -LiteralPath $Package } else { $PSScriptRoot }
 $isFilter = $Filter -or $ReplaceFilters
+$hasGroup, $groupSid = $PSBoundParameters.ContainsKey('AllowGroup'), ''
+$changesAccess = $hasGroup -or $AdministratorsOnly
 
 # Import-Certificate is denied access to a TrustedPublisher store that has never held anything.
 function Add-Trust([object] $Certificate) {
@@ -47,6 +57,17 @@ Assert-NoProblem @(
     if (Get-RegistryValue "$ServicesKey\ibbusrs" DeleteFlag) {
         'The driver that was uninstalled is still loaded. Restart Windows.'
     }
+    if ($hasGroup -and $AdministratorsOnly) {
+        'Give -AllowGroup or -AdministratorsOnly, not both.'
+    } elseif ($hasGroup) {
+        try {
+            $group = Find-Account $AllowGroup
+            Get-GroupProblem $AllowGroup $group
+            if ($group) { $groupSid = $group.Sid }
+        } catch {
+            "Windows cannot look up `"$AllowGroup`": $($_.Exception.GetBaseException().Message). Connect to its domain, or give its SID."
+        }
+    }
     if ($isFilter) {
         $missing = Get-FileProblem $Package ibbus-filter.inf, vstat.exe
         if ($missing) { $missing } else { Get-FilterProblem $Package $ReplaceFilters }
@@ -65,6 +86,7 @@ if ($isFilter) {
         'Not finished: the card or its old driver is in use. Restart Windows, and run this again. uninstall.ps1 undoes it.'
         exit $RestartRequired
     }
+    if ($changesAccess) { Write-AllowedGroup $groupSid }
 } else {
     if (-not (Get-BusDevice)) { [IbbusSetup]::AddRootDevice($HardwareId) }
     try {
@@ -72,6 +94,8 @@ if ($isFilter) {
     } catch {
         throw "Windows did not install the driver: $($_.Exception.GetBaseException().Message). See $SetupLog. $CatalogAdvice"
     }
+    # Only now is there a service to hold it.
+    if ($changesAccess) { Write-AllowedGroup $groupSid }
     if ($needsRestart) {
         'Installed. Restart Windows to start the driver.'
         exit $RestartRequired
@@ -84,5 +108,11 @@ if ($wasLoaded -and (Test-OldImage $Package)) {
     'Close the programs that use InfiniBand and run this again, or restart Windows.'
     exit $RestartRequired
 }
+if ($changesAccess -and -not (Invoke-DriverReload $mark)) {
+    'Installed, but the driver is in use, so it admits whom it did before.'
+    'Close the programs that use InfiniBand and run the same command again, or restart Windows.'
+    exit $RestartRequired
+}
 'Installed. Run .\vstat.exe to see the ports.'
+Get-AccessReport
 exit 0

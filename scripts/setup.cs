@@ -6,12 +6,15 @@ using System.ComponentModel;
 using System.Diagnostics;
 using System.Runtime.InteropServices;
 using System.Text;
+using System.Text.RegularExpressions;
 
 public static class IbbusSetup
 {
     const int DICD_GENERATE_ID = 1;
     const int DIF_REGISTERDEVICE = 0x19;
+    const int ERROR_NONE_MAPPED = 1332;
     const int INSTALLFLAG_FORCE = 1;
+    const int SECURITY_MAX_SID_SIZE = 68;
     const int SPDRP_HARDWAREID = 1;
     const int SPDRP_UPPERFILTERS = 0x11;
 
@@ -67,6 +70,54 @@ public static class IbbusSetup
             paths[index] = path.ToString();
         }
         return paths;
+    }
+
+    public class Account
+    {
+        public string Sid;
+        // Null if Windows cannot find it, as without its domain. Kind, a SID_NAME_USE, is then unknown too.
+        public string Name;
+        public int Kind;
+    }
+
+    // Null if there is none. NTAccount would not tell a group from a user or the computer.
+    public static Account AccountOfName(string name)
+    {
+        byte[] sid = new byte[SECURITY_MAX_SID_SIZE];
+        StringBuilder domain = new StringBuilder(1024);
+        int sidSize = sid.Length, domainSize = domain.Capacity, kind;
+        bool found = LookupAccountNameW(null, name, sid, ref sidSize, domain, ref domainSize, out kind);
+        if (!found && Marshal.GetLastWin32Error() == ERROR_NONE_MAPPED) { return null; }
+        Check(found);
+        string text = "S-1-" + sid[7];
+        for (int index = 0; index < sid[1]; index++) { text += "-" + BitConverter.ToUInt32(sid, 8 + 4 * index); }
+        return AccountOfSid(text);
+    }
+
+    // Null unless the text is a SID.
+    public static Account AccountOfSid(string text)
+    {
+        if (!Regex.IsMatch(text, @"\A[Ss]-1(-[0-9]+){2,16}\z")) { return null; }
+        string[] fields = text.Split('-');
+        byte[] sid = new byte[4 * fields.Length - 4];
+        sid[0] = 1;
+        sid[1] = (byte)(fields.Length - 3);
+        // No authority that has groups needs more than its last byte.
+        if (!byte.TryParse(fields[2], out sid[7])) { return null; }
+        for (int index = 3; index < fields.Length; index++)
+        {
+            uint number;
+            if (!uint.TryParse(fields[index], out number)) { return null; }
+            BitConverter.GetBytes(number).CopyTo(sid, 4 * index - 4);
+        }
+        Account account = new Account { Sid = text.ToUpperInvariant() };
+        StringBuilder name = new StringBuilder(1024), domain = new StringBuilder(1024);
+        int nameSize = name.Capacity, domainSize = domain.Capacity;
+        if (LookupAccountSidW(null, sid, name, ref nameSize, domain, ref domainSize, out account.Kind))
+        {
+            account.Name = (domain + "\\" + name).Trim('\\');
+        }
+        return account;
     }
 
     static IntPtr CreateSet()
@@ -126,6 +177,14 @@ public static class IbbusSetup
 
     [DllImport("newdev.dll", SetLastError = true, CharSet = CharSet.Unicode)]
     static extern bool UpdateDriverForPlugAndPlayDevicesW(IntPtr window, string hardwareId, string inf, int flags, out bool restart);
+
+    [DllImport("advapi32.dll", SetLastError = true, CharSet = CharSet.Unicode)]
+    static extern bool LookupAccountNameW(
+        string system, string name, [Out] byte[] sid, ref int sidSize, StringBuilder domain, ref int domainSize, out int kind);
+
+    [DllImport("advapi32.dll", SetLastError = true, CharSet = CharSet.Unicode)]
+    static extern bool LookupAccountSidW(
+        string system, byte[] sid, StringBuilder name, ref int nameSize, StringBuilder domain, ref int domainSize, out int kind);
 
     [DllImport("psapi.dll", SetLastError = true)]
     static extern bool EnumDeviceDrivers([Out] IntPtr[] bases, int size, out int needed);

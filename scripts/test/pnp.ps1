@@ -82,6 +82,12 @@ function Test-Image {
 
 function Import-Image([string] $Service) {
     $Windows.Loaded = @{ Service = $Service; Path = $Windows.Registry["$Services\$Service"].ImagePath }
+    $parameters = $Windows.Registry["$Services\$Service\Parameters"]
+    $Windows.Loaded.AllowedGroup = if ($parameters) { $parameters['AllowedGroup'] }
+}
+
+function Remove-ServiceKey([string] $Name) {
+    @($Windows.Registry.Keys) | Where-Object { "$_\" -like "$Services\$Name\*" } | ForEach-Object { $Windows.Registry.Remove($_) }
 }
 
 # A vetoed removal leaves the stack as it is, until Windows restarts.
@@ -91,21 +97,23 @@ function Restart-Device([object] $Device) {
     Start-Device $Device
 }
 
-# What vstat prints, and the service's list of its devices.
+# What vstat prints, and each service's list of its devices.
 function Update-View {
     $env:VSTAT = @(foreach ($device in $Windows.Devices | Where-Object { 'ibbusrs' -in $_.Stack -and $_.HasVerbs }) {
             if ($device.Extension) { 'node_guid=0002:c903:002e:8680' } else { 'node_guid=021b:0000:0000:0100' }
             'port_state=PORT_ACTIVE (4)', 'port_state=PORT_ACTIVE (4)'
         }) -join "`n"
-    $users = @{}
-    $Windows.Devices | Where-Object Stack -Contains ibbus | ForEach-Object { $users["$($users.Count)"] = $_.InstanceId }
-    if ($users.Count) { $Windows.Registry["$Services\ibbus\Enum"] = $users } else { $Windows.Registry.Remove("$Services\ibbus\Enum") }
+    foreach ($service in 'ibbus', 'ibbusrs') {
+        $users, $key = @{}, "$Services\$service\Enum"
+        $Windows.Devices | Where-Object Stack -Contains $service | ForEach-Object { $users["$($users.Count)"] = $_.InstanceId }
+        if ($users.Count) { $Windows.Registry[$key] = $users } else { $Windows.Registry.Remove($key) }
+    }
 }
 
 function Restart-Windows {
     $Windows.Loaded, $Windows.Attached, $Windows.Restart = $null, $false, $false
     $service = $Windows.Registry["$Services\ibbusrs"]
-    if ($service -and $service['DeleteFlag']) { $Windows.Registry.Remove("$Services\ibbusrs") }
+    if ($service -and $service['DeleteFlag']) { Remove-ServiceKey ibbusrs }
     if ($Windows.Registry["$Services\ibbus"].Start -eq 0) { Import-Image ibbus }
     $Windows.Devices | ForEach-Object { $_.Stack, $_.IsRebootRequired = @(), $false }
     $Windows.Devices | Where-Object { $_.Service -and $_.Present } | ForEach-Object { Start-Device $_ }
@@ -151,6 +159,10 @@ function pnputil.exe {
             /restart-device {
                 if ((Get-Device $name).IsRebootRequired) { $global:LASTEXITCODE = 50 } else { Restart-Device (Get-Device $name) }
             }
+            /disable-device {
+                if ($Windows.Restart) { $global:LASTEXITCODE = 3010 } else { Stop-Device (Get-Device $name); (Get-Device $name).ProblemCode = 22 }
+            }
+            /enable-device { if ((Get-Device $name).ProblemCode -eq 22) { Start-Device (Get-Device $name) } }
             /remove-device {
                 if ($Windows.Restart) { $global:LASTEXITCODE = 3010 } else { Stop-Device (Get-Device $name) }
                 $Windows.Devices = @($Windows.Devices | Where-Object InstanceId -NE $name)
@@ -177,7 +189,7 @@ function sc.exe {
         } elseif ((Get-Service $name).Status -eq 'Running') {
             $service.DeleteFlag = 1
         } else {
-            $Windows.Registry.Remove("$Services\$name")
+            Remove-ServiceKey $name
         }
     }
 }

@@ -56,6 +56,7 @@ function Invoke-SetupCall([string] $Name, [object[]] $All) {
             $All[4] = $Windows.Restart
             return Update-Driver $All[1] $All[2] ($All[3] -band 1)
         }
+        { $_ -like 'LookupAccount*' } { return Invoke-Lookup $Name $All }
         EnterDebugMode { $Windows.MayDebug = $true }
         EnumDeviceDrivers {
             $count = @(Get-Image).Count

@@ -5,6 +5,7 @@ $Services = 'HKLM:\SYSTEM\CurrentControlSet\Services'
 $Control = 'HKLM:\SYSTEM\CurrentControlSet\Control'
 $Version = 'HKLM:\SOFTWARE\Microsoft\Windows NT\CurrentVersion'
 
+. (Join-Path $PSScriptRoot accounts.ps1)
 . (Join-Path $PSScriptRoot certificates.ps1)
 . (Join-Path $PSScriptRoot pnp.ps1)
 . (Join-Path $PSScriptRoot setupapi.ps1)
@@ -36,6 +37,7 @@ function Reset-Windows([string] $Root) {
         Faults = @{}; Commands = @(); Traffic = $null
     }
     $env:SystemRoot, $env:PROCESSOR_ARCHITEW6432, $env:VSTAT = $Root, $null, $null
+    $env:COMPUTERNAME = 'LAB-PC'
     $null = [IO.Directory]::CreateDirectory("$Root/INF")
     Write-SetupLog 'an earlier installation'
     Write-Event ibbusrs 'An earlier failure.'
@@ -91,7 +93,7 @@ function New-Item([string] $Path) {
 function New-ItemProperty([string] $LiteralPath, [string] $Name, [string] $PropertyType, [object] $Value, [switch] $Force) {
     $key = Get-Key $LiteralPath
     if ($key.Contains($Name) -and -not $Force) { throw 'The property already exists.' }
-    $key[$Name] = $Value -as @{ DWord = [int]; MultiString = [string[]] }[$PropertyType]
+    $key[$Name] = $Value -as @{ DWord = [int]; String = [string]; MultiString = [string[]] }[$PropertyType]
 }
 
 function Remove-ItemProperty([string] $LiteralPath, [string] $Name) { (Get-Key $LiteralPath).Remove($Name) }

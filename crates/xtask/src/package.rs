@@ -9,13 +9,15 @@ use crate::build::{self, Flavour};
 use crate::{debian, files, programs};
 
 /// The files that are taken from the checkout as they are.
-const SOURCES: [&str; 15] = [
+const SOURCES: [&str; 17] = [
     "LICENSE-APACHE",
     "LICENSE-MIT",
     "debugger/ibbus.js",
     "debugger/ibbus.natvis",
     "docs/debugging.md",
     "docs/install.md",
+    "docs/users.md",
+    "scripts/access.ps1",
     "scripts/common.ps1",
     "scripts/devices.ps1",
     "scripts/filter.ps1",

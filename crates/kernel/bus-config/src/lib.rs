@@ -15,6 +15,7 @@
     )
 )]
 
+mod access;
 mod child;
 mod identity;
 mod partition;
@@ -22,6 +23,7 @@ mod registry;
 mod settings;
 mod table;
 
+pub use access::GroupAccess;
 pub use child::Child;
 pub use identity::{AdapterKind, Identity};
 pub use partition::Partition;

@@ -76,6 +76,8 @@ pub enum Problem {
     BadName,
     /// Not a device, hardware or compatible ID.
     BadId,
+    /// Not one SID in its text form.
+    BadSid,
     /// `StaticChild` names a subkey that is not there.
     NoSubkey,
     /// An earlier entry has the same P_Key and name, and so the same instance ID.
@@ -106,6 +108,9 @@ impl fmt::Display for Problem {
                  partition's begins with i"
             }
             Self::BadId => "an ID is like IBA\\Name, in at most 160 ASCII characters with no space",
+            Self::BadSid => {
+                "it is not one SID like S-1-5-32-545; install.ps1 -AllowGroup takes a name"
+            }
             Self::NoSubkey => "there is no subkey of that name with a DeviceId",
             Self::Duplicate => "an earlier entry has the same P_Key and name",
             Self::TooMany(limit) => return write!(f, "there are more than {limit} entries"),

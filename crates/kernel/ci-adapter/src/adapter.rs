@@ -96,6 +96,10 @@ impl Adapter for LowerAdapter {
         self.library
     }
 
+    fn trusts_kernel_queues(&self) -> bool {
+        true
+    }
+
     fn attach(&self, passive: Passive, events: Arc<dyn EventSink>) -> Result<()> {
         let (guid, mut handle) = (self.guid.get().to_be(), 0);
         let lifetime = Lifetime::begin(self.hca.processes, None, Footprint::None)?;

@@ -52,6 +52,11 @@ pub trait Adapter: Send + Sync {
         [0; 32]
     }
 
+    /// Whether a QP that no provider has made may have a key to all of physical memory, as the kernel's own QPs do.
+    fn trusts_kernel_queues(&self) -> bool {
+        false
+    }
+
     /// Puts the adapter to use. `events` gets every change to a port. This precedes each method below.
     fn attach(&self, passive: Passive, events: Arc<dyn EventSink>) -> Result<()>;
 

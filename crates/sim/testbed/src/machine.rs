@@ -111,7 +111,12 @@ impl Machine {
 
     /// Starts a process.
     pub fn spawn(&self, account: Account) -> Process {
-        Process::spawn(&self.kernel, account)
+        Process::spawn(&self.kernel, account, None)
+    }
+
+    /// Starts a process with the ID of one that has exited, unless a reference to that one keeps the ID taken.
+    pub fn spawn_after(&self, ended: &Process, account: Account) -> Process {
+        Process::spawn(&self.kernel, account, Some(ended))
     }
 
     /// The names that the driver has given devices under `\\.\`, in lower case.

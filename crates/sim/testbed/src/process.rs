@@ -64,8 +64,8 @@ fn status_of(result: Result<(), Status>) -> Status {
 }
 
 impl Process {
-    pub(crate) fn spawn(kernel: &Arc<Kernel>, account: Account) -> Self {
-        let state = kernel.processes.create(account);
+    pub(crate) fn spawn(kernel: &Arc<Kernel>, account: Account, ended: Option<&Self>) -> Self {
+        let state = kernel.processes.create(account, ended.map(|ended| &*ended.state));
         _ = kernel.enter_system(|thread| kernel.processes.notify(thread, state.id, true));
         Self { kernel: Arc::clone(kernel), state }
     }
@@ -91,6 +91,12 @@ impl Process {
         if let Some(twin) = self.state.twin.get() {
             twin.exchange();
         }
+    }
+
+    /// Has all its threads impersonate `account` at `SecurityIdentification`, which takes no privilege and must give
+    /// no access. Only the first call counts.
+    pub fn identify_as(&self, account: Account) {
+        self.state.identified.get_or_init(|| account);
     }
 
     /// Makes its later requests those of a 32-bit program. Its addresses stay as they are.

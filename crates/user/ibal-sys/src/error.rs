@@ -13,8 +13,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// The driver is not running, or has no adapter.
     NotLoaded,
-    /// The process runs as neither SYSTEM nor an elevated administrator.
+    /// The process may not open the device: it is not elevated, and is in no group that has been let in.
     AccessDenied,
+    /// The ioctl of this name is for SYSTEM and elevated administrators.
+    NeedsAdministrator(&'static str),
     /// The driver speaks another version of the interface.
     WrongVersion,
     /// `$IBBUS_SYS` is not set.
@@ -76,7 +78,7 @@ impl Error {
 
     pub(crate) fn request(request: &'static str, ntstatus: i32) -> Self {
         match ntstatus {
-            ntstatus::ACCESS_DENIED => Self::AccessDenied,
+            ntstatus::ACCESS_DENIED => Self::NeedsAdministrator(request),
             _ => Self::Request { request, ntstatus },
         }
     }
@@ -89,8 +91,13 @@ impl fmt::Display for Error {
                 "the ibbus driver is not loaded, or has no adapter; to install it, run \
                  `devcon install ibbus.inf root\\ibbus` as an administrator (see docs/install.md)",
             ),
-            Self::AccessDenied => {
-                f.write_str("only administrators may use the ibbus driver; run this from an elevated prompt")
+            Self::AccessDenied => f.write_str(
+                "this account may not use the ibbus driver; run this from an elevated prompt, or have an \
+                 administrator admit one of your groups with `install.ps1 -AllowGroup NAME` (a new member \
+                 must sign in again; see docs/users.md)",
+            ),
+            Self::NeedsAdministrator(request) => {
+                write!(f, "{request} is for administrators; run this from an elevated prompt")
             }
             Self::WrongVersion => write!(
                 f,

@@ -27,6 +27,7 @@ impl Process {
             ntstatus::OBJECT_NAME_NOT_FOUND
             | ntstatus::NO_SUCH_DEVICE
             | ntstatus::DELETE_PENDING => Error::NotLoaded,
+            ntstatus::ACCESS_DENIED => Error::AccessDenied,
             _ => Error::request("opening the device", status),
         })?;
         Ok(File { device: Device(file), process: self.clone() })

@@ -82,7 +82,7 @@ impl Device {
             pending?.wait(Duration::MAX)?;
             return Err(Error::BadAnswer(R::NAME));
         }
-        Status::result_of(status).map_err(Error::verb::<R>)?;
+        Status::result_of(status).map_err(|status| self.refused::<R>(status))?;
         Ok((handle, pending?))
     }
 }

@@ -13,8 +13,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// The driver is not running, or has no adapter.
     NotLoaded,
-    /// The process runs as neither SYSTEM nor an elevated administrator.
+    /// The process may not open the device: it is not elevated, and is in no group that has been let in.
     AccessDenied,
+    /// The ioctl of this name is for SYSTEM and elevated administrators.
+    NeedsAdministrator(&'static str),
     /// The driver speaks another version of the interface.
     WrongVersion,
     /// `$IBBUS_SYS` is not set.
@@ -87,6 +89,7 @@ impl From<SysError> for Error {
         match error {
             SysError::NotLoaded => Self::NotLoaded,
             SysError::AccessDenied => Self::AccessDenied,
+            SysError::NeedsAdministrator(request) => Self::NeedsAdministrator(request),
             SysError::WrongVersion => Self::WrongVersion,
             #[cfg(not(windows))]
             SysError::NoDriverFile => Self::NoDriverFile,
@@ -112,6 +115,7 @@ impl fmt::Display for Error {
         match self {
             Self::NotLoaded => SysError::NotLoaded.fmt(f),
             Self::AccessDenied => SysError::AccessDenied.fmt(f),
+            Self::NeedsAdministrator(request) => SysError::NeedsAdministrator(request).fmt(f),
             Self::WrongVersion => SysError::WrongVersion.fmt(f),
             #[cfg(not(windows))]
             Self::NoDriverFile => SysError::NoDriverFile.fmt(f),

@@ -31,8 +31,8 @@ pub(crate) fn local(call: &mut Call<'_>, input: &LocalMadIn, mut buffers: Buffer
     let Some(ca) = ca else { return done(0) };
     let mut output = LocalMadOut::default();
     let response: &mut Mad = transmute_mut!(&mut output.mad_out);
-    let result = PortNumber::new(input.port_num)
-        .ok_or(Status::InvalidPort)
+    let result = (call.file.may_get_locally(&request.header))
+        .and_then(|()| PortNumber::new(input.port_num).ok_or(Status::InvalidPort))
         .and_then(|port| ca.local_mad(call.passive, port, request, response));
     // With the M_Key, a process could have the port changed from elsewhere.
     let header = &request.header;

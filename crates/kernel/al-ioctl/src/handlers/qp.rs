@@ -1,9 +1,8 @@
 //! Queue pairs and multicast attachments.
 
 use access_layer::resource::{Attachment, Pd, Qp, Queues};
-use iba::mad::GSI_QKEY;
 use ibal_abi::request::*;
-use verbs::{Cause, Gid, QpModify, QpType, Result, Status, Vendor, refuse};
+use verbs::{Gid, Result, Vendor};
 
 use crate::call::Call;
 use crate::callbacks::Callbacks;
@@ -17,6 +16,7 @@ pub(crate) fn create(
     let create = &input.qp_create;
     let srq = (create.h_srq != 0).then(|| call.lookup(create.h_srq)).transpose()?;
     let pd = call.lookup::<Pd>(input.h_pd)?;
+    call.file.may_create_qp(&pd, vendor.is_some())?;
     let queues = Queues {
         send_cq: &call.lookup(create.h_sq_cq)?,
         recv_cq: &call.lookup(create.h_rq_cq)?,
@@ -51,23 +51,8 @@ pub(crate) fn modify(
     let qp_type = qp.hold_ordinary()?.info.qp_type;
     let own_port = || Ok(qp.query(call.passive, None)?.0.primary_port);
     let change = input.modify_attr.to_transition(qp_type, own_port)?;
-    // With this key a datagram reaches any port's QP1, which takes an alias and so an administrator.
-    if !call.file.administrator
-        && new_qkey(&change) == Some(GSI_QKEY)
-        && qp_type == QpType::UnreliableDatagram
-    {
-        return Err(refuse(Status::InvalidPermission, Cause::PrivilegedQkey { qkey: GSI_QKEY }));
-    }
+    call.file.may_modify_qp(qp_type, &change)?;
     qp.modify(call.passive, &change, vendor)
-}
-
-fn new_qkey(change: &QpModify) -> Option<u32> {
-    match change {
-        QpModify::Init(init) => Some(init.qkey),
-        QpModify::Rtr(rtr) => rtr.options.qkey,
-        QpModify::Rts(rts) => rts.options.qkey,
-        QpModify::Reset | QpModify::Sqd { .. } | QpModify::Error => None,
-    }
 }
 
 pub(crate) fn destroy(call: &Call<'_>, input: &DestroyQpIn, _: &mut StatusOut) -> Result<()> {

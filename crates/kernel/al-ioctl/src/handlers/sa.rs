@@ -41,8 +41,10 @@ impl Waiter {
 }
 
 fn plan(call: &Call<'_>, input: &SendSaReqIn, waiter: &Arc<Waiter>) -> Result<Plan> {
-    let client = Client::of(&call.file.server.layer, guid(input.port_guid)?)?;
+    let port = guid(input.port_guid)?;
+    let client = Client::of(&call.file.server.layer, port)?;
     let request = input.sa_req.request(&input.attr)?;
+    call.file.may_ask_administrator(port, &request)?;
     let retry = Retry::from_raw(input.timeout_ms, input.retry_cnt);
     let (session, waiter) = (call.session, waiter.clone());
     let done = move |answer| waiter.answer(answer);

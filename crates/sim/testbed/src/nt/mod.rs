@@ -2,6 +2,7 @@
 
 pub(crate) mod clock;
 pub(crate) mod debugger;
+pub(crate) mod descriptor;
 pub(crate) mod dispatcher;
 pub(crate) mod dpc;
 pub(crate) mod error_log;

@@ -8,6 +8,7 @@ use crossbeam_utils::CachePadded;
 use crossbeam_utils::sync::ShardedLock;
 use parking_lot::Mutex;
 
+use super::descriptor::Dacl;
 use super::{KERNEL_MODE, Kernel, PASSIVE, SHARDS, Thread, key, shard};
 use crate::flow::{Flow, Ptr, bug_check, require};
 use crate::routine::{Routine, routines};
@@ -23,6 +24,7 @@ pub(super) const EXPORTS: &[Routine] = routines! {
 /// The size of `DEVICE_OBJECT`, the largest body that a driver may look into.
 const BODY_SIZE: usize = 336;
 pub(super) const KERNEL_HANDLE: u64 = 0xFFFF_FFFF_8000_0000;
+pub(super) const OBJ_KERNEL_HANDLE: u32 = 0x200;
 
 /// The exported variables that hold the object types' pointers.
 const TYPE_NAMES: [&str; 3] = ["ExEventObjectType", "IoFileObjectType", "PsThreadType"];
@@ -66,6 +68,8 @@ pub(crate) struct Object {
     pub kind: Kind,
     /// The address by which the driver knows the object.
     pub body: u64,
+    /// Only a control device has one.
+    pub dacl: Mutex<Option<Dacl>>,
     references: Mutex<References>,
     handles: AtomicUsize,
 }
@@ -129,7 +133,8 @@ impl Objects {
     pub fn create(&self, kernel: &Kernel, kind: Kind) -> Flow<Arc<Object>> {
         let body = kernel.pool.allocate_system(BODY_SIZE)?;
         let references = Mutex::new(References { system: 1, driver: 0 });
-        let object = Arc::new(Object { kind, body, references, handles: AtomicUsize::new(0) });
+        let (dacl, handles) = Default::default();
+        let object = Arc::new(Object { kind, body, dacl, references, handles });
         self.0.lock().insert(body, Arc::clone(&object));
         Ok(object)
     }

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::{Mutex, RwLock};
 
 use super::dispatcher;
-use super::object::{Handles, KERNEL_HANDLE, Kind, Object};
+use super::object::{Handles, KERNEL_HANDLE, Kind, OBJ_KERNEL_HANDLE, Object};
 use super::user_memory::Region;
 use super::{Backoff, Kernel, Sharded, Thread, shard};
 use crate::flow::{Exit, Flow, Ptr, bug_check, require};
@@ -27,17 +27,20 @@ pub(super) const EXPORTS: &[Routine] = routines! {
 };
 
 const SYSTEM_ID: u64 = 4;
-const OBJ_KERNEL_HANDLE: u32 = 0x200;
 const ATTRIBUTES_OFFSET: u64 = 24;
 
 pub(crate) struct Process {
     pub id: u64,
     pub account: Account,
+    /// Whom its threads impersonate, at a level that only identifies.
+    pub identified: OnceLock<Account>,
     pub is_32_bit: AtomicBool,
     pub handles: Handles,
     pub regions: Mutex<Vec<Arc<Region>>>,
     /// Its `EPROCESS`, once a driver has asked for that.
     object: Mutex<Option<Arc<Object>>>,
+    /// That object after the exit. The ID is taken for as long as it lasts.
+    remains: OnceLock<std::sync::Weak<Object>>,
     /// Set if the memory and handles are those of another host process.
     pub twin: OnceLock<Twin>,
     /// Threads that are in a system call and not merely waiting.
@@ -61,10 +64,12 @@ impl Process {
         Self {
             id,
             account,
+            identified: OnceLock::new(),
             is_32_bit: AtomicBool::new(false),
             handles: Handles::default(),
             regions: Mutex::default(),
             object: Mutex::default(),
+            remains: OnceLock::new(),
             twin: OnceLock::new(),
             calls: Default::default(),
             exiting: AtomicBool::new(false),
@@ -113,9 +118,17 @@ impl Default for Processes {
 }
 
 impl Processes {
-    pub fn create(&self, account: Account) -> Arc<Process> {
-        let process = Arc::new(Process::new(1000 + 4 * self.count.fetch_add(1, SeqCst), account));
-        self.running.lock().insert(process.id, Arc::clone(&process));
+    /// The new process gets the ID of `ended`, if that is free.
+    pub fn create(&self, account: Account, ended: Option<&Process>) -> Arc<Process> {
+        let mut running = self.running.lock();
+        let is_free = |ended: &&Process| {
+            ended.remains.get().is_some_and(|object| object.strong_count() == 0)
+                && !running.contains_key(&ended.id)
+        };
+        let fresh = || 1000 + 4 * self.count.fetch_add(1, SeqCst);
+        let id = ended.filter(is_free).map_or_else(fresh, |ended| ended.id);
+        let process = Arc::new(Process::new(id, account));
+        running.insert(id, Arc::clone(&process));
         process
     }
 
@@ -158,7 +171,9 @@ impl Processes {
             process.handles.close(thread, handle)?;
         }
         self.running.lock().remove(&process.id);
-        process.object.lock().take().map_or(Ok(()), |object| object.release(thread))?;
+        let object = process.object.lock().take();
+        process.remains.get_or_init(|| object.as_ref().map(Arc::downgrade).unwrap_or_default());
+        object.map_or(Ok(()), |object| object.release(thread))?;
         match kernel.locked_pages.of_process(process.id) {
             0 => kernel.settle(),
             pages => {

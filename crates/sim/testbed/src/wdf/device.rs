@@ -15,8 +15,8 @@ use crate::config::{multi_utf16, terminated_utf16};
 use crate::flow::{Flow, Ptr, bug_check, require};
 use crate::native::LowerDevice;
 use crate::nt::Thread;
+use crate::nt::descriptor::Dacl;
 use crate::nt::object::{self as nt, Kind};
-use crate::nt::security::DeviceSecurity;
 use crate::routine::{Routine, routines};
 
 pub(super) const FUNCTIONS: &[Routine] = routines! {
@@ -96,7 +96,6 @@ pub(super) struct Device {
     pub init: DeviceInit,
     /// `DEVICE_OBJECT`.
     pub wdm: Arc<nt::Object>,
-    pub security: Option<DeviceSecurity>,
     pub state: Mutex<State>,
 }
 
@@ -122,7 +121,7 @@ impl Object {
 }
 
 /// Everything that can make creation fail, checked while the driver still owns the structure.
-fn check(thread: &Thread<'_>, init: &DeviceInit) -> Flow<Option<DeviceSecurity>> {
+fn check(thread: &Thread<'_>, init: &DeviceInit) -> Flow<Option<Dacl>> {
     let Role::Control { sddl } = &init.role else {
         if init.name.is_some() || init.files.is_some() || init.in_caller_context != 0 {
             bug_check!(Unmodelled, "the testbed models names and I/O only on control devices")
@@ -130,7 +129,7 @@ fn check(thread: &Thread<'_>, init: &DeviceInit) -> Flow<Option<DeviceSecurity>>
         return Ok(None);
     };
     let name = init.name.as_ref().ok_or(Status::INVALID_SECURITY_DESCR)?;
-    let security = DeviceSecurity::parse(sddl)?;
+    let security = Dacl::parse(sddl)?;
     thread.kernel.namespace.check_free(name).map(|()| Some(security))
 }
 
@@ -160,7 +159,8 @@ fn create(
         interfaces: Vec::new(),
     });
     let wdm = kernel.objects.create(kernel, Kind::Device(Some(thread.driver.get())))?;
-    let body = Body::Device(Box::new(Device { init: *init, wdm, security, state }));
+    *wdm.dacl.lock() = security;
+    let body = Body::Device(Box::new(Device { init: *init, wdm, state }));
     let object =
         Object::create(kernel, body, attributes, driver::handle(kernel, thread.driver.get())?)?;
     let device = object.device()?;

@@ -9,9 +9,9 @@ use super::object::{Body, Object, look_up};
 use super::{irp, queue, request};
 use crate::flow::{Exit, Flow, Ptr, bug_check, require};
 use crate::host::guarded;
-use crate::nt::Thread;
 use crate::nt::object::{self as nt, Kind};
 use crate::nt::text::CountedString;
+use crate::nt::{Thread, security};
 use crate::routine::{Routine, routines};
 use crate::{Mode, Status, UNINITIALIZED};
 
@@ -82,9 +82,7 @@ fn create(
     let mut state = device.state.lock();
     require(state.ready && !state.deleted, Status::NO_SUCH_DEVICE)?;
     // KMDF always sets FILE_DEVICE_SECURE_OPEN, so a trailing name does not escape this check.
-    let admitted =
-        device.security.as_ref().is_some_and(|security| security.admits(thread.process.account));
-    require(admitted, Status::ACCESS_DENIED)?;
+    security::check_open(thread, device.wdm.dacl.lock().as_ref().ok_or(Status::ACCESS_DENIED)?)?;
     device.count_references(&mut state, 1)?;
     device.wdm.retain();
     MutexGuard::unlocked(&mut state, pause);

@@ -29,6 +29,62 @@ fn opening_follows_the_names_and_the_security_descriptor() {
 }
 
 #[test]
+fn the_sddl_of_a_control_device_cannot_spell_out_a_sid() {
+    let create = |sddl: &'static str| {
+        let config = driver(move |cpu, driver, _| {
+            let init = cpu.call("WdfControlDeviceInitAllocate", &[driver, unicode(sddl)])?;
+            cpu.call("WdfDeviceInitAssignName", &[init, unicode(r"\Device\planted")])?;
+            let status = cpu.call("WdfDeviceCreate", &[memory(&[init]), 0, zeroed(1)])?;
+            cpu.call("WdfDeviceInitFree", &[init]).map(|_| status)
+        });
+        boot(config.without_device()).pnp(Pnp::Add)
+    };
+    assert_eq!(create("D:P(A;;GA;;;S-1-5-32-545)"), Status::INVALID_PARAMETER);
+}
+
+/// Sets this descriptor on the control device, and gives the status and whether a user can then open it.
+fn set_descriptor(words: [u32; 12]) -> (u64, bool, testbed::Report) {
+    let (sender, statuses) = mpsc::channel();
+    let machine = boot(server(move |io| {
+        let device = io.cpu.call("WdfDeviceWdmGetDeviceObject", &[io.device])?;
+        let handle = create(io.cpu, "ObOpenObjectByPointer", &[device, 0x200, 0, 0x4_0000, 0, 0])?;
+        let descriptor = zeroed(6);
+        io.cpu.write(descriptor, &words)?;
+        sender.send(io.cpu.call("ZwSetSecurityObject", &[handle, 4, descriptor])?).unwrap();
+        io.cpu.call("ZwClose", &[handle]).and_then(|_| io.complete(0))
+    }));
+    let (process, file) = connect(&machine);
+    process.start_ioctl(file, 0, &[], 0).is_done();
+    let opens = machine.spawn(Account::User).open(DEVICE, Mode::Overlapped).is_ok();
+    (statuses.try_recv().unwrap_or_default(), opens, machine.shutdown())
+}
+
+#[test]
+fn a_descriptor_is_checked_and_then_decides_each_open() {
+    // One entry, which lets Everyone read and write.
+    let good = [0x8004_0001, 0, 0, 0, 20, 28 << 16 | 2, 1, 20 << 16, 0x12_019F, 0x101, 1 << 24, 0];
+    let with = |index: usize, word| {
+        let mut words = good;
+        words[index] = word;
+        set_descriptor(words)
+    };
+    for (index, word, status, opens) in [
+        (1, 0, Status::SUCCESS, true),
+        (8, 0x12_0089, Status::SUCCESS, false),
+        (11, 1, Status::SUCCESS, false),
+        (0, 0x8004_0002, Status::UNKNOWN_REVISION, false),
+        (5, 24 << 16 | 2, Status::INVALID_ACL, false),
+        (6, 2, Status::INVALID_ACL, false),
+        (9, 0x201, Status::INVALID_SID, false),
+    ] {
+        let (returned, opened, report) = with(index, word);
+        assert_eq!((returned, opened), (code(status), opens), "word {index}");
+        assert_clean(report);
+    }
+    assert_broke(with(4, 0).2, Rule::Parameter, "without a DACL");
+}
+
+#[test]
 fn a_deleted_control_device_serves_its_open_files_until_they_close() {
     let machine = boot(server(|io| io.complete(0)));
     let (process, file) = connect(&machine);

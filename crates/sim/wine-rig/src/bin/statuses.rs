@@ -65,7 +65,9 @@ fn open_failing_with(status: i32) -> Result<()> {
 /// Whether `result` is what the library promises for a call that fails with `status`.
 fn stands_for(result: &Result<()>, status: i32) -> bool {
     match result {
-        Err(Error::AccessDenied) => status == ntstatus::ACCESS_DENIED,
+        Err(Error::AccessDenied | Error::NeedsAdministrator(_)) => {
+            status == ntstatus::ACCESS_DENIED
+        }
         Err(Error::Request { ntstatus, .. }) => *ntstatus == status,
         _ => false,
     }

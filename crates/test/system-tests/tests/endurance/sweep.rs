@@ -117,10 +117,11 @@ impl Sweep {
     /// Each run has a machine of its own, so none finds room that an earlier run has made.
     fn first_start(&self) {
         let run = || {
-            let machine = Machine::boot(&self.configure(Config::new(driver_path())));
+            let config = Config::new(driver_path()).string("AllowedGroup", "S-1-5-32-545");
+            let machine = Machine::boot(&self.configure(config));
             let machine = machine.map_err(|error| error.to_string())?;
             let result = match machine.pnp(Pnp::Add) {
-                Status::SUCCESS => Instance::open_in(&machine.spawn(Account::Administrator))
+                Status::SUCCESS => Instance::open_in(&machine.spawn(Account::User))
                     .map(drop)
                     .map_err(|error| error.to_string()),
                 status => Err(status.to_string()),

@@ -14,6 +14,7 @@ mod posting;
 mod quotas;
 mod shapes;
 mod strict;
+mod users;
 mod wow64;
 
 /// Addresses that no process can use: null, unmapped, the kernel's, and one at which any range wraps.

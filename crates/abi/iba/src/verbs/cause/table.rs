@@ -158,7 +158,12 @@ causes! {
     126 QueueEnded "the queue has been destroyed, or its adapter has left"
     127 NotMulticastGid "a group's GID begins with 0xff"
     128 NotMulticastLid { lid: u16 } "LID {:#x} is no group's, which are from 0xc000 to 0xfffe"
-    129 PrivilegedQkey { qkey: u32 } "only an administrator may use Q_Key {:#x}"
+    129 PrivilegedQkey { qkey: u32 } "only an administrator may use Q_Key {:#x}; take one below 0x80000000, or run elevated"
+
+    // Refused to ordinary users.
+    160 PrivilegedAttribute { class: u8, attribute: u16 } "only an administrator may ask a port's agent of class {:#x} for attribute {:#x}; run elevated"
+    161 PrivilegedRecord { method: u8, attribute: u16 } "an ordinary user may only query the SA, and join and leave groups; for method {:#x} on attribute {:#x}, run elevated"
+    162 PrivilegedQueue "on a real adapter, only an administrator may make a QP without the vendor's library; run elevated"
 }
 
 #[cfg(test)]
