@@ -107,9 +107,8 @@ impl EventQueue {
     }
 
     pub(super) fn pop(&mut self) -> Option<QueuedEvent> {
-        let oldest = self.0[0].take();
-        self.0.rotate_left(1);
-        oldest
+        // Each moves up one place. `rotate_left` would leave a call of a panic routine unless it is inlined.
+        self.0.iter_mut().rfold(None, |later, slot| core::mem::replace(slot, later))
     }
 
     pub(super) fn is_empty(&self) -> bool {
