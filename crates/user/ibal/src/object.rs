@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use iba::verbs::Status;
+use ibal_abi::ntstatus;
 use ibal_abi::request::StatusOut;
 use ibal_sys::{File, SelfContained};
 
@@ -84,6 +85,18 @@ impl Object {
         }
         Ok(())
     }
+
+    /// For an object that lives until its parent's cascade, as a region does while a window is bound to it. The
+    /// adapter may touch its memory until then.
+    fn bequeath_memory(&self) {
+        let Links { parent, mut uses } = std::mem::take(&mut *lock(&self.links));
+        // An object looks after its own memory. Passed up to its own ancestor, it would keep both alive for ever.
+        uses.retain(|used| !used.is::<Self>());
+        match parent {
+            Some(parent) => lock(&parent.links).uses.extend(uses),
+            None => std::mem::forget(uses),
+        }
+    }
 }
 
 fn is_stale_handle(status: Status) -> bool {
@@ -94,14 +107,10 @@ fn is_stale_handle(status: Status) -> bool {
 
 impl Drop for Object {
     fn drop(&mut self) {
-        if self.destroy().is_err() {
-            // The object lives until its parent's cascade, as a region does while a window is bound to it.
-            // The adapter may touch its memory until then.
-            let Links { parent, uses } = std::mem::take(&mut *lock(&self.links));
-            match parent {
-                Some(parent) => lock(&parent.links).uses.extend(uses),
-                None => std::mem::forget(uses),
-            }
+        match self.destroy() {
+            // Only in the testbed does a program outlive its process, whose exit has destroyed everything.
+            Ok(()) | Err(Error::Request { ntstatus: ntstatus::PROCESS_IS_TERMINATING, .. }) => {}
+            Err(_) => self.bequeath_memory(),
         }
     }
 }

@@ -227,3 +227,17 @@ fn the_model_reports_a_membership_that_was_left() {
         "{violations:?}"
     );
 }
+
+#[test]
+fn the_library_closes_an_adapter_whose_qp_and_pd_have_stayed() {
+    let (bed, hca, _) = stack();
+    let before = hca.object_count();
+    let adapter = bed.instance().first_adapter().unwrap();
+    let (pd, cq) = (adapter.alloc_pd().unwrap(), adapter.create_cq(8).unwrap());
+    let qp = pd.qp(QpType::UnreliableDatagram, &cq).create().unwrap();
+    hca.misbehave(&[Refuse("destroy_qp", Status::Error)]);
+    drop((qp, pd, cq));
+    hca.misbehave(&[]);
+    drop(adapter);
+    assert_eq!((hca.object_count(), bed.violations()), (before, vec![]));
+}

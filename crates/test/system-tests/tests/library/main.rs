@@ -1,5 +1,6 @@
 //! What `ibal` adds to the verbs: ways to wait, memory that the program owns, and pcap files.
 
+mod exits;
 mod losses;
 mod memory;
 mod pcap;

@@ -83,6 +83,10 @@ impl File {
     /// Sends a request, waits for it, and gives the size of its output.
     pub fn ioctl(&self, code: u32, input: &[u8], output: &mut [u8]) -> Result<usize, i32> {
         let done = self.0.process.inner.ioctl(self.0.handle, code, input, output);
+        if done.status == Status::PROCESS_IS_TERMINATING {
+            // Waits for the exit that has begun, so that the caller may free the memory that the driver had locked.
+            self.0.process.inner.exit();
+        }
         checked(done.status, done.returned)
     }
 
