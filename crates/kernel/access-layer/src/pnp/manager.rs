@@ -14,6 +14,7 @@ use complib_kmode::{Progress, Timeout, Timer, Work, WorkItem};
 use verbs::{Attributes, LinkState, OrNoMemory, PnpEvent, PortNumber, Result, Status};
 
 use super::async_events::PortChanges;
+use super::registrations::Registrations;
 use super::removal_guard::RemovalGuards;
 use super::{Notice, Registration, Subject, TAG, order};
 use crate::Device;
@@ -32,7 +33,7 @@ pub(crate) struct Pnp {
     item: WorkItem,
     worker: Thread,
     pub(crate) devices: StableList<Arc<Device>>,
-    pub(super) registrations: StableList<Ref<Registration>>,
+    pub(super) registrations: Registrations,
     pub(super) removal_guards: RemovalGuards,
     poll_timer: Timer,
     poll_interval: Duration,
@@ -65,7 +66,7 @@ impl Pnp {
             item: WorkItem::new(),
             worker: Thread::new(),
             devices: StableList::new(),
-            registrations: StableList::new(),
+            registrations: Registrations::try_new()?,
             removal_guards: RemovalGuards::new(),
             poll_timer: Timer::new(),
             poll_interval,
@@ -120,16 +121,14 @@ impl Pnp {
     }
 
     fn replay_to_new_registrations(&self, passive: Passive) {
-        for registration in self.registrations.walk(passive) {
+        for registration in self.registrations.take_new(passive) {
             self.replay(passive, &registration);
         }
     }
 
     fn replay(&self, passive: Passive, registration: &Ref<Registration>) {
         let Ok(body) = registration.hold() else { return };
-        if body.replayed.swap(true, Relaxed) {
-            return;
-        }
+        body.replayed.store(true, Relaxed);
         // Each event takes a hold of its own, so that a destroy need not wait for the whole replay.
         drop(body);
         for device in
@@ -153,10 +152,10 @@ impl Pnp {
 
     fn report_add(&self, passive: Passive, device: &Device) {
         let attributes = device.attributes();
-        for client in self.registrations.walk(passive) {
+        for client in self.registrations.oldest_first(passive) {
             notify(passive, &client, PnpEvent::CaAdd, &attributes, None);
         }
-        for client in self.registrations.walk(passive) {
+        for client in self.registrations.oldest_first(passive) {
             notify_ports(passive, &client, &attributes, order::arrival);
         }
         device.pnp_state.announced.set();
@@ -164,10 +163,10 @@ impl Pnp {
 
     fn report_remove(&self, passive: Passive, device: &Arc<Device>) {
         let attributes = device.attributes();
-        for client in self.registrations.walk(passive).rev() {
+        for client in self.registrations.newest_first(passive) {
             notify_ports(passive, &client, &attributes, order::departure);
         }
-        for client in self.registrations.walk(passive).rev() {
+        for client in self.registrations.newest_first(passive) {
             notify(passive, &client, PnpEvent::CaRemove, &attributes, None);
         }
         self.devices.sweep(passive, |other| !Arc::ptr_eq(other, device));
@@ -198,8 +197,10 @@ impl Pnp {
                 let deliver = |client| notify(passive, &client, event, &new, Some(port));
                 // Upper layers register later, and must let go first.
                 match event {
-                    PnpEvent::PortDown => this.registrations.walk(passive).rev().for_each(deliver),
-                    _ => this.registrations.walk(passive).for_each(deliver),
+                    PnpEvent::PortDown => {
+                        this.registrations.newest_first(passive).for_each(deliver)
+                    }
+                    _ => this.registrations.oldest_first(passive).for_each(deliver),
                 }
             }
         }
@@ -213,7 +214,6 @@ impl Work for Pnp {
 
     fn run(this: &Arc<Self>, passive: Passive) {
         trace_scope!(AL_DBG_PNP);
-        this.registrations.sweep(passive, |registration| registration.is_usable());
         this.replay_to_new_registrations(passive);
 
         let poll_due = this.poll_due.swap(false, SeqCst);

@@ -8,6 +8,7 @@ mod contexts;
 mod manager;
 mod order;
 mod registration;
+mod registrations;
 mod removal_guard;
 
 use complib_kmode::OrBug;

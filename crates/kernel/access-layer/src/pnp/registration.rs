@@ -1,7 +1,7 @@
 //! A client's request to hear of one class of events.
 
 use core::any::Any;
-use core::sync::atomic::AtomicBool;
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box};
@@ -41,6 +41,8 @@ pub struct Registration {
     pub(super) listener: Box<dyn Listener>,
     /// Only the PnP thread uses this.
     pub(super) replayed: AtomicBool,
+    /// Its place in the PnP manager's list, or 0 before it has one.
+    serial: AtomicU64,
 }
 
 impl Registration {
@@ -58,6 +60,7 @@ impl Registration {
 impl Body for Registration {
     fn release(&self, passive: Passive) {
         self.listener.closed(passive);
+        self.pnp.registrations.remove(passive, self.serial.load(Relaxed));
         Pnp::wake(&self.pnp);
     }
 }
@@ -86,9 +89,15 @@ impl Ref<Instance> {
                 interest,
                 listener,
                 replayed: AtomicBool::new(false),
+                serial: AtomicU64::new(0),
             })
         })?;
-        if let Err(status) = pnp.registrations.add(passive, registration.clone()) {
+        // The hold keeps a destroy from missing the entry.
+        let listed = registration.hold().and_then(|body| {
+            body.serial.store(pnp.registrations.add(passive, &registration)?, Relaxed);
+            Ok(())
+        });
+        if let Err(status) = listed {
             registration.discard(passive);
             return Err(status);
         }

@@ -330,3 +330,24 @@ fn a_watch_loses_nothing_to_a_request_that_is_cancelled() {
 
     assert_eq!(next().unwrap(), PortDown);
 }
+
+#[test]
+fn a_registration_does_not_visit_the_others() {
+    let bed = Bed::boot();
+    let instance = bed.instance();
+    let register = || {
+        let mut watch = instance.watch(PnpClass::Ca).unwrap();
+        while watch.next(PATIENCE).unwrap().unwrap().event != RegComplete {}
+        watch
+    };
+    let _others = Vec::from_iter((0..500).map(|_| register()));
+    // At this level each reference to an object is a record.
+    let records = |level| {
+        let state = instance.control_trace(Some(level), Some(u32::MAX)).unwrap();
+        state.written + state.dropped
+    };
+    let before = records(5);
+    drop(register());
+    let made = records(2) - before;
+    assert!((1..500).contains(&made), "{made} records");
+}
