@@ -3,6 +3,7 @@
 //! They are sent on a bound file. A listing's output is its head and then as many records as fit; repeat it
 //! with the head's `next` until `more` is 0.
 
+pub use iba::mad::DropCause;
 pub use iba::verbs::ObjectType;
 
 use crate::request::StatusOut;
@@ -27,6 +28,8 @@ requests! {
     ListQps = 0x003B_2014, "LIST_QPS", Cursor => ListOut;
     /// Lists every memory region that its adapter describes, as [`RegionRecord`]s.
     ListRegions = 0x003B_2018, "LIST_REGIONS", Cursor => ListOut;
+    /// Lists how many management datagrams each port has dropped for each cause, as [`DropRecord`]s.
+    ListDrops = 0x003B_2030, "LIST_DROPS", Cursor => ListOut;
     /// Plugs or unplugs a port of a software adapter.
     SetLink = 0x003B_2040, "SET_LINK", SetLinkIn => StatusOut;
     /// Replaces the faults of the switch behind a software adapter.
@@ -133,6 +136,18 @@ layout! {
         40 access: u32,
         /// Zeros.
         44 _pad44: [u8; 12],
+    }
+
+    /// The management datagrams that one port has dropped for one cause, since its adapter was added.
+    pub struct DropRecord[24] {
+        /// The port.
+        0 port_guid: Be64,
+        /// How many.
+        8 count: u64,
+        /// A [`DropCause`].
+        16 cause: u8,
+        /// Zeros.
+        17 _pad17: [u8; 7],
     }
 
     /// The live allocations from one place in the source.

@@ -126,6 +126,11 @@ impl AccessLayer {
         self.ports.find(guid)
     }
 
+    /// The management of every port.
+    pub fn mad_ports(&self) -> impl Iterator<Item = Arc<Port>> {
+        self.ports.iter()
+    }
+
     /// The adapter that has the port with this GUID, and the port's number.
     pub fn port(&self, passive: Passive, guid: Guid) -> Option<(Arc<Device>, PortNumber)> {
         self.pnp.devices.find(passive, |device| {

@@ -22,7 +22,7 @@ impl Thread {
         Ok(())
     }
 
-    pub(crate) fn queue<W: Work>(&self, work: &Arc<W>) {
+    pub(crate) fn queue<Id, W: Work<Id>>(&self, work: &Arc<W>) {
         if let Some(worker) = self.0.get().or_bug("work is queued before its thread has started") {
             worker.queue(work);
         }

@@ -34,6 +34,7 @@ mod leftovers;
 mod managed;
 mod privilege;
 mod received_mad;
+mod requesters;
 mod server;
 mod session;
 mod shape;

@@ -2,16 +2,17 @@
 
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use access_layer::mad::Incoming;
+use access_layer::mad::{DropCause, Incoming};
 use access_layer::object::{Body, Charge, Held, Kind, ObjectType, Resource};
 use complib_kmode::Passive;
 use complib_kmode::mem::Arc;
 use complib_kmode::sync::SpinLock;
-use iba::mad::MAD_SIZE;
 use verbs::{Result, Status};
 
 /// How many requests a service may leave unfetched. Any peer can send them, so the quota alone is too much.
 const MAX_UNSOLICITED: u32 = 16_384;
+/// About what the kernel keeps besides the message, for the quota.
+const RECORD_BYTES: u64 = 512;
 
 pub(super) struct ReceivedMad(SpinLock<Option<Received>>);
 
@@ -42,7 +43,8 @@ impl ReceivedMad {
         slot: Option<BacklogSlot>,
     ) -> Result<(u64, u32)> {
         let size = incoming.bytes().len();
-        let charge = Charge::new(parent.object().quotas(), Resource::QueueBytes, footprint(size))?;
+        let bytes = incoming.memory() as u64 + RECORD_BYTES;
+        let charge = Charge::new(parent.object().quotas(), Resource::QueueBytes, bytes)?;
         let received = Received { incoming, send, _slot: slot, _charge: charge };
         let kept = parent.create(|_| Ok(Self(SpinLock::new(Some(received)))))?;
         Ok((kept.handle().to_raw(), size as u32))
@@ -54,20 +56,15 @@ impl ReceivedMad {
     }
 }
 
-/// About what the kernel keeps for a message of `size` bytes, for the quota.
-pub(super) fn footprint(size: usize) -> u64 {
-    size.max(MAD_SIZE) as u64 + 512
-}
-
 /// Counts one unfetched request against its service's backlog.
 pub(super) struct BacklogSlot(Arc<AtomicU32>);
 
 impl BacklogSlot {
-    pub(super) fn take(count: &Arc<AtomicU32>) -> Result<Self> {
+    pub(super) fn take(count: &Arc<AtomicU32>) -> Result<Self, DropCause> {
         let before = count.fetch_add(1, Relaxed);
         // Its drop lowers the count again, also after a refusal.
         let slot = Self(count.clone());
-        if before < MAX_UNSOLICITED { Ok(slot) } else { Err(Status::InsufficientResources) }
+        if before < MAX_UNSOLICITED { Ok(slot) } else { Err(DropCause::Backlog) }
     }
 }
 

@@ -10,6 +10,7 @@ use complib_kmode::{Passive, thread, trace_error};
 use ibal_abi::request::PkeyArray;
 use verbs::{OrNoMemory, Result};
 
+use crate::requesters::Requesters;
 use crate::session::Sessions;
 use crate::{NtStatus, ProcessId, TAG};
 
@@ -26,14 +27,19 @@ pub trait Bus: Send + Sync {
 pub struct Server {
     pub(crate) layer: Arc<AccessLayer>,
     pub(crate) sessions: Sessions,
+    pub(crate) requesters: Requesters,
     pub(crate) bus: SpinLock<Option<Arc<dyn Bus>>>,
 }
 
 impl Server {
     /// A server with no session and no bus.
     pub fn try_new(layer: &Arc<AccessLayer>) -> Result<Arc<Self>> {
-        let server =
-            Self { layer: layer.clone(), sessions: Sessions::new(), bus: SpinLock::new(None) };
+        let server = Self {
+            layer: layer.clone(),
+            sessions: Sessions::new(),
+            requesters: Requesters::new(),
+            bus: SpinLock::new(None),
+        };
         Arc::try_new(TAG, server).or_no_memory()
     }
 
@@ -48,6 +54,7 @@ impl Server {
     /// of some, until it does or is removed.
     pub fn process_exited(&self, passive: Passive, process: ProcessId) {
         self.sessions.close_all(passive, &self.layer, process);
+        self.requesters.forget(passive, process);
         let is_locked = || self.layer.locks_pages_of(passive, process.0);
         if is_locked() {
             trace_error!(

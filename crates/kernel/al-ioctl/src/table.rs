@@ -183,6 +183,7 @@ table! {
     ControlTrace    any          Admin  Grows   Grows   custom      inspect::control_trace;
     ListQps         any          Admin  Grows   AtLeast custom      inspect::qps;
     ListRegions     any          Admin  Grows   AtLeast custom      inspect::regions;
+    ListDrops       any          Admin  Grows   AtLeast custom      inspect::drops;
     SetLink         any          Admin  Grows   Grows   verb        fabric::set_link;
     SetFaults       any          Admin  Grows   Grows   verb        fabric::set_faults;
     StartCapture    any          Admin  Grows   Grows   verb        fabric::start_capture;

@@ -2,6 +2,7 @@
 
 use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box, Vec};
+use iba::mad::DropCause;
 use iba::mad::Mad;
 use soft_transport::{Device, PortId, SoftTransport};
 use verbs::{
@@ -12,7 +13,7 @@ use verbs::{
 use crate::events::AdapterSink;
 use crate::fabric::{Subnet, VENDOR_ID};
 use crate::management::{DEVICE_ID, REVISION, manage};
-use crate::network::{self, Injector, LinkId};
+use crate::network::{self, Count, Injector, LinkId, Totals};
 use crate::{TAG, limits};
 
 /// A board ID and an `uplink_info_t`, which WinOFED's `vstat` reads from the end of any adapter's attributes.
@@ -123,6 +124,15 @@ impl FabricControl for Hca {
 
     fn strict_reports(&self) -> u64 {
         self.device.transport().strict.reports()
+    }
+
+    fn dropped_mads(&self, port: PortNumber, cause: DropCause) -> Result<u64> {
+        let count = match cause {
+            DropCause::NoReceive => Count::MadsWithoutReceive,
+            DropCause::Refused => Count::MadsRefused,
+            _ => return Ok(0),
+        };
+        Ok(Totals::read(&self.subnet.counters, self.link(port)?).get(count))
     }
 
     fn capture(&self, _: Passive) -> Result<Box<dyn Capture>> {

@@ -7,8 +7,10 @@ pub const MAX_ADAPTERS: u8 = 16;
 /// Ports on an adapter.
 pub const MAX_PORTS: u8 = 4;
 /// Multicast LIDs that the switch forwards, and groups that the built-in manager keeps.
-pub const MAX_GROUPS: usize = 1024;
+///
+/// Of this and the next two, one process can have half.
+pub const MAX_GROUPS: usize = 2048;
 /// Service records that the built-in manager keeps.
-pub const MAX_SERVICES: usize = 4096;
+pub const MAX_SERVICES: usize = 8192;
 /// Subscriptions to events that the built-in manager keeps.
-pub const MAX_SUBSCRIPTIONS: usize = 1024;
+pub const MAX_SUBSCRIPTIONS: usize = 2048;

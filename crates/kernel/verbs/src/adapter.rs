@@ -2,6 +2,7 @@
 
 use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box, Vec};
+use iba::mad::DropCause;
 
 use crate::{
     AsyncEvent, Ca, CaAttr, DatagramSource, Faults, Gid, Guid, Port, PortModify, PortNumber,
@@ -111,6 +112,9 @@ pub trait FabricControl {
 
     /// How many bugs in work requests strict mode has reported.
     fn strict_reports(&self) -> u64;
+
+    /// How many datagrams for a port's QP0 and QP1 the adapter has dropped for `cause`.
+    fn dropped_mads(&self, port: PortNumber, cause: DropCause) -> Result<u64>;
 
     /// Records packets until the result is dropped. A second capture at once gives `ResourceBusy`.
     fn capture(&self, passive: Passive) -> Result<Box<dyn Capture>>;

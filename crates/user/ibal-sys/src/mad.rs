@@ -4,7 +4,7 @@ use iba::Guid;
 use iba::mad::sa::SaMad;
 use iba::mad::{Address, Claim, Interface, MAD_SIZE, Mad, Mode};
 use iba::packet::Grh;
-use iba::verbs::{DatagramSource, QpType, Status};
+use iba::verbs::{Cause, DatagramSource, QpType, Status};
 use ibal_abi::request::*;
 use ibal_abi::{HasStatus, raw};
 use zerocopy::transmute_ref;
@@ -83,8 +83,8 @@ impl File {
         match self.device.verb::<RegMadSvc>(&input) {
             Ok(output) => Ok(output.h_mad_svc),
             // The ioctl keeps WinOFED's misleading status for an overlap.
-            Err(Error::Verb { status: Status::InsufficientMemory, .. }) if claim.is_some() => {
-                Err(Error::verb::<RegMadSvc>(Status::ResourceBusy))
+            Err(Error::Verb { request, cause: cause @ Some(Cause::ClaimTaken), .. }) => {
+                Err(Error::Verb { request, status: Status::ResourceBusy, cause })
             }
             Err(error) => Err(error),
         }

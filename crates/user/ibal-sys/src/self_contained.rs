@@ -31,7 +31,7 @@ self_contained! {
 // Diagnostics.
 self_contained! {
     ListObjects ListSites ListBudget ListTrace ControlTrace SetLink SetFaults StartCapture ReadCapture StopCapture
-    ControlStrict ListQps ListRegions
+    ControlStrict ListQps ListRegions ListDrops
 }
 
 // Connections. Their pointer fields are only flags.

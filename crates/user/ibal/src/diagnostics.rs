@@ -4,12 +4,12 @@ use std::borrow::Cow;
 
 use ibal_abi::Plain;
 pub use ibal_abi::diagnostics::{
-    BudgetRecord, ControlTraceOut as TraceState, Cursor, ObjectRecord, ObjectType, QpRecord,
-    RegionRecord, SiteRecord, TraceRecord,
+    BudgetRecord, ControlTraceOut as TraceState, Cursor, DropCause, DropRecord, ObjectRecord,
+    ObjectType, QpRecord, RegionRecord, SiteRecord, TraceRecord,
 };
 use ibal_abi::diagnostics::{
-    ControlTrace, ControlTraceIn, ListBudget, ListObjects, ListOut, ListQps, ListRegions,
-    ListSites, ListTrace,
+    ControlTrace, ControlTraceIn, ListBudget, ListDrops, ListObjects, ListOut, ListQps,
+    ListRegions, ListSites, ListTrace,
 };
 use ibal_sys::SelfContained;
 use zerocopy::{FromBytes, IntoBytes};
@@ -37,6 +37,13 @@ impl Instance {
     /// The memory regions of every process. One that its adapter does not describe is left out.
     pub fn regions(&self) -> Result<Vec<RegionRecord>> {
         self.list::<ListRegions, _>(&mut Cursor::default())
+    }
+
+    /// The management datagrams that have been dropped: a record for each port and each cause that it has met.
+    pub fn dropped_mads(&self) -> Result<Vec<DropRecord>> {
+        let mut records = self.list::<ListDrops, DropRecord>(&mut Cursor::default())?;
+        records.retain(|record| record.count != 0);
+        Ok(records)
     }
 
     /// The places in the driver's source that have live allocations.

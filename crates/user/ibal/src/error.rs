@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use iba::mad;
 use iba::verbs::{Cause, Status};
 use ibal_sys::Error as SysError;
 
@@ -129,9 +130,7 @@ impl fmt::Display for Error {
             }
             &Self::Request { request, ntstatus } => SysError::Request { request, ntstatus }.fmt(f),
             Self::BadAnswer(request) => SysError::BadAnswer(request).fmt(f),
-            Self::MadStatus(status) => {
-                write!(f, "the management agent answered with status {status:#06x}")
-            }
+            &Self::MadStatus(status) => describe_mad_status(f, status),
             Self::Mad(status) => write!(f, "the management request ended with {status}"),
             Self::Connection(end) => end.fmt(f),
             Self::PathRefused(status) => {
@@ -157,6 +156,18 @@ impl fmt::Display for Error {
             Self::Thread(cause) => write!(f, "cannot start a thread of the library: {cause}"),
         }
     }
+}
+
+/// Of the agents that the library asks, only the subnet administrator has statuses of its own.
+fn describe_mad_status(f: &mut fmt::Formatter<'_>, status: u16) -> fmt::Result {
+    if let Some((name, meaning)) = mad::sa::status::describe(status) {
+        return write!(
+            f,
+            "the subnet administrator refused with {name} ({status:#06x}): {meaning}"
+        );
+    }
+    write!(f, "the management agent answered with status {status:#06x}")?;
+    mad::status::describe(status).map_or(Ok(()), |meaning| write!(f, ": {meaning}"))
 }
 
 impl fmt::Debug for Error {

@@ -4,6 +4,7 @@
 
 mod address;
 pub mod cm;
+mod drops;
 pub mod perf;
 pub mod rmpp;
 pub mod sa;
@@ -11,6 +12,7 @@ mod service;
 pub mod smp;
 
 pub use address::{Address, Interface};
+pub use drops::DropCause;
 pub use service::{Claim, Mode};
 
 use crate::Gid;
@@ -132,6 +134,18 @@ pub mod status {
     pub const UNSUPPORTED_ATTRIBUTE: u16 = 0x000c;
     /// A field of the attribute, or its modifier, is invalid.
     pub const INVALID_FIELD: u16 = 0x001c;
+
+    /// What a status that is common to all classes means.
+    pub const fn describe(status: u16) -> Option<&'static str> {
+        Some(match status {
+            BUSY => "it is busy",
+            BAD_VERSION => "it does not support this version",
+            UNSUPPORTED_METHOD => "it does not support this method",
+            UNSUPPORTED_ATTRIBUTE => "it does not support this method for this attribute",
+            INVALID_FIELD => "a field or the modifier is invalid",
+            _ => return None,
+        })
+    }
 }
 
 layouts! {

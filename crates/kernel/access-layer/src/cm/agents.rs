@@ -12,7 +12,7 @@ use verbs::{Attributes, OrNoMemory, PortCapabilities, PortModify, PortModifyMask
 use super::event::Received;
 use super::manager::{Cause, CmAgent};
 use super::{Manager, PeerAddress, TAG};
-use crate::mad::{Agent, Claim, Destination, Incoming, Interface, Mode, Outgoing, Port};
+use crate::mad::{Agent, Claim, Destination, DropCause, Incoming, Interface, Mode, Outgoing, Port};
 use crate::{AccessLayer, Device};
 
 /// How many messages may wait for one adapter: one for each endpoint of a process that exits.
@@ -137,12 +137,14 @@ impl CmAgent for Agents {
             Cause::Local => &self.own,
             Cause::Peer => &self.answers,
         };
-        if let Some(Some(agent)) = self.agents.get(to.port.index())
-            && let Some(slot) = QueueSlot::take(queue)
-            && let Ok(outgoing) = Outgoing::new(mad, Destination::Port(to.address))
-        {
-            // A failure is a lost message, which the protocol repeats.
-            _ = Agent::send(agent, outgoing, move |_| drop(slot));
+        let Some(Some(agent)) = self.agents.get(to.port.index()) else { return };
+        let sent = QueueSlot::take(queue).and_then(|slot| {
+            let outgoing = Outgoing::new(mad, Destination::Port(to.address)).ok()?;
+            Agent::send(agent, outgoing, move |_| drop(slot)).ok()
+        });
+        // The protocol repeats a lost message.
+        if sent.is_none() {
+            agent.discard(DropCause::Unsent);
         }
     }
 

@@ -8,22 +8,48 @@ use complib_kmode::mem::{Arc, Box, Fifo};
 use complib_kmode::sync::{Mutex, Rundown, SpinLock};
 use complib_kmode::trace::AL_DBG_MAD_SVC;
 use complib_kmode::{
-    Deferred, Dpc, Passive, Progress, list_adapter, map_adapter, trace_info, unsize,
+    Deferred, Dpc, Passive, Progress, Work, WorkItem, list_adapter, map_adapter, trace_info, unsize,
 };
 use iba::mad::rmpp::{RmppHeader, RmppMad};
 use iba::mad::{Header, Mad};
 use verbs::{CompletionStatus, OrNoMemory, Result, Status};
 
+use super::allowance::Share;
 use super::reassembly::Reassembly;
 use super::send::{ByKey, ByState, SendWr};
 use super::special_qp::SpecialQp;
-use super::{Address, Claim, Incoming, Interface, Mode, TAG};
+use super::{Address, Claim, DropCause, Incoming, Interface, Mode, TAG};
+use crate::object::{Charge, Quotas, Resource};
 
 /// RMPP acknowledgements and aborts that may wait to be sent. The peer's retry makes up for one beyond that.
 const MAX_CONTROLS: usize = 4096;
 /// How many of those go before one of the agent's own packets. Without a limit a peer could starve a send, which
 /// cannot time out before it has been posted.
 const CONTROLS_IN_A_ROW: u8 = 16;
+
+/// More than an agent takes, with the chunk that each of its queues keeps.
+const AGENT_BYTES: u64 = 8192;
+/// In the high half of a transaction ID, marks a request of the port's SA client.
+pub(super) const SA_CLIENT: u32 = 1 << 31;
+
+/// Whom an agent works for.
+pub(crate) enum Owner {
+    /// The driver itself. Only the fixed limits bound its memory.
+    Driver,
+    /// All users of the port's SA client. Each names itself in the high half of its transaction IDs, so that the
+    /// administrator and the reassembly can tell them apart.
+    SaClient,
+    /// A client, which is charged for the agent and for what peers make it keep.
+    Client(Arc<Quotas>),
+}
+
+impl Owner {
+    /// Counts `bytes` against the owner's quota, if it has one.
+    pub(super) fn charge(&self, bytes: u64) -> Result<Option<Charge>> {
+        let Self::Client(quotas) = self else { return Ok(None) };
+        Charge::new(quotas, Resource::QueueBytes, bytes).map(Some)
+    }
+}
 
 pub(super) type Receiver = dyn Fn(&Arc<Agent>, Incoming) + Send + Sync;
 
@@ -33,8 +59,9 @@ pub(super) type Receiver = dyn Fn(&Arc<Agent>, Incoming) + Send + Sync;
 pub struct Agent {
     by_id: MapItem,
     ready_link: ListItem,
-    /// The high half of the transaction ID of its requests.
+    /// The high half of the transaction ID of its requests, unless it has the bit [`SA_CLIENT`].
     pub(super) id: u32,
+    pub(super) owner: Owner,
     pub(super) mode: Mode,
     pub(super) special_qp: Arc<SpecialQp>,
     /// Held by every callback, so that closing waits for them.
@@ -44,7 +71,12 @@ pub struct Agent {
     /// Makes a second close wait until the first has reported every send.
     closing: Mutex<()>,
     reporter: Dpc,
+    long_reporter: WorkItem<LongReports>,
+    _charge: Option<Charge>,
 }
+
+/// The reports of sends whose message or response takes too long to free in a DPC.
+pub(super) struct LongReports;
 
 map_adapter!(pub(super) ById = Agent { by_id });
 list_adapter!(pub(super) Ready = Agent { ready_link });
@@ -56,7 +88,9 @@ pub(super) struct State {
     pub(super) ready: QList<ByState>,
     /// The sends that have ended and are still to be reported.
     pub(super) finished: QList<ByState>,
-    pub(super) controls: Fifo<Control>,
+    /// Likewise, for [`LongReports`].
+    pub(super) finished_long: QList<ByState>,
+    controls: Fifo<(Control, Share)>,
     /// The control packets that have gone before the first send in `ready`.
     in_a_row: u8,
     pub(super) serial: u32,
@@ -72,21 +106,34 @@ pub(super) struct Control {
 
 impl State {
     pub(super) fn queue_control(&mut self, agent: &Arc<Agent>, control: Control) {
-        if self.closed || self.controls.len() >= MAX_CONTROLS {
+        if self.closed {
             return;
         }
-        if self.controls.try_push(control).is_ok() {
+        let place =
+            agent.special_qp.controls.take(1).filter(|_| self.controls.len() < MAX_CONTROLS);
+        if place.is_some_and(|place| self.controls.try_push((control, place)).is_ok()) {
             SpecialQp::schedule_send(agent);
+        } else {
+            agent.discard(DropCause::Unsent);
         }
+    }
+
+    /// The sends that have not been reported.
+    pub(super) fn outstanding(&self) -> usize {
+        self.sends.count() + self.finished.count() + self.finished_long.count()
     }
 
     /// Takes a send that has ended, and cancels one first if there is none.
     fn take_for_close(&mut self) -> Option<Arc<SendWr>> {
-        if self.finished.is_empty() {
+        if self.finished.is_empty() && self.finished_long.is_empty() {
             let wr = self.sends.head()?.to_arc();
             SendWr::retire(&wr, self, CompletionStatus::Canceled, None);
         }
-        self.take_finished()
+        self.take_finished().or_else(|| self.take_finished_long())
+    }
+
+    fn take_finished_long(&mut self) -> Option<Arc<SendWr>> {
+        self.finished_long.remove_head().map(ListArc::into_arc)
     }
 
     fn take_finished(&mut self) -> Option<Arc<SendWr>> {
@@ -97,6 +144,7 @@ impl State {
 impl Agent {
     pub(super) fn open(
         special_qp: &Arc<SpecialQp>,
+        owner: Owner,
         mode: Mode,
         claim: Option<Claim>,
         receive: impl Fn(&Arc<Self>, Incoming) + Send + Sync + 'static,
@@ -106,11 +154,14 @@ impl Agent {
         if claim.is_some_and(|claim| Interface::of(claim.class) != special_qp.interface) {
             return Err(Status::InvalidSetting);
         }
+        let charge = owner.charge(AGENT_BYTES)?;
+        let mark = if matches!(owner, Owner::SaClient) { SA_CLIENT } else { 0 };
         let receive = Box::try_new(TAG, receive).or_no_memory()?;
         let state = State {
             sends: QMap::try_new(TAG).or_no_memory()?,
             ready: QList::try_new(TAG).or_no_memory()?,
             finished: QList::try_new(TAG).or_no_memory()?,
+            finished_long: QList::try_new(TAG).or_no_memory()?,
             controls: Fifo::new(TAG),
             in_a_row: 0,
             serial: 0,
@@ -119,7 +170,8 @@ impl Agent {
         let agent = Self {
             by_id: MapItem::new(),
             ready_link: ListItem::new(),
-            id: NEXT_ID.fetch_add(1, Relaxed),
+            id: NEXT_ID.fetch_add(1, Relaxed) & !SA_CLIENT | mark,
+            owner,
             mode,
             special_qp: special_qp.clone(),
             receiver: Rundown::new(unsize!(receive => Receiver)),
@@ -127,6 +179,8 @@ impl Agent {
             reassembly: Reassembly::new(),
             closing: Mutex::new(()),
             reporter: Dpc::new(),
+            long_reporter: WorkItem::new(),
+            _charge: charge,
         };
         let agent = Arc::try_new(TAG, agent).or_no_memory()?;
         special_qp.registry.add(&agent, claim)?;
@@ -155,6 +209,11 @@ impl Agent {
         self.special_qp.registry.remove(self);
     }
 
+    /// Counts a datagram, to or from this agent, that reaches nobody.
+    pub(crate) fn discard(&self, cause: DropCause) {
+        self.special_qp.discard(cause);
+    }
+
     /// Writes the next packet into a zeroed `mad`, and gives its address and its send.
     ///
     /// A control packet has no send, and one for the subnet manager has no address while there is none.
@@ -168,7 +227,7 @@ impl Agent {
             }
             let control =
                 if state.in_a_row < CONTROLS_IN_A_ROW { state.controls.pop() } else { None };
-            let packet = if let Some(Control { header, rmpp, to }) = control {
+            let packet = if let Some((Control { header, rmpp, to }, _)) = control {
                 state.in_a_row += 1;
                 let packet = mad.view_mut::<RmppMad>();
                 (packet.header, packet.rmpp) = (header, rmpp);
@@ -198,5 +257,18 @@ impl Deferred for Agent {
         let Some(wr) = this.state.with(State::take_finished) else { return Progress::Done };
         wr.report();
         Progress::More
+    }
+}
+
+impl Work<LongReports> for Agent {
+    fn work_item(&self) -> &WorkItem<LongReports> {
+        &self.long_reporter
+    }
+
+    fn run(this: &Arc<Self>, _: Passive) {
+        let Some(_open) = this.receiver.acquire() else { return };
+        let Some(wr) = this.state.with(State::take_finished_long) else { return };
+        wr.report();
+        this.special_qp.thread.queue::<LongReports, _>(this);
     }
 }

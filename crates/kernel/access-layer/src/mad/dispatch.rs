@@ -4,7 +4,7 @@ use complib_kmode::mem::Arc;
 use iba::mad::{BASE_VERSION, Class, Header};
 
 use super::special_qp::{SpecialQp, trace_packet};
-use super::{Agent, Incoming, Interface, route};
+use super::{Agent, DropCause, Incoming, Interface, route};
 
 impl SpecialQp {
     /// Takes a datagram from the link.
@@ -12,12 +12,12 @@ impl SpecialQp {
         let header = incoming.mad().header;
         trace_packet("from", &header, incoming.source.remote_lid);
         if Interface::of(header.class) != this.interface {
-            return this.discard("its class belongs to the other QP");
+            return this.discard(DropCause::WrongQp);
         }
         if header.class == Class::SUBNET_DIRECTED {
             let Ok(mad) = incoming.message.mad_mut() else { return };
             if !route::handle_dr_smp_recv(mad.view_mut(), this.port.get()) {
-                return this.discard("its directed route does not end here");
+                return this.discard(DropCause::WrongRoute);
             }
         }
         if incoming.source.forward || this.is_for_adapter(&header) {
@@ -39,11 +39,11 @@ impl SpecialQp {
     pub(super) fn deliver(&self, incoming: Incoming) {
         let header = &incoming.mad().header;
         if header.base_version != BASE_VERSION {
-            return self.discard("its base version is unknown");
+            return self.discard(DropCause::UnknownVersion);
         }
         match self.registry.find(header) {
             Some(agent) => Agent::receive(&agent, incoming),
-            None => self.discard("no service has asked for it"),
+            None => self.discard(DropCause::Unclaimed),
         }
     }
 }

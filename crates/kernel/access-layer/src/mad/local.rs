@@ -13,7 +13,7 @@ use super::queues::Queues;
 use super::route::{self, NextHop};
 use super::send::SendWr;
 use super::special_qp::SpecialQp;
-use super::{Address, Incoming, TAG};
+use super::{Address, DropCause, Incoming, TAG};
 use crate::Device;
 use crate::object::Ref;
 use crate::resource::Ca;
@@ -77,7 +77,7 @@ impl SpecialQp {
     pub(super) fn queue_for_adapter(this: &Arc<Self>, incoming: Incoming) {
         match this.local.push(LocalMad { incoming, origin: Origin::Link }) {
             Ok(()) => this.thread.queue(this),
-            Err(_) => this.discard("the adapter's agents are behind"),
+            Err(_) => this.discard(DropCause::AgentsBehind),
         }
     }
 
@@ -142,7 +142,7 @@ impl SpecialQp {
             _ => false,
         };
         if !posted {
-            this.discard("the trap cannot reach a subnet sm_address");
+            this.discard(DropCause::NoManager);
         }
     }
 
@@ -164,7 +164,7 @@ impl SpecialQp {
             _ => return this.deliver(request),
         };
         if !sent {
-            this.discard("the adapter's agents give no answer that can be sent");
+            this.discard(DropCause::NoAnswer);
         }
     }
 

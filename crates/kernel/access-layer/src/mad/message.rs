@@ -4,15 +4,19 @@ use core::time::Duration;
 
 use complib_kmode::mem::Vec;
 use complib_kmode::{OrBug, bug_on};
-use iba::mad::{Class, MAD_SIZE, Mad, rmpp};
+use iba::mad::{Class, Header, MAD_SIZE, Mad, rmpp};
 use iba::packet::Grh;
-use verbs::{CompletionStatus, DatagramSource, OrNoMemory, Result, Status};
+use verbs::{
+    Cause, CompletionStatus, DatagramSource, Field, OrNoMemory, OrRefuse, Result, Status, refuse,
+};
 use zerocopy::{IntoBytes, transmute_mut, transmute_ref};
 
 use super::{Address, TAG};
 
 /// The longest message, in either direction. The node records of a subnet with every LID in use take a third.
 pub const MAX_MESSAGE: usize = 16 << 20;
+/// The largest message that a DPC frees. More than a page goes back to the memory manager, page by page.
+const MAX_SHORT: usize = 4096;
 
 /// A message of any length, padded with zeros so that it begins with a whole datagram.
 pub(super) struct Message {
@@ -42,6 +46,16 @@ impl Message {
     /// The memory that it holds.
     pub(super) fn capacity(&self) -> usize {
         self.padded.capacity()
+    }
+
+    /// Whether it must be freed at passive level.
+    pub(super) fn is_long(&self) -> bool {
+        self.capacity() > MAX_SHORT
+    }
+
+    /// Takes the memory of a message that is not used again.
+    pub(super) fn take_memory(&mut self) -> Vec<u8> {
+        self.padded.take()
     }
 
     pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
@@ -109,6 +123,15 @@ impl Retry {
         Self { timeout: millis(halves & 0xFFFF), ceiling: millis(ceiling), retries }
     }
 
+    /// Refuses a timeout of 0.
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.timeout.is_zero() {
+            let cause = Cause::TooLow { field: Field::TimeoutMs, value: 0, least: 1 };
+            return Err(refuse(Status::InvalidSetting, cause));
+        }
+        Ok(())
+    }
+
     /// Uses up one attempt, if any is left.
     pub(super) fn again(&mut self) -> Option<()> {
         self.retries = self.retries.checked_sub(1)?;
@@ -148,13 +171,18 @@ impl Outgoing {
     }
 
     /// A message of `length` zeros, to be filled through [`bytes_mut`](Self::bytes_mut).
-    ///
-    /// A length that has no room for a header, or exceeds [`MAX_MESSAGE`], gives `InvalidSetting`.
     pub fn zeroed(length: usize, destination: Destination) -> Result<Self> {
-        if !(size_of::<iba::mad::Header>()..=MAX_MESSAGE).contains(&length) {
-            return Err(Status::InvalidSetting);
-        }
+        Self::check_length(length)?;
         Ok(Self::of(Message::zeroed(length)?, destination))
+    }
+
+    /// Refuses a length that has no room for a header, or exceeds [`MAX_MESSAGE`], with `InvalidSetting`.
+    pub fn check_length(length: usize) -> Result<()> {
+        let (field, value, least) = (Field::MadLength, length as u64, size_of::<Header>() as u64);
+        if value < least {
+            return Err(refuse(Status::InvalidSetting, Cause::TooLow { field, value, least }));
+        }
+        field.at_most(value, MAX_MESSAGE as u64, Status::InvalidSetting).or_refuse().map(drop)
     }
 
     fn of(message: Message, destination: Destination) -> Self {
@@ -195,6 +223,11 @@ impl Incoming {
     /// The whole message, with its headers once. Only RMPP makes it longer or shorter than a datagram.
     pub fn bytes(&self) -> &[u8] {
         self.message.bytes()
+    }
+
+    /// The memory that it holds, which after reassembly can be twice its length.
+    pub fn memory(&self) -> usize {
+        self.message.capacity()
     }
 
     /// The start of the message, padded with zeros if need be.

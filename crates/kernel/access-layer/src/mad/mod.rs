@@ -12,13 +12,14 @@
 //! | [`Alias`], [`Service`], [`PoolKey`] | The objects by which a client owns agents | |
 //!
 //! Deferred routines move one datagram per step. What may block or copy much runs on the `AL_MAD` thread: calls
-//! to the adapter's own agents, and the reassembly of long messages.
+//! to the adapter's own agents, and the reassembly, report and release of long messages.
 //!
 //! Spin locks are taken in the order agent, send, registry, and no callback runs under one. [`Agent::close`] runs
 //! the callbacks of the sends that it cancels under a mutex that only `close` takes. A callback may run at dispatch
 //! level and so cannot call `close`, which rules out a deadlock.
 
 mod agent;
+mod allowance;
 mod dispatch;
 mod local;
 mod message;
@@ -38,11 +39,12 @@ mod transmit;
 use complib_kmode::mem::Tag;
 
 pub use self::agent::Agent;
+pub(crate) use self::agent::Owner;
 pub use self::message::{Destination, Finished, Incoming, MAX_MESSAGE, Outgoing, Retry, SendId};
 pub use self::objects::{Alias, PoolKey, Service};
 pub use self::port::Port;
 pub(crate) use self::port::Ports;
-pub use self::send::{Identified, Prepared};
-pub use iba::mad::{Address, Claim, Interface, Mode};
+pub use self::send::{Identified, Prepared, SEND_BYTES};
+pub use iba::mad::{Address, Claim, DropCause, Interface, Mode};
 
 const TAG: Tag = Tag::new(b"IbMd");

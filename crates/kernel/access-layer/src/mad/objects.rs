@@ -6,11 +6,11 @@
 //! | [`Alias`] | [`Service`] |
 
 use complib_kmode::mem::Arc;
-use complib_kmode::trace::{AL_DBG_MAD_POOL, AL_DBG_MAD_SVC};
-use complib_kmode::{Passive, trace_scope};
+use complib_kmode::trace::{AL_DBG_ERROR, AL_DBG_MAD_POOL, AL_DBG_MAD_SVC};
+use complib_kmode::{Passive, trace_error, trace_scope};
 use verbs::{DatagramTarget, PdType, QpAttr, QpType, Result, Status};
 
-use super::{Address, Agent, Claim, Incoming, Interface, Mode, Port};
+use super::{Address, Agent, Claim, DropCause, Incoming, Interface, Mode, Owner, Port};
 use crate::object::{Body, Kind, ObjectType, Ref};
 use crate::resource::{Av, Pd};
 
@@ -103,13 +103,14 @@ impl Ref<Alias> {
         Ok(attr)
     }
 
-    /// Registers a service, as [`Port::open`] does. Requests reach `receive` once the service can be held.
+    /// Registers a service, as [`Port::open`] does. Requests reach `receive` once the service can be held,
+    /// and it says why it has dropped one.
     pub fn register_service(
         &self,
         mode: Mode,
         claim: Option<Claim>,
         context: u64,
-        receive: impl Fn(&Ref<Service>, Incoming) + Send + Sync + 'static,
+        receive: impl Fn(&Ref<Service>, Incoming) -> Result<(), DropCause> + Send + Sync + 'static,
     ) -> Result<Ref<Service>> {
         trace_scope!(AL_DBG_MAD_SVC);
         // A QP that is usable and cannot be held as an alias is an ordinary one.
@@ -118,12 +119,17 @@ impl Ref<Alias> {
             .map_err(|gone| if self.is_usable() { Status::InvalidParameter } else { gone })?;
         alias.create(|service| {
             let service: Ref<Service> = service.clone();
-            let receive = move |_: &_, incoming| {
-                if service.is_usable() {
-                    receive(&service, incoming);
+            let receive = move |agent: &Arc<Agent>, incoming| {
+                if !service.is_usable() {
+                    agent.discard(DropCause::ServiceClosed);
+                } else if let Err(cause) = receive(&service, incoming) {
+                    let (handle, why) = (service.handle().to_raw(), cause.name());
+                    trace_error!(AL_DBG_ERROR, "a MAD for service {:#x} is lost: {}", handle, why);
+                    agent.discard(cause);
                 }
             };
-            let agent = alias.port.open(alias.interface, mode, claim, receive)?;
+            let owner = Owner::Client(self.quotas().clone());
+            let agent = alias.port.open_for(owner, alias.interface, mode, claim, receive)?;
             Ok(Service { agent, context })
         })
     }

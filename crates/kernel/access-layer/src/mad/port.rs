@@ -6,7 +6,7 @@ use complib_kmode::{OrBug, Passive};
 use verbs::{Guid, OrNoMemory, PortAttr, PortNumber, Result, Status, Transport};
 
 use super::special_qp::SpecialQp;
-use super::{Agent, Claim, Incoming, Interface, Mode, TAG};
+use super::{Agent, Claim, DropCause, Incoming, Interface, Mode, Owner, TAG};
 use crate::thread::Thread;
 use crate::{Device, sa};
 
@@ -35,7 +35,19 @@ impl Port {
         claim: Option<Claim>,
         receive: impl Fn(&Arc<Agent>, Incoming) + Send + Sync + 'static,
     ) -> Result<Arc<Agent>> {
-        Agent::open(self.special_qp(interface).ok_or(Status::Unsupported)?, mode, claim, receive)
+        self.open_for(Owner::Driver, interface, mode, claim, receive)
+    }
+
+    pub(crate) fn open_for(
+        &self,
+        owner: Owner,
+        interface: Interface,
+        mode: Mode,
+        claim: Option<Claim>,
+        receive: impl Fn(&Arc<Agent>, Incoming) + Send + Sync + 'static,
+    ) -> Result<Arc<Agent>> {
+        let special_qp = self.special_qp(interface).ok_or(Status::Unsupported)?;
+        Agent::open(special_qp, owner, mode, claim, receive)
     }
 
     /// Whether the port has this QP. One that carries Ethernet has no QP0.
@@ -43,9 +55,11 @@ impl Port {
         self.special_qp(interface).is_some()
     }
 
-    /// How many datagrams have arrived and reached nobody.
-    pub fn dropped(&self) -> u64 {
-        self.special_qps().map(|qp| qp.dropped()).sum()
+    /// How many datagrams have been dropped for `cause`. Only the software adapter tells of those that it drops.
+    pub fn dropped(&self, cause: DropCause) -> u64 {
+        let adapter = self.device.adapter().ok();
+        let below = adapter.and_then(|it| it.fabric()?.dropped_mads(self.number, cause).ok());
+        self.special_qps().map(|qp| qp.dropped(cause)).chain(below).sum()
     }
 
     pub(super) fn special_qp(&self, interface: Interface) -> Option<&Arc<SpecialQp>> {
@@ -125,6 +139,11 @@ impl Ports {
                 SpecialQp::stop(qp, passive);
             }
         }
+    }
+
+    /// Every port. One that comes or goes meanwhile can make it miss another.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = Arc<Port>> {
+        (0..).map_while(|index: usize| self.ports.with(|ports| ports.get(index).cloned()))
     }
 
     pub(crate) fn find(&self, guid: Guid) -> Option<Arc<Port>> {

@@ -16,7 +16,7 @@ use zerocopy::IntoBytes;
 
 use super::message::Message;
 use super::send::SendWr;
-use super::{Address, Incoming, Interface, TAG};
+use super::{Address, DropCause, Incoming, Interface, TAG};
 use crate::Device;
 
 const SEND_DEPTH: u32 = 128;
@@ -53,7 +53,7 @@ struct Posted {
 pub(super) enum Completion {
     Sent(Option<Arc<SendWr>>, CompletionStatus),
     /// A datagram, or why it has to be dropped.
-    Received(Result<Incoming, &'static str>),
+    Received(Result<Incoming, DropCause>),
     /// The QP or its CQ no longer works.
     Broken,
 }
@@ -89,7 +89,8 @@ impl Queues {
     ) -> Result<Self> {
         let (qp_type, rq_depth, qkey) = match interface {
             Interface::Subnet => (QpType::Qp0, 256, 0),
-            Interface::General => (QpType::Qp1, 1024, GSI_QKEY),
+            // Room for a segment of each RMPP transfer of one peer, the extra segments, and other traffic.
+            Interface::General => (QpType::Qp1, 2048, GSI_QKEY),
         };
         let limit = device.limits().max_wrs.min(device.limits().max_cqes / 2);
         let create = QpCreate {
@@ -260,7 +261,7 @@ impl Queues {
         let incoming = match (done.status, self.buffer(done.wr_id)) {
             (CompletionStatus::Success, Some(buffer)) => read(*buffer, &done),
             // Any peer can cause this one. If it has stopped the QP, flushed receives follow.
-            (CompletionStatus::LocalLenErr, Some(_)) => Err("it is too long"),
+            (CompletionStatus::LocalLenErr, Some(_)) => Err(DropCause::WrongSize),
             _ => return Some(Completion::Broken),
         };
         Some(match self.post_recv(done.wr_id) {
@@ -270,15 +271,15 @@ impl Queues {
     }
 }
 
-fn read(buffer: SharedBytes<'_>, done: &WorkCompletion) -> Result<Incoming, &'static str> {
+fn read(buffer: SharedBytes<'_>, done: &WorkCompletion) -> Result<Incoming, DropCause> {
     if done.length as usize != BUFFER {
-        return Err("it is too short");
+        return Err(DropCause::WrongSize);
     }
     let copy_out = |offset, to: &mut [u8]| {
         let part = buffer.slice(offset, to.len()).or_bug("a receive buffer is too short");
-        part.ok_or("its buffer is too short")?.read(to).ok_or("it cannot be copied")
+        part.and_then(|part| part.read(to)).ok_or(DropCause::WrongSize)
     };
-    let mut message = Message::zeroed(MAD_SIZE).map_err(|_| "there is no memory")?;
+    let mut message = Message::zeroed(MAD_SIZE).or(Err(DropCause::NoMemory))?;
     copy_out(size_of::<Grh>(), message.bytes_mut())?;
     let mut grh = done.source.grh_valid.then(Grh::default);
     if let Some(grh) = &mut grh {

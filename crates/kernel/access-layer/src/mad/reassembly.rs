@@ -5,13 +5,16 @@ use complib_kmode::sync::{Mutex, SpinLock};
 use complib_kmode::{Passive, Progress, Timeout, Timer, Work, WorkItem};
 
 use super::rmpp_recv::{MAX_TRANSFERS, RmppRecvs, WINDOW};
-use super::{Agent, Incoming, TAG};
+use super::{Agent, DropCause, Incoming, TAG};
+use crate::object::Charge;
 
 /// How many of an agent's segments may wait for the thread.
 const MAX_QUEUED: usize = MAX_TRANSFERS * WINDOW as usize;
+/// More than one of those takes.
+const SEGMENT_BYTES: u64 = 512;
 
 pub(super) struct Reassembly {
-    queued: SpinLock<Fifo<Incoming>>,
+    queued: SpinLock<Fifo<(Incoming, Option<Charge>)>>,
     transfers: Mutex<RmppRecvs>,
     item: WorkItem,
     timer: Timer,
@@ -37,16 +40,17 @@ impl Reassembly {
 impl Agent {
     /// Queues a segment, or a sender's abort, for the thread.
     pub(super) fn reassemble(this: &Arc<Self>, segment: Incoming) {
-        let accepted = this.reassembly.queued.with(|queued| {
-            if queued.len() >= MAX_QUEUED {
-                return false;
-            }
-            queued.try_push(segment).is_ok()
+        let queued = this.owner.charge(SEGMENT_BYTES).map_err(DropCause::of).and_then(|charge| {
+            this.reassembly.queued.with(|queued| {
+                if queued.len() >= MAX_QUEUED {
+                    return Err(DropCause::ReassemblyBehind);
+                }
+                queued.try_push((segment, charge)).or(Err(DropCause::NoMemory))
+            })
         });
-        if accepted {
-            this.special_qp.thread.queue(this);
-        } else {
-            this.special_qp.discard("reassembly is behind");
+        match queued {
+            Ok(()) => this.special_qp.thread.queue::<(), _>(this),
+            Err(cause) => this.discard(cause),
         }
     }
 }
@@ -63,13 +67,13 @@ impl Work for Agent {
         if !reassembly.timer.is_armed() {
             transfers.expire(this);
         }
-        let Some(segment) = reassembly.queued.with(Fifo::pop) else { return };
+        let Some((segment, _charge)) = reassembly.queued.with(Fifo::pop) else { return };
         let whole = transfers.add(this, &segment);
         drop(transfers);
         if let Some(message) = whole {
             Self::accept(this, message);
         }
-        this.special_qp.thread.queue(this);
+        this.special_qp.thread.queue::<(), _>(this);
     }
 }
 
@@ -81,7 +85,7 @@ impl Timeout for Agent {
     }
 
     fn step(this: &Arc<Self>) -> Progress {
-        this.special_qp.thread.queue(this);
+        this.special_qp.thread.queue::<(), _>(this);
         Progress::Done
     }
 }

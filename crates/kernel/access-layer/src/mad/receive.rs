@@ -9,7 +9,7 @@ use super::agent::Control;
 use super::route::is_routed_by_tid;
 use super::send::SendWr;
 use super::transaction::{Next, Transaction};
-use super::{Agent, Incoming, Mode};
+use super::{Agent, DropCause, Incoming, Mode};
 
 /// The size of the headers before an RMPP payload.
 pub(super) const PAYLOAD_START: usize = MAD_SIZE - SEGMENT_PAYLOAD;
@@ -86,7 +86,7 @@ impl Agent {
             }
             Kind::ACK => {
                 if !advance(Transaction::process_ack) {
-                    this.special_qp.discard("it acknowledges no transfer");
+                    this.discard(DropCause::RmppStray);
                 }
             }
             Kind::DATA if header.flags() & flags::LAST != 0 && header.segment == 1 => {
@@ -115,7 +115,7 @@ impl Agent {
     }
 
     pub(super) fn abort(this: &Arc<Self>, offender: &Incoming, reason: rmpp::Status) {
-        this.special_qp.discard("it breaks the rules of RMPP");
+        this.discard(DropCause::RmppViolation);
         Self::send_control(this, offender.control(Kind::ABORT, reason, 0, 0));
     }
 
@@ -137,26 +137,28 @@ impl Agent {
     pub(super) fn accept(this: &Arc<Self>, incoming: Incoming) {
         let header = incoming.mad().header;
         if this.mode == Mode::Raw || !is_routed_by_tid(&header) {
-            if let Some(receive) = this.receiver.acquire()
-                && let Ok(incoming) = incoming.without_agent_id()
-            {
-                receive(this, incoming);
+            match this.receiver.acquire().zip(incoming.without_agent_id().ok()) {
+                Some((receive, incoming)) => receive(this, incoming),
+                None => this.discard(DropCause::ServiceClosed),
             }
             return;
         }
         if header.status_code() & status::BUSY != 0 {
-            return this.special_qp.discard("the responder is busy");
+            return this.discard(DropCause::Busy);
         }
-        let matched = this.state.with(|state| {
-            let wr = Self::find(state, &incoming, Transaction::awaits_response)?;
+        // A long response that matches nothing must not be freed under the lock.
+        let mut unmatched = Some(incoming);
+        this.state.with(|state| {
+            let wr = Self::find(state, unmatched.as_ref()?, Transaction::awaits_response)?;
+            let incoming = unmatched.take()?;
             SendWr::advance(&wr, state, |_| match incoming.without_agent_id() {
                 Ok(response) => Next::Answered(response),
                 Err(_) => Next::Finish(CompletionStatus::GeneralErr),
             });
             Some(())
         });
-        if matched.is_none() {
-            this.special_qp.discard("it answers no request to its sender");
+        if unmatched.is_some() {
+            this.discard(DropCause::Unawaited);
         }
     }
 }

@@ -6,9 +6,9 @@ use complib_kmode::mem::{Arc, Vec};
 use complib_kmode::sync::SpinLock;
 use complib_kmode::{OrBug, bug};
 use iba::mad::Header;
-use verbs::{OrNoMemory, Result, Status};
+use verbs::{Cause, OrNoMemory, Result, Status, refuse};
 
-use super::agent::{ById, Ready};
+use super::agent::{ById, Ready, SA_CLIENT};
 use super::route::is_routed_by_tid;
 use super::{Agent, Claim, TAG};
 
@@ -25,6 +25,11 @@ struct State {
     open: bool,
 }
 
+/// Where the agent is that owns the transaction IDs with this high half.
+fn key(id: u32) -> u64 {
+    id.min(SA_CLIENT).into()
+}
+
 impl Registry {
     pub(super) fn try_new() -> Result<Self> {
         Ok(Self(SpinLock::new(State {
@@ -36,7 +41,8 @@ impl Registry {
     }
 
     pub(super) fn add(&self, agent: &Arc<Agent>, claim: Option<Claim>) -> Result<()> {
-        self.0.with(|state| {
+        let mut is_full = false;
+        let added = self.0.with(|state| {
             if !state.open {
                 return Err(Status::InvalidState);
             }
@@ -45,6 +51,7 @@ impl Registry {
                     return Err(Status::ResourceBusy);
                 }
                 if state.claims.len() == MAX_CLAIMS {
+                    is_full = true;
                     return Err(Status::InsufficientResources);
                 }
                 state.claims.try_reserve(1).or_no_memory()?;
@@ -53,7 +60,7 @@ impl Registry {
                 .or_bug("an agent is registered twice")
                 .or(Err(Status::Error))?;
             // The ID can be in use only after the counter has wrapped.
-            state.agents.insert(agent.id.into(), entry).or(Err(Status::InsufficientResources))?;
+            state.agents.insert(key(agent.id), entry).or(Err(Status::InsufficientResources))?;
             if let Some(claim) = claim
                 && state.claims.push_within_capacity((claim, agent.clone())).is_err()
             {
@@ -62,7 +69,9 @@ impl Registry {
                 return Err(Status::Error);
             }
             Ok(())
-        })
+        });
+        let cause = Cause::ClaimLimit { most: MAX_CLAIMS as u32 };
+        added.map_err(|status| if is_full { refuse(status, cause) } else { status })
     }
 
     pub(super) fn remove(&self, agent: &Agent) {
@@ -86,7 +95,10 @@ impl Registry {
     pub(super) fn find(&self, header: &Header) -> Option<Arc<Agent>> {
         self.0.with(|state| {
             if is_routed_by_tid(header) {
-                return state.agents.get(header.transaction_id.get() >> 32).map(|it| it.to_arc());
+                return state
+                    .agents
+                    .get(key((header.transaction_id.get() >> 32) as u32))
+                    .map(|it| it.to_arc());
             }
             state.claims.iter().find(|(claim, _)| claim.covers(header)).map(|(_, it)| it.clone())
         })

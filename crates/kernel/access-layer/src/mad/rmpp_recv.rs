@@ -10,26 +10,33 @@ use complib_kmode::{OrBug, Timer};
 use iba::Gid;
 use iba::mad::rmpp::{self, Kind, SEGMENT_PAYLOAD, flags};
 use iba::mad::{Class, MAD_SIZE, Method};
-use verbs::CompletionStatus;
+use verbs::{CompletionStatus, OrNoMemory, Status};
 
 use super::agent::Control;
+use super::allowance::Share;
 use super::message::Message;
 use super::receive::{PAYLOAD_START, check_segment};
 use super::route::is_routed_by_tid;
-use super::transaction::{Next, Transaction};
-use super::{Agent, Incoming, MAX_MESSAGE, TAG};
+use super::transaction::{Next, RMPP_RETRIES, RMPP_TIMEOUT, Transaction};
+use super::{Agent, DropCause, Incoming, MAX_MESSAGE, TAG};
+use crate::object::Charge;
 
-/// How many segments a sender may be ahead.
+/// How many segments a sender may be ahead, while the QP has receives to spare.
 pub(super) const WINDOW: u32 = 16;
 /// The unfinished transfers that an agent keeps for one sender, and their memory. All senders together may have
 /// twice as much, so that one cannot shut out the others.
 pub(super) const MAX_TRANSFERS: usize = 1024;
 const MAX_BYTES: usize = 4 * MAX_MESSAGE;
-/// How long a transfer may be idle, and how long a finished one is remembered in case its last ACK is lost.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a transfer may be silent, and how long a finished one is remembered in case its last ACK is lost.
+/// It outlasts all of a sender's default attempts, with their jitter.
+const IDLE_TIMEOUT: Duration = RMPP_TIMEOUT.saturating_mul(RMPP_RETRIES + 3);
 
 /// The transfers to one agent.
-pub(super) struct RmppRecvs(Vec<RmppRecv>);
+pub(super) struct RmppRecvs {
+    list: Vec<RmppRecv>,
+    /// For the list's own memory.
+    charge: Option<Charge>,
+}
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 struct Key {
@@ -46,20 +53,32 @@ struct RmppRecv {
     key: Key,
     /// What has arrived, until it is whole.
     message: Option<Incoming>,
+    /// For the message's memory.
+    charge: Option<Charge>,
     /// The last segment that has arrived in order.
     seg_num: u32,
     /// The last segment that the sender has been allowed.
     newwin: u32,
+    /// What the present window has beyond one segment.
+    extra_segments: Option<Share>,
     /// The payload length in the first segment, or 0 if the sender did not know it.
     declared: usize,
     last_active: Instant,
 }
 
-/// Why a transfer ends early. The two limits are answered with a STOP.
+/// Why a transfer ends early. The last two are answered with a STOP.
 enum Failure {
+    /// The sender has broken a rule.
     Abort(rmpp::Status),
+    Unawaited,
     TooLong,
-    NoRoom,
+    NoRoom(DropCause),
+}
+
+impl From<Status> for Failure {
+    fn from(status: Status) -> Self {
+        Self::NoRoom(DropCause::of(status))
+    }
 }
 
 const BAD_LENGTH: Failure = Failure::Abort(rmpp::Status::BAD_LENGTH);
@@ -82,6 +101,12 @@ impl Key {
     fn has_sender_of(&self, other: &Self) -> bool {
         self.lid == other.lid && (self.lid != 0 || self.gid == other.gid)
     }
+
+    /// Who has asked for a table. All have one sender and one agent, and none may use up the others' room.
+    fn requester(&self) -> Option<u64> {
+        let is_table = self.class.0 == Class::SUBNET_ADMINISTRATION && self.method.is_response();
+        is_table.then_some(self.transaction_id >> 32)
+    }
 }
 
 fn is_last(segment: &Incoming) -> bool {
@@ -97,9 +122,18 @@ impl RmppRecv {
         if declared / SEGMENT_PAYLOAD * (MAD_SIZE - rmpp::header_size(key.class.0)) > MAX_MESSAGE {
             return Err(Failure::TooLong);
         }
-        let message = Message::copy_of(first.mad()).or(Err(Failure::NoRoom))?;
+        let message = Message::copy_of(first.mad())?;
         let message = Some(Incoming { message, ..*first });
-        Ok(Self { key, message, seg_num: 1, newwin: 1, declared, last_active: Instant::now() })
+        Ok(Self {
+            key,
+            message,
+            charge: None,
+            seg_num: 1,
+            newwin: 1,
+            extra_segments: None,
+            declared,
+            last_active: Instant::now(),
+        })
     }
 
     fn append(&mut self, segment: &Incoming) -> Result<(), Failure> {
@@ -117,9 +151,22 @@ impl RmppRecv {
         if message.bytes().len() + data.len() > MAX_MESSAGE {
             return Err(Failure::TooLong);
         }
-        message.append(data).or(Err(Failure::NoRoom))?;
-        (self.seg_num, self.last_active) = (self.seg_num + 1, Instant::now());
+        message.append(data)?;
+        self.seg_num += 1;
         Ok(())
+    }
+
+    /// Allows the sender at least one more segment, so that no transfer waits for another.
+    fn open_window(&mut self, agent: &Agent) {
+        self.extra_segments = None;
+        self.extra_segments = agent.special_qp.extra_segments.take(WINDOW - 1);
+        self.newwin = self.seg_num + 1 + self.extra_segments.as_ref().map_or(0, Share::amount);
+    }
+
+    /// Gives up the whole message, and keeps only what repeats the last ACK.
+    fn finish(&mut self) -> Option<Incoming> {
+        (self.newwin, self.extra_segments, self.charge) = (self.seg_num, None, None);
+        self.message.take()
     }
 
     fn ack(&self, segment: &Incoming) -> Control {
@@ -137,7 +184,7 @@ impl RmppRecv {
 
 impl RmppRecvs {
     pub(super) const fn new() -> Self {
-        Self(Vec::new(TAG))
+        Self { list: Vec::new(TAG), charge: None }
     }
 
     /// Takes a segment or a sender's abort, answers it, and gives the message if that is now whole.
@@ -145,28 +192,39 @@ impl RmppRecvs {
         // The transfer is put back only if it goes on.
         let key = Key::of(segment);
         let known =
-            self.0.iter().rposition(|it| it.key == key).and_then(|at| self.0.swap_remove(at));
+            self.list.iter().rposition(|it| it.key == key).and_then(|at| self.list.swap_remove(at));
+        // A repeated segment, or one behind a gap, also shows that the sender is still trying.
+        let known = known.map(|it| RmppRecv { last_active: Instant::now(), ..it });
         if matches!(segment.rmpp().kind, Kind::STOP | Kind::ABORT) {
             return None;
         }
+        let stop = |cause| {
+            give_up(agent, segment, cause, Kind::STOP, rmpp::Status::RESOURCES_EXHAUSTED);
+        };
         match self.take(agent, known, segment) {
             Ok(whole) => return whole,
             Err(Failure::Abort(reason)) => Agent::abort(agent, segment, reason),
-            Err(limit) => {
-                agent.special_qp.discard("its RMPP transfer exceeds a limit");
-                Agent::send_control(
+            Err(Failure::Unawaited) => {
+                give_up(
                     agent,
-                    segment.control(Kind::STOP, rmpp::Status::RESOURCES_EXHAUSTED, 0, 0),
+                    segment,
+                    DropCause::Unawaited,
+                    Kind::ABORT,
+                    rmpp::Status::UNSPECIFIED,
                 );
-                if matches!(limit, Failure::TooLong) {
-                    let too_long = |_: &mut _| Next::Finish(CompletionStatus::LocalLenErr);
-                    agent.advance_send(segment, Transaction::awaits_response, too_long);
-                }
+            }
+            Err(Failure::NoRoom(cause)) => stop(cause),
+            Err(Failure::TooLong) => {
+                stop(DropCause::RmppLimit);
+                let too_long = |_: &mut _| Next::Finish(CompletionStatus::LocalLenErr);
+                agent.advance_send(segment, Transaction::awaits_response, too_long);
             }
         }
         None
     }
 
+    /// Not inlined, since it and its caller each have copies of a transfer on the stack.
+    #[inline(never)]
     fn take(
         &mut self,
         agent: &Arc<Agent>,
@@ -189,65 +247,100 @@ impl RmppRecvs {
             known => {
                 match &known {
                     Some(it) if number <= it.seg_num => Agent::send_control(agent, it.ack(segment)),
-                    _ => agent.special_qp.discard("an earlier RMPP segment is missing"),
+                    Some(it) if it.is_unfinished() => agent.discard(DropCause::RmppGap),
+                    _ => agent.discard(DropCause::RmppStray),
                 }
                 if let Some(transfer) = known {
-                    self.keep(transfer)?;
+                    self.keep(agent, transfer)?;
                 }
                 return Ok(None);
             }
         };
         renew_wait(agent, segment)?;
-        if transfer.memory() > had && !self.has_room_for(&transfer) {
-            return Err(Failure::NoRoom);
+        if transfer.memory() > had {
+            if !self.has_room_for(&transfer) {
+                return Err(Failure::NoRoom(DropCause::RmppLimit));
+            }
+            transfer.charge = None;
+            transfer.charge = agent.owner.charge(transfer.memory() as u64)?;
         }
-        let last = is_last(segment);
-        let mut ack = None;
-        if last || transfer.seg_num == transfer.newwin {
-            transfer.newwin = transfer.seg_num + if last { 0 } else { WINDOW };
-            ack = Some(transfer.ack(segment));
+        let whole = if is_last(segment) { transfer.finish() } else { None };
+        let ends_window = transfer.seg_num == transfer.newwin;
+        if ends_window && whole.is_none() {
+            transfer.open_window(agent);
         }
-        let whole = if last { transfer.message.take() } else { None };
-        self.keep(transfer)?;
+        let ack = ends_window.then(|| transfer.ack(segment));
+        self.keep(agent, transfer)?;
         if let Some(ack) = ack {
             Agent::send_control(agent, ack);
         }
         Ok(whole)
     }
 
-    fn keep(&mut self, transfer: RmppRecv) -> Result<(), Failure> {
-        if transfer.seg_num == 1 && self.0.len() >= MAX_TRANSFERS {
-            self.0.retain(RmppRecv::is_unfinished);
+    fn keep(&mut self, agent: &Agent, transfer: RmppRecv) -> Result<(), Failure> {
+        if transfer.seg_num == 1 && self.list.len() >= MAX_TRANSFERS {
+            self.forget_oldest_finished();
         }
-        self.0.try_push(transfer).or(Err(Failure::NoRoom))
+        if self.list.len() == self.list.capacity() {
+            let room = self.list.len().max(4);
+            let bytes = (self.list.len() + room) * size_of::<RmppRecv>();
+            let charge = agent.owner.charge(bytes as u64)?;
+            self.list.try_reserve(room).or_no_memory()?;
+            self.charge = charge;
+        }
+        let kept = self.list.push_within_capacity(transfer);
+        kept.or_bug("no place is reserved for a transfer").or(Err(UNSPECIFIED))
+    }
+
+    fn forget_oldest_finished(&mut self) {
+        let finished = self.list.iter().enumerate().filter(|(_, it)| !it.is_unfinished());
+        if let Some((index, _)) = finished.min_by_key(|(_, it)| it.last_active) {
+            self.list.swap_remove(index);
+        }
     }
 
     fn has_room_for(&self, new: &RmppRecv) -> bool {
         let fits = |shares: usize, counts: &dyn Fn(&RmppRecv) -> bool| {
-            let others = self.0.iter().filter(|it| it.is_unfinished() && counts(it));
+            let others = self.list.iter().filter(|it| it.is_unfinished() && counts(it));
             let (count, bytes) = others
                 .fold((1, new.memory()), |(count, bytes), it| (count + 1, bytes + it.memory()));
             count <= shares * MAX_TRANSFERS && bytes <= shares * MAX_BYTES
         };
-        fits(1, &|it| it.key.has_sender_of(&new.key)) && fits(2, &|_| true)
+        let is_alike = |it: &RmppRecv| {
+            it.key.has_sender_of(&new.key) && it.key.requester() == new.key.requester()
+        };
+        fits(1, &is_alike) && fits(2, &|_| true)
     }
 
     /// Ends the transfers that have been idle for too long, and sets the agent's timer for the next.
     pub(super) fn expire(&mut self, agent: &Arc<Agent>) {
         let now = Instant::now();
-        self.0.retain(|transfer| {
+        self.list.retain(|transfer| {
             let alive = now - transfer.last_active < IDLE_TIMEOUT;
             if let (false, Some(message)) = (alive, &transfer.message) {
-                Agent::abort(agent, message, rmpp::Status::TOTAL_TIME_TOO_LONG);
+                let status = rmpp::Status::TOTAL_TIME_TOO_LONG;
+                give_up(agent, message, DropCause::RmppSilence, Kind::ABORT, status);
             }
             alive
         });
-        match self.0.iter().map(|transfer| transfer.last_active).min() {
+        match self.list.iter().map(|transfer| transfer.last_active).min() {
             Some(oldest) => Timer::trim(agent, oldest + IDLE_TIMEOUT - now),
             // Frees the list, which a long-lived agent would otherwise keep at the size of its largest burst.
             None => *self = Self::new(),
         }
     }
+}
+
+/// Ends the transfer of a sender that has broken no rule, and tells it so.
+fn give_up(
+    agent: &Arc<Agent>,
+    segment: &Incoming,
+    cause: DropCause,
+    kind: Kind,
+    status: rmpp::Status,
+) {
+    agent.discard(cause);
+    Agent::send_control(agent, segment.control(kind, status, 0, 0));
 }
 
 /// Keeps a request from timing out while its response arrives. A response that nobody awaits is refused.
@@ -258,7 +351,7 @@ fn renew_wait(agent: &Agent, segment: &Incoming) -> Result<(), Failure> {
     }
     let renew = |send: &mut Transaction| send.response_segment(number);
     let awaited = agent.advance_send(segment, Transaction::awaits_response, renew);
-    if awaited { Ok(()) } else { Err(UNSPECIFIED) }
+    if awaited { Ok(()) } else { Err(Failure::Unawaited) }
 }
 
 #[cfg(test)]
@@ -272,7 +365,16 @@ mod tests {
         let message =
             Some(Incoming { message, source: Default::default(), grh: None, immediate: None });
         let key = Key { lid, ..Key::default() };
-        RmppRecv { key, message, seg_num: 2, newwin: 2, declared: 0, last_active: Instant::now() }
+        RmppRecv {
+            key,
+            message,
+            charge: None,
+            seg_num: 2,
+            newwin: 2,
+            extra_segments: None,
+            declared: 0,
+            last_active: Instant::now(),
+        }
     }
 
     #[test]
@@ -281,7 +383,7 @@ mod tests {
         let admitted = [1, 2, 3].map(|lid| {
             let admit = |_: &u8| {
                 let transfer = just_grown(lid);
-                transfers.has_room_for(&transfer) && transfers.keep(transfer).is_ok()
+                transfers.has_room_for(&transfer) && transfers.list.try_push(transfer).is_ok()
             };
             (0..5).take_while(admit).count()
         });

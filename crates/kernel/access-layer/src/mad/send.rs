@@ -12,20 +12,22 @@ use iba::mad::rmpp::{self, Kind, RmppHeader};
 use iba::mad::{Class, Header, Mad};
 use verbs::{CompletionStatus, OrNoMemory, Result, Status};
 
-use super::agent::{Control, State};
+use super::agent::{Control, LongReports, SA_CLIENT, State};
 use super::special_qp::SpecialQp;
 use super::transaction::{Next, Transaction};
 use super::{Address, Agent, Destination, Finished, Incoming, Interface, Outgoing, SendId, TAG};
 
 /// How many sends one agent may have that have not been reported.
 const MAX_SENDS: usize = 1 << 20;
+/// More than a send takes besides its message, with a callback of a few words.
+pub const SEND_BYTES: u64 = size_of::<SendWr>() as u64 + 384;
 /// How many sends under one hash are tried for a match, oldest first.
 const MAX_CANDIDATES: usize = 32;
 
 /// One send, from its preparation to its report.
 pub(super) struct SendWr {
     by_key: MapItem,
-    /// On the agent's `ready` list, or later on its `finished` list.
+    /// On the agent's `ready` list, or later on one of its lists of finished sends.
     link: ListItem,
     timer: Timer,
     agent: Arc<Agent>,
@@ -118,7 +120,7 @@ impl Identified {
             if state.closed {
                 return Err(Status::InvalidHandle);
             }
-            if state.sends.count() + state.finished.count() >= MAX_SENDS {
+            if state.outstanding() >= MAX_SENDS {
                 return Err(Status::InsufficientResources);
             }
             let entry = ListArc::claim(wr.clone())
@@ -189,8 +191,9 @@ impl Agent {
             self.check(to)?;
         }
         if !header.method.is_response() && header.class != Class::CONNECTION {
-            let own = header.transaction_id.get() as u32;
-            header.transaction_id.set(u64::from(self.id) << 32 | u64::from(own));
+            let id = header.transaction_id.get();
+            let high = if self.id < SA_CLIENT { self.id } else { SA_CLIENT | (id >> 32) as u32 };
+            header.transaction_id.set(u64::from(high) << 32 | u64::from(id as u32));
         }
         let hash = hash(header, lid.unwrap_or(0));
         // Sends that await nothing get other keys, so that they do not count towards `MAX_CANDIDATES`.
@@ -310,18 +313,14 @@ impl SendWr {
                 }
                 Self::act(this, state, Next::Finish(status));
             }
-            Next::Finish(status) => {
-                Self::retire(this, state, status, None);
-                Dpc::schedule(&this.agent);
-            }
+            Next::Finish(status) => Self::retire(this, state, status, None),
             Next::Answered(response) => {
                 Self::retire(this, state, CompletionStatus::Success, Some(response));
-                Dpc::schedule(&this.agent);
             }
         }
     }
 
-    /// Moves a send from the map to the list of those to report.
+    /// Moves a send from the map to a list of those to report, and has that served.
     pub(super) fn retire(
         this: &Arc<Self>,
         state: &mut State,
@@ -332,15 +331,30 @@ impl SendWr {
         state.sends.remove_item(this);
         state.ready.remove_item(this);
         this.timer.stop();
-        this.inner
-            .with(|inner| inner.outcome = Some(Finished { id: SendId(key), status, response }));
-        if !state.finished.claim_tail(this) {
+        let is_long = this.inner.with(|inner| {
+            let is_long = inner.transaction.message.is_long()
+                || response.as_ref().is_some_and(|it| it.message.is_long());
+            inner.outcome = Some(Finished { id: SendId(key), status, response });
+            is_long
+        });
+        let list = if is_long { &mut state.finished_long } else { &mut state.finished };
+        if !list.claim_tail(this) {
             bug!("a send that has ended is on another list");
+        }
+        match is_long {
+            // Whoever closes the agent reports what is left.
+            _ if state.closed => {}
+            true => this.agent.special_qp.thread.queue::<LongReports, _>(&this.agent),
+            false => Dpc::schedule(&this.agent),
         }
     }
 
+    /// Frees the message too, since the send's last reference may be dropped in any DPC.
     pub(super) fn report(&self) {
-        let parts = self.inner.with(|inner| inner.done.take().zip(inner.outcome.take()));
+        let (memory, parts) = self.inner.with(|inner| {
+            (inner.transaction.message.take_memory(), inner.done.take().zip(inner.outcome.take()))
+        });
+        drop(memory);
         if let Some((mut done, finished)) =
             parts.or_bug("a send is reported twice, or before its end")
         {

@@ -4,7 +4,7 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use core::time::Duration;
 
-use complib_kmode::mem::Arc;
+use complib_kmode::mem::{Arc, Vec};
 use complib_kmode::sync::{Mutex, Rundown, SpinLock};
 use complib_kmode::trace::{AL_DBG_ERROR, AL_DBG_MAD, AL_DBG_SMI};
 use complib_kmode::{Deferred, Dpc, OrBug, Passive, Progress, Timeout, Timer, Work, WorkItem};
@@ -15,15 +15,21 @@ use verbs::{
     Status,
 };
 
+use super::allowance::Allowance;
 use super::local::LocalQueue;
 use super::queues::{Completion, Queues};
 use super::registry::Registry;
 use super::send::SendWr;
-use super::{Interface, TAG};
+use super::{DropCause, Interface, TAG};
 use crate::Device;
 use crate::thread::Thread;
 
 const RESTART_DELAY: Duration = Duration::from_secs(1);
+/// The RMPP control packets that all agents together may have waiting.
+const MAX_CONTROLS: u32 = 16_384;
+/// The segments that all RMPP senders together may be allowed beyond one each. Nothing else keeps their windows
+/// from overrunning the QP's receives, and each loss costs a transfer a whole timeout.
+const EXTRA_SEGMENTS: u32 = 512;
 
 pub(super) struct SpecialQp {
     pub(super) device: Arc<Device>,
@@ -32,6 +38,8 @@ pub(super) struct SpecialQp {
     pub(super) thread: Arc<Thread>,
     pub(super) local: LocalQueue,
     pub(super) registry: Registry,
+    pub(super) controls: Allowance,
+    pub(super) extra_segments: Allowance,
     /// There are none while the QP is being replaced.
     queues: SpinLock<Option<Arc<Rundown<Queues>>>>,
     /// Held while the QP is created or replaced, so that none is created after the stop.
@@ -39,7 +47,8 @@ pub(super) struct SpecialQp {
     broken: AtomicBool,
     armed: AtomicBool,
     steps: AtomicU32,
-    dropped: AtomicU64,
+    /// By [`DropCause`].
+    dropped: Vec<AtomicU64>,
     dpc: Dpc,
     item: WorkItem,
     restart_timer: Timer,
@@ -54,6 +63,7 @@ impl SpecialQp {
         interface: Interface,
         thread: &Arc<Thread>,
     ) -> Result<Arc<Self>> {
+        let dropped = DropCause::all().map(|_| AtomicU64::new(0));
         let special_qp = Self {
             device: device.clone(),
             port,
@@ -61,12 +71,14 @@ impl SpecialQp {
             thread: thread.clone(),
             local: LocalQueue::new(),
             registry: Registry::try_new()?,
+            controls: Allowance::try_new(MAX_CONTROLS)?,
+            extra_segments: Allowance::try_new(EXTRA_SEGMENTS)?,
             queues: SpinLock::new(None),
             stopped: Mutex::new(false),
             broken: AtomicBool::new(false),
             armed: AtomicBool::new(false),
             steps: AtomicU32::new(0),
-            dropped: AtomicU64::new(0),
+            dropped: Vec::try_from_iter(TAG, dropped).or_no_memory()?,
             dpc: Dpc::new(),
             item: WorkItem::new(),
             restart_timer: Timer::new(),
@@ -164,7 +176,7 @@ impl SpecialQp {
         let Some(queues) = queues else { return false };
         match queues.poll() {
             Some(Completion::Received(Ok(incoming))) => Self::dispatch(this, incoming),
-            Some(Completion::Received(Err(reason))) => this.discard(reason),
+            Some(Completion::Received(Err(cause))) => this.discard(cause),
             Some(Completion::Sent(wr, status)) => {
                 if let Some(wr) = &wr {
                     SendWr::packet_done(wr, status);
@@ -191,14 +203,25 @@ impl SpecialQp {
     }
 
     /// Counts a datagram that reaches nobody.
-    pub(super) fn discard(&self, reason: &'static str) {
-        let count = self.dropped.fetch_add(1, Relaxed) + 1;
-        let (qp, port) = (self.interface.qp(), self.port.get());
-        trace_info!(AL_DBG_SMI, "QP{} of port {} drops MAD number {}: {}", qp, port, count, reason);
+    pub(super) fn discard(&self, cause: DropCause) {
+        let count = self.counter(cause).map_or(0, |count| count.fetch_add(1, Relaxed) + 1);
+        let (qp, port, why) = (self.interface.qp(), self.port.get(), cause.name());
+        trace_info!(
+            AL_DBG_SMI,
+            "QP{} of port {} drops a MAD: {} ({} so far)",
+            qp,
+            port,
+            why,
+            count
+        );
     }
 
-    pub(super) fn dropped(&self) -> u64 {
-        self.dropped.load(Relaxed)
+    pub(super) fn dropped(&self, cause: DropCause) -> u64 {
+        self.counter(cause).map_or(0, |count| count.load(Relaxed))
+    }
+
+    fn counter(&self, cause: DropCause) -> Option<&AtomicU64> {
+        self.dropped.get(usize::from(cause.to_raw())).or_bug("a cause of drops has no counter")
     }
 }
 

@@ -6,13 +6,13 @@ use complib_kmode::OrBug;
 use complib_kmode::time::Instant;
 use iba::mad::rmpp::{self, Ack, RmppHeader, RmppMad};
 use iba::mad::{Class, MAD_SIZE, Mad, Method};
-use verbs::{CompletionStatus, Result, Status};
+use verbs::{Cause, CompletionStatus, Result, Status, refuse};
 
 use super::message::Message;
 use super::{Address, Destination, Incoming, Mode, Outgoing, Retry};
 
-const RMPP_TIMEOUT: Duration = Duration::from_secs(5);
-const RMPP_RETRIES: u32 = 5;
+pub(super) const RMPP_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const RMPP_RETRIES: u32 = 5;
 
 pub(super) struct Transaction {
     pub(super) message: Message,
@@ -68,10 +68,12 @@ impl Transaction {
         if rmpp && retry.retries == 0 {
             retry.retries = RMPP_RETRIES;
         }
-        if (expects_response && retry.timeout.is_zero())
-            || (!rmpp && message.bytes().len() > MAD_SIZE)
-        {
-            return Err(Status::InvalidSetting);
+        if expects_response {
+            retry.check()?;
+        }
+        let (length, most) = (message.bytes().len() as u64, MAD_SIZE as u64);
+        if !rmpp && length > most {
+            return Err(refuse(Status::InvalidSetting, Cause::NeedsRmpp { length, most }));
         }
         let (class, data_length) = (message.mad().header.class, message.rmpp_data().len() as u32);
         Ok(Self {

@@ -9,7 +9,7 @@ use super::queues::Queues;
 use super::route::{self, NextHop};
 use super::send::SendWr;
 use super::special_qp::{SpecialQp, trace_packet};
-use super::{Address, Agent, Interface};
+use super::{Address, Agent, DropCause, Interface};
 
 impl SpecialQp {
     /// Queues an agent that has a packet to send.
@@ -31,8 +31,10 @@ impl SpecialQp {
                 Some(to) => Self::post(this, queues, &mut mad, to, wr.as_ref()),
                 None => Err(CompletionStatus::WrFlushedErr),
             };
-            if let (Err(status), Some(wr)) = (posted, &wr) {
-                SendWr::packet_done(wr, status);
+            match (posted, &wr) {
+                (Ok(()), _) => {}
+                (Err(status), Some(wr)) => SendWr::packet_done(wr, status),
+                (Err(_), None) => this.discard(DropCause::Unsent),
             }
         }
         true

@@ -8,7 +8,7 @@ use complib_kmode::sync::Mutex;
 use complib_kmode::{Passive, bug};
 use iba::mad::sa::{McMemberRecord, SaMad};
 use iba::mad::{Method, overlay_mut, status};
-use verbs::{OrNoMemory, Result, Status};
+use verbs::{Cause, OrNoMemory, Result, Status, refuse};
 use zerocopy::transmute_ref;
 
 use super::{Answer, Client, Member, RecordRef, SaRequest, TAG, Unsent};
@@ -74,9 +74,7 @@ impl Joins {
         retry: Retry,
         done: impl FnOnce(Answer) + Send + 'static,
     ) -> Result<Plan> {
-        if retry.timeout.is_zero() {
-            return Err(Status::InvalidSetting);
-        }
+        retry.check()?;
         let mut record_ref = PendingJoin(None);
         match (Member::of(client, &request), request.header.method) {
             (Some(_), Method::SET) => {
@@ -87,6 +85,7 @@ impl Joins {
                 let unheld = client.unheld(&member);
                 if unheld == 0 {
                     request.header.respond(status::SUCCESS);
+                    request.header.transaction_id.set(0);
                     return Incoming::synthetic(transmute_ref!(&request)).map(Plan::Confirm);
                 }
                 overlay_mut::<McMemberRecord, _>(&mut request.data).set_join_state(unheld);
@@ -123,7 +122,8 @@ impl Joins {
             joins.retain(|join| join.record_ref.is_held());
         }
         if joins.len() >= MAX_JOINS {
-            return Err(Status::InsufficientResources);
+            let cause = Cause::JoinLimit { most: MAX_JOINS as u32 };
+            return Err(refuse(Status::InsufficientResources, cause));
         }
         let charge = charged.or_else(|_| charge())?;
         joins.try_reserve(1).or_no_memory()?;

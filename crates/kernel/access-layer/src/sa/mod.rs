@@ -22,7 +22,7 @@ pub use self::registration::{Registrable, SaRegistration};
 pub use self::request::{SaRequest, Unsent};
 use crate::AccessLayer;
 use crate::mad::{
-    Agent, Destination, Finished, Incoming, Interface, Mode, Outgoing, Port, Prepared, Retry,
+    Agent, Destination, Finished, Incoming, Interface, Mode, Outgoing, Owner, Port, Prepared, Retry,
 };
 
 const TAG: Tag = Tag::new(b"IbSa");
@@ -70,7 +70,13 @@ impl Client {
         let client = Self {
             port: port.guid,
             members: Members::try_new()?,
-            agent: port.open(Interface::General, Mode::Default, None, |_, _| {})?,
+            agent: port.open_for(
+                Owner::SaClient,
+                Interface::General,
+                Mode::Default,
+                None,
+                |_, _| {},
+            )?,
             next_transaction: AtomicU32::new(1),
         };
         Arc::try_new(TAG, client).or_no_memory()
@@ -87,14 +93,12 @@ impl Client {
         retry: Retry,
         done: impl FnOnce(Answer) + Send + 'static,
     ) -> Result<Prepared> {
-        if retry.timeout.is_zero() {
-            return Err(Status::InvalidSetting);
-        }
         let outgoing =
             Outgoing::new(transmute_ref!(request), Destination::Manager)?.awaiting(retry);
         let prepared = Agent::prepare(&self.agent, outgoing, |finished| done(finished.into()))?;
         let id = self.next_transaction.fetch_add(1, Relaxed);
-        prepared.edit(|mad| mad.header.transaction_id.set(id.into()));
+        let requester = request.header.transaction_id.get() >> 32;
+        prepared.edit(|mad| mad.header.transaction_id.set(requester << 32 | u64::from(id)));
         Ok(prepared)
     }
 }

@@ -9,8 +9,11 @@ use verbs::{Guid, OrNoMemory, Result, Status};
 
 use super::{Answer, Client, TAG};
 use crate::AccessLayer;
-use crate::mad::{Prepared, Retry, SendId};
-use crate::object::{AsyncDestroy, Body, Instance, Kind, ObjectType, Ref};
+use crate::mad::{Prepared, Retry, SEND_BYTES, SendId};
+use crate::object::{AsyncDestroy, Body, Charge, Instance, Kind, ObjectType, Ref, Resource};
+
+/// More than a request takes beside its object: its send, its datagram, its state and its owner's callback.
+const REQUEST_BYTES: u64 = SEND_BYTES + 1024;
 
 /// What an object and the callback of its request share.
 pub(super) struct RequestState {
@@ -20,6 +23,7 @@ pub(super) struct RequestState {
     /// Set once the callback has returned, or never will run.
     callback_done: Event,
     destroy: AsyncDestroy<()>,
+    _charge: Charge,
 }
 
 #[derive(Clone, Copy)]
@@ -41,6 +45,7 @@ impl RequestState {
             stage: SpinLock::new(Stage::Unsent),
             callback_done: Event::new(),
             destroy: AsyncDestroy::prepare(object)?,
+            _charge: Charge::new(object.quotas(), Resource::QueueBytes, REQUEST_BYTES)?,
         };
         Arc::try_new(TAG, state).or_no_memory()
     }
@@ -121,7 +126,8 @@ impl Kind for SaRequest {
 impl Ref<Instance> {
     /// Prepares a request to a port's subnet administrator. This works at dispatch level, as `done` may run.
     ///
-    /// An unknown port gives `InvalidGuid`, and timeout 0 `InvalidSetting`.
+    /// The high half of the transaction ID, of which 31 bits count, tells the administrator who asks. Clients in the
+    /// kernel leave it 0. An unknown port gives `InvalidGuid`, and timeout 0 `InvalidSetting`.
     pub fn sa_request(
         &self,
         port: Guid,

@@ -43,6 +43,33 @@ fn a_sender_that_has_all_the_transfers_it_may_leaves_room_for_another() {
 }
 
 #[test]
+fn the_windows_of_many_transfers_fit_the_receives_and_widen_again() {
+    let subnet = Subnet::new();
+    let (peer, server) = (subnet.server(0, LONG, Mode::Raw), subnet.server(1, LONG, Mode::Default));
+    let send = |id, header| peer.tell(&packet(get(LONG, id), header), subnet.address(1));
+    let begin = |id| {
+        send(id, data(FIRST, 1, 0));
+        let (_, _, segment, window_end) = summary(&peer.next());
+        window_end - segment
+    };
+    let windows = Vec::from_iter((0..1000).map(begin));
+    assert_eq!((windows[0], windows[999], windows.iter().sum::<u32>()), (16, 1, 1000 + 512));
+    send(0, RmppHeader::new(Kind::ABORT, 0, 0, 0));
+    assert_eq!(begin(1000), 16);
+    subnet.finish((peer, server));
+}
+
+#[test]
+fn datagrams_that_find_no_receive_are_counted() {
+    let subnet = Subnet::new();
+    let [peer, server] = [0, 1].map(|port| subnet.server(port, PLAIN, Mode::Default));
+    subnet.tap.state().queue(1, Interface::General).unpolled = true;
+    (0..2100).for_each(|id| peer.tell(&get(PLAIN, id), subnet.address(1)));
+    assert_eq!((subnet.ports[1].dropped(DropCause::NoReceive), subnet.dropped(1)), (52, 52));
+    subnet.finish((peer, server));
+}
+
+#[test]
 fn a_services_own_send_does_not_wait_for_all_the_acknowledgements_that_it_owes() {
     const OWED: usize = 600;
     let subnet = Subnet::new();
@@ -75,8 +102,8 @@ fn the_connection_manager_keeps_few_answers_for_peers_that_ask_faster_than_it_ca
         (0..500).for_each(|_| flooder.tell(&dreq, subnet.address(1)));
         eventually("the DREQs have arrived", || received(1) == total);
     }
-    // Once this one is dropped, the last DREQ has been dealt with.
-    subnet.drops(1, || flooder.tell(&get(PLAIN, 1), subnet.address(1)));
+    let unsent = || subnet.ports[1].dropped(DropCause::Unsent);
+    eventually("the other answers are dropped", || unsent() == 6000 - LIMIT as u64);
     subnet.tap.resume(1, Interface::General);
     eventually("there is room again", || sent() >= LIMIT);
     last.tell(&dreq, subnet.address(1));

@@ -74,7 +74,7 @@ fn a_callback_may_reenter_the_agent_that_is_closing() {
     let (server, client, (refused, refusals)) =
         (echo(&subnet, 1), subnet.client(0), std::sync::mpsc::channel());
     (0..20).for_each(|index| chain(&client.agent, subnet.address(1 + index % 2), refused.clone()));
-    eventually("the chains are running", || subnet.ports[2].dropped() > 100);
+    eventually("the chains are running", || subnet.dropped(2) > 100);
     client.agent.close(passive());
     assert_eq!(refusals.try_iter().collect::<Vec<_>>(), [Status::InvalidHandle; 20]);
     subnet.finish((server, client));

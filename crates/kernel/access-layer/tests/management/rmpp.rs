@@ -258,7 +258,7 @@ fn a_response_beyond_the_limit_is_stopped_and_ends_its_request() {
 }
 
 #[test]
-#[ignore = "needs several seconds"]
+#[ignore = "needs most of a minute"]
 fn a_transfer_of_undeclared_length_is_stopped_at_the_limit_and_an_idle_one_is_aborted() {
     let subnet = Subnet::new();
     let (peer, server) = (
@@ -278,10 +278,41 @@ fn a_transfer_of_undeclared_length_is_stopped_at_the_limit_and_an_idle_one_is_ab
 
     send(2, data(FIRST, 1, 0)).unwrap();
     assert_eq!(
-        [(); 2].map(|()| summary(&peer.next()).1),
+        [(); 2].map(|()| summary(&peer.received.recv_timeout(3 * PATIENCE).unwrap()).1),
         [Reason::NORMAL, Reason::TOTAL_TIME_TOO_LONG]
     );
+    let causes = [DropCause::RmppLimit, DropCause::RmppSilence, DropCause::RmppViolation];
+    assert_eq!(causes.map(|cause| subnet.ports[1].dropped(cause)), [1, 1, 0]);
     subnet.finish((peer, server));
+}
+
+#[test]
+fn a_response_that_nobody_awaits_is_aborted_and_not_blamed() {
+    let subnet = Subnet::new();
+    let (client, peer) = (subnet.client(0), subnet.server(1, LONG, Mode::Raw));
+    let id = client.ask(&get(LONG, 1), subnet.address(1), FOREVER);
+    let first = packet(response(&peer.next()), data(FIRST, 1, 0));
+    client.agent.cancel(id).unwrap();
+    peer.tell(&first, subnet.address(0));
+    assert_eq!(summary(&peer.next()).0, Kind::ABORT);
+    assert_eq!((subnet.ports[0].dropped(DropCause::Unawaited), subnet.dropped(0)), (1, 1));
+    subnet.finish((client, peer));
+}
+
+#[test]
+fn a_send_with_a_long_message_or_response_ends_at_passive_level() {
+    let subnet = Subnet::new();
+    let (client, server) = (subnet.client(0), subnet.server(1, LONG, Mode::Default));
+    let (report, levels) = std::sync::mpsc::channel();
+    let send = |peer: &Peer, outgoing| {
+        let report = report.clone();
+        let done = move |_| report.send(complib_kmode::thread::is_passive()).unwrap();
+        Agent::send(&peer.agent, outgoing, done).unwrap();
+    };
+    send(&client, to_port(&get(LONG, 1), subnet.address(1)).awaiting(FOREVER));
+    send(&server, message(&response(&server.next()), 5000, subnet.address(0)).0);
+    assert_eq!([(); 2].map(|()| levels.recv_timeout(PATIENCE)), [Ok(true); 2]);
+    subnet.finish((client, server));
 }
 
 #[test]

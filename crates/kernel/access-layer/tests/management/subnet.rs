@@ -103,12 +103,17 @@ impl Subnet {
         self.open(port, Interface::of(class), mode, Some(Claim::new(class, 1, &[Method::GET])))
     }
 
+    /// How many datagrams the port has dropped, for any cause.
+    pub fn dropped(&self, port: usize) -> u64 {
+        DropCause::all().map(|cause| self.ports[port].dropped(cause)).sum()
+    }
+
     /// Does something, and waits until the port has dropped one more datagram.
     #[track_caller]
     pub fn drops(&self, port: usize, action: impl FnOnce()) {
-        let before = self.ports[port].dropped();
+        let before = self.dropped(port);
         action();
-        eventually("the datagram is dropped", || self.ports[port].dropped() > before);
+        eventually("the datagram is dropped", || self.dropped(port) > before);
     }
 
     /// Checks that nothing is left once `held` is dropped.

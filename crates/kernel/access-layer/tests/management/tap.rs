@@ -38,6 +38,8 @@ impl State {
 pub struct Queue {
     /// Whether sends seem never to leave.
     pub stalled: bool,
+    /// Whether the CQ seems empty, as if its DPC did not get to run.
+    pub unpolled: bool,
     /// Whether the next datagram is to pass for a trap of the port's own agent.
     pub forward: bool,
     pub sent: usize,
@@ -192,6 +194,9 @@ impl Cq for TappedCq {
 
     fn poll(&self) -> Result<Option<WorkCompletion>> {
         let Some(&(port, interface)) = self.serves.get() else { return self.inner.poll() };
+        if self.tap.state().queue(port, interface).unpolled {
+            return Ok(None);
+        }
         loop {
             let next = self.inner.poll()?;
             let mut state = self.tap.state();

@@ -1,12 +1,11 @@
 //! Aliases of the special QPs, and their MAD services.
 
 use access_layer::mad::{
-    Agent, Alias, Destination, Finished, Interface, Mode, Outgoing, Retry, Service,
+    Agent, Alias, Destination, DropCause, Finished, Interface, Mode, Outgoing, Retry, Service,
 };
 use access_layer::resource::{Ca, Pd};
+use complib_kmode::OrBug;
 use complib_kmode::mem::Arc;
-use complib_kmode::trace::AL_DBG_ERROR;
-use complib_kmode::{OrBug, trace_error};
 use iba::mad::{Mad, rmpp};
 use ibal_abi::raw::{AsyncEventRec, MadElement, MadSvc, QpCreate, SEND_OPT_LOCAL};
 use verbs::{CompletionStatus, QpType, Result, Status};
@@ -83,17 +82,10 @@ pub(crate) fn register(
         alias.register_service(mode, wanted.claim(), context, move |service, incoming| {
             // The first request can arrive before the registration has returned, and is answered by this handle.
             let handle = Node::bind(&own, service);
-            match elements.receive(&own.client, &incoming, (0, 0)) {
-                Ok(element) => callbacks.received.call_at_dispatch([handle, context, element]),
-                Err(status) => {
-                    trace_error!(
-                        AL_DBG_ERROR,
-                        "a MAD for service {:#x} is lost: {}",
-                        handle,
-                        status.name()
-                    );
-                }
-            }
+            let element =
+                elements.receive(&own.client, &incoming, (0, 0)).map_err(DropCause::of)?;
+            callbacks.received.call_at_dispatch([handle, context, element]);
+            Ok(())
         });
     let service = service.map_err(MadSvc::reported_status)?;
     h_service.write(Node::bind(&node, &service));

@@ -120,6 +120,18 @@ pub(crate) fn sites(call: &mut Call<'_>, start: &Cursor, buffers: Buffers<'_>) -
     Listing::numbered(start, buffers, records)
 }
 
+pub(crate) fn drops(call: &mut Call<'_>, start: &Cursor, buffers: Buffers<'_>) -> Reply {
+    let records = call.file.server.layer.mad_ports().flat_map(|port| {
+        DropCause::all().map(move |cause| DropRecord {
+            port_guid: port.guid.get().into(),
+            count: port.dropped(cause),
+            cause: cause.to_raw(),
+            ..Default::default()
+        })
+    });
+    Listing::numbered(start, buffers, records)
+}
+
 pub(crate) fn budget(_: &mut Call<'_>, start: &Cursor, buffers: Buffers<'_>) -> Reply {
     let records = budget::routines().map(|routine| BudgetRecord {
         name: padded(routine.name.bytes()),

@@ -3,23 +3,23 @@
 use core::sync::atomic::AtomicU32;
 
 use access_layer::mad::{
-    Agent, Alias, Destination, Finished, Incoming, Interface, MAX_MESSAGE, Mode, Outgoing, PoolKey,
-    Retry, SendId, Service,
+    Agent, Alias, Destination, DropCause, Finished, Incoming, Interface, Mode, Outgoing, PoolKey,
+    Retry, SEND_BYTES, SendId, Service,
 };
 use access_layer::object::{Charge, Ref, Resource};
 use access_layer::resource::{Ca, Pd};
 use complib_kmode::mem::Arc;
-use complib_kmode::trace::AL_DBG_ERROR;
-use complib_kmode::trace_error;
 use iba::mad::smp::{PortInfo, Smp};
-use iba::mad::{Attribute, Mad, Method, overlay_mut, rmpp};
+use iba::mad::{Attribute, MAD_SIZE, Mad, Method, overlay_mut, rmpp};
 use ibal_abi::request::*;
 use ibal_abi::{Plain, raw};
-use verbs::{CompletionStatus, OrNoMemory, PortNumber, QpType, Result, Status, Vendor};
+use verbs::{
+    Cause, CompletionStatus, OrNoMemory, PortNumber, QpType, Result, Status, Vendor, refuse,
+};
 use zerocopy::{IntoBytes, transmute_mut, transmute_ref};
 
 use crate::call::{Call, guid};
-use crate::received_mad::{BacklogSlot, ReceivedMad, footprint};
+use crate::received_mad::{BacklogSlot, ReceivedMad};
 use crate::session::Session;
 use crate::shape::{Reply, conclude, done};
 use crate::{Buffers, TAG};
@@ -92,21 +92,16 @@ pub(crate) fn register(
         wanted.claim(),
         wanted.mad_svc_context,
         move |service, incoming| {
-            let slot = BacklogSlot::take(&unfetched);
-            if let Err(status) =
-                slot.and_then(|slot| announce(&session, service, incoming, (0, 0), Some(slot)))
-            {
-                let handle = service.handle().to_raw();
-                trace_error!(
-                    AL_DBG_ERROR,
-                    "a MAD for service {:#x} is lost: {}",
-                    handle,
-                    status.name()
-                );
-            }
+            let slot = BacklogSlot::take(&unfetched)?;
+            announce(&session, service, incoming, (0, 0), Some(slot)).map_err(DropCause::of)
         },
     );
-    output.h_mad_svc = service.map_err(raw::MadSvc::reported_status)?.handle().to_raw();
+    let service = service.map_err(|status| match status {
+        // Only the cause tells this from a lack of memory.
+        Status::ResourceBusy => refuse(raw::MadSvc::reported_status(status), Cause::ClaimTaken),
+        other => other,
+    });
+    output.h_mad_svc = service?.handle().to_raw();
     Ok(())
 }
 
@@ -168,10 +163,12 @@ pub(crate) fn send(call: &Call<'_>, input: &MadSendIn, _: &mut StatusOut) -> Res
     if size == 0 {
         return Err(Status::InvalidParameter);
     }
-    if element.rmpp_version > rmpp::VERSION || size > MAX_MESSAGE {
+    if element.rmpp_version > rmpp::VERSION {
         return Err(Status::InvalidSetting);
     }
-    let charge = Charge::new(service.quotas(), Resource::QueueBytes, footprint(size))?;
+    Outgoing::check_length(size)?;
+    let bytes = size.max(MAD_SIZE) as u64 + SEND_BYTES;
+    let charge = Charge::new(service.quotas(), Resource::QueueBytes, bytes)?;
     let mut outgoing = Outgoing::zeroed(size, destination(call, &service, input.h_av, &element)?)?;
     call.read(element.p_mad_buf, outgoing.bytes_mut())?;
     outgoing.expects_response = element.resp_expected != 0;

@@ -43,8 +43,10 @@ impl Waiter {
 fn plan(call: &Call<'_>, input: &SendSaReqIn, waiter: &Arc<Waiter>) -> Result<Plan> {
     let port = guid(input.port_guid)?;
     let client = Client::of(&call.file.server.layer, port)?;
-    let request = input.sa_req.request(&input.attr)?;
+    let mut request = input.sa_req.request(&input.attr)?;
     call.file.may_ask_administrator(port, &request)?;
+    let requester = call.file.server.requesters.number(call.passive, call.session.process)?;
+    request.header.transaction_id.set(u64::from(requester) << 32);
     let retry = Retry::from_raw(input.timeout_ms, input.retry_cnt);
     let (session, waiter) = (call.session, waiter.clone());
     let done = move |answer| waiter.answer(answer);

@@ -31,6 +31,10 @@ pub enum Count {
     Vl15Dropped,
     PkeyViolations,
     QkeyViolations,
+    /// No receive was posted on QP0 or QP1. Unlike the port's counters, this and the next are never cleared.
+    MadsWithoutReceive,
+    /// QP0 or QP1 refused a datagram's length or keys.
+    MadsRefused,
     LinkDowned,
     /// The switch had no route for a packet from this link.
     Unroutable,
@@ -78,7 +82,7 @@ impl Totals {
         self.set(count, now.get(count).wrapping_sub(value));
     }
 
-    fn get(&self, count: Count) -> u64 {
+    pub fn get(&self, count: Count) -> u64 {
         self.0.0.get(count as usize).or_bug(UNKNOWN_COUNT).copied().unwrap_or(0)
     }
 

@@ -230,6 +230,11 @@ impl<'a, 'i> Transit<'a, 'i> {
         let is_sender = |peer| source_qp.is_none_or(|sender| sender == peer);
         let Err(cause) = self.ingress.receive(recipient, packet, is_sender) else { return };
         self.explain(source_qp, packet, cause);
+        if packet.headers.bth.destination_qp() <= 1 {
+            let is_full = cause == Cause::NoReceive;
+            let count = if is_full { Count::MadsWithoutReceive } else { Count::MadsRefused };
+            self.counters.add(link, count, packet.count);
+        }
         let count = match cause {
             Cause::WrongPkey { .. } => Count::PkeyViolations,
             Cause::WrongQkey { .. } => Count::QkeyViolations,

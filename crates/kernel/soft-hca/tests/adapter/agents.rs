@@ -205,7 +205,7 @@ fn a_bad_request_gets_its_status_and_changes_nothing() {
     for request in [
         set(1 << 16, PkeyTable::default()),
         get::<LinearForwardingTable>(768),
-        get::<MulticastForwardingTable>(32),
+        get::<MulticastForwardingTable>(limits::MAX_GROUPS as u32 / 32),
         get::<MulticastForwardingTable>(1 << 28),
     ] {
         assert_eq!(manager.ask_switch(request).header.status_code(), status::INVALID_FIELD);

@@ -52,6 +52,7 @@ pub const STEPS: &[Step] = &[
             list::<ListObjects>,
             list::<ListQps>,
             list::<ListRegions>,
+            list::<ListDrops>,
             list::<ListSites>,
             list::<ListBudget>,
             list::<ListTrace>,

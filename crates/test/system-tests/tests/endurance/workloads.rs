@@ -302,6 +302,7 @@ fn partitions(stage: &Stage<'_>) -> Result<()> {
 fn diagnostics(stage: &Stage<'_>) -> Result<()> {
     let instance = &stage.instance;
     instance.objects().and_then(|_| instance.allocation_sites())?;
+    instance.dropped_mads()?;
     instance.queue_pairs().and_then(|_| instance.regions())?;
     instance.dpc_budget().and_then(|_| instance.trace(&mut Default::default()))?;
     for class in [PnpClass::Ca, PnpClass::Port] {

@@ -15,7 +15,7 @@ use crate::*;
 
 const GROUP: Gid = Gid(0xff12_0000_0000_0000_0000_0000_0000_1234_u128.to_be_bytes());
 
-fn administrator(node: &Node) -> SubnetAdministrator {
+pub fn administrator(node: &Node) -> SubnetAdministrator {
     node.adapter.subnet_administrator(node.port.attr.number).unwrap().patience(PATIENCE, 0)
 }
 

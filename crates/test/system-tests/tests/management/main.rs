@@ -2,13 +2,17 @@
 
 mod administrator;
 mod ioctls;
+mod rmpp;
 mod services;
+mod sharing;
 
 use std::time::Duration;
 
+use ibal::diagnostics::DropCause;
 use ibal::mad::{Class, Header, Mad, Method};
 use ibal::{Claim, IncomingMad, Interface, MadAddress, MadEvent, MadMode, MadService};
-use system_tests::{Node, PATIENCE};
+use system_tests::{Node, PATIENCE, pattern};
+use zerocopy::IntoBytes;
 
 /// A vendor class with no RMPP header, and one with.
 const PLAIN: Class = Class(0x0C);
@@ -20,6 +24,18 @@ fn get(class: Class, transaction_id: u64) -> Mad {
     let mut mad = Mad { header: Header::new(class, 1, Method::GET, 0x10), ..Mad::default() };
     mad.header.transaction_id.set(transaction_id);
     mad
+}
+
+/// A request of `length` bytes, which needs RMPP.
+fn long_request(transaction_id: u64, length: usize) -> Vec<u8> {
+    let head = get(LONG, transaction_id);
+    [&head.as_bytes()[..36], &pattern(transaction_id, length - 36)].concat()
+}
+
+/// Each cause for which any port has dropped datagrams, and how many.
+fn drops(node: &Node) -> Vec<(DropCause, u64)> {
+    let records = node.instance.dropped_mads().unwrap();
+    records.iter().map(|it| (DropCause::from_raw(it.cause).unwrap(), it.count)).collect()
 }
 
 fn response(request: &IncomingMad) -> Mad {

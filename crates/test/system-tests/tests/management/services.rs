@@ -11,7 +11,6 @@ use ibal::{
 };
 use system_tests::{Bed, GLANCE, eventually, on_each_adapter, pattern, refusal};
 use testbed::Pnp;
-use zerocopy::IntoBytes;
 
 use crate::*;
 
@@ -65,6 +64,44 @@ fn a_request_times_out_or_is_cancelled_and_a_clashing_claim_is_refused() {
     let claim = Some(Claim::new(PLAIN, 1, &[Method::SET, Method::GET]));
     let clash = b.adapter.mad_service(b.port.attr.number, Interface::General, MadMode::Raw, claim);
     assert_eq!(refusal(clash), Status::ResourceBusy);
+}
+
+#[test]
+fn a_refused_send_names_its_limit() {
+    let bed = Bed::boot();
+    let (a, b) = bed.nodes();
+    let client = client(&a, Interface::General);
+    let message = [get(LONG, 1).as_bytes(), &vec![0; 16 << 20]].concat();
+    let of = |length: usize| OutgoingMad::new(&message[..length], address(&b));
+    for (outgoing, text) in [
+        (of((16 << 20) + 1).rmpp(), "length is 16777217, and can be at most 16777216"),
+        (of(257), "has 257 bytes, and without RMPP can have at most 256"),
+        (of(23), "length is 23, and must be at least 24"),
+        (of(256).awaiting(Duration::ZERO, 0), "timeout_ms is 0"),
+    ] {
+        let error = client.send(outgoing).unwrap_err().to_string();
+        assert!(error.contains(text), "{error}");
+    }
+}
+
+#[test]
+fn a_registration_that_lacks_memory_is_no_clash_of_claims() {
+    let bed = Bed::boot();
+    let node = Node::first(bed.instance());
+    let (port, claim) = (node.port.attr.number, Some(Claim::new(PLAIN, 1, &[Method::GET])));
+    let mut statuses = HashSet::new();
+    for nth in 1.. {
+        bed.fail_call(nth);
+        let result = node.adapter.mad_service(port, Interface::General, MadMode::Default, claim);
+        let failed_call = bed.failed_call();
+        bed.fail_call(0);
+        if let Err(Error::Verb { request: "REG_MAD_SVC", status, .. }) = result {
+            statuses.insert(status);
+        } else if failed_call.is_none() {
+            break;
+        }
+    }
+    assert_eq!(statuses, [Status::InsufficientMemory].into());
 }
 
 #[test]
@@ -122,6 +159,9 @@ fn a_datagram_of_the_wrong_size_reaches_no_service_and_stops_nothing() {
             .send(OutgoingMad::new(&good, address(&b)).awaiting(Duration::from_millis(20), 1000))
             .unwrap();
         assert_eq!(received(&server).mad().header.transaction_id.get() as u32, 2);
+        // A lower driver does not tell of the two that it has refused as too long.
+        let refused = bed.lower().is_none().then_some((DropCause::Refused, 2));
+        assert!(drops(&a).into_iter().eq(refused.into_iter().chain([(DropCause::WrongSize, 3)])));
     });
 }
 
@@ -242,6 +282,7 @@ fn a_peer_cannot_fill_the_kernel_with_requests_that_are_not_fetched() {
         bed.debugger_output().contains("a MAD for service")
     });
     assert_eq!(bed.count(ObjectType::Mad), LIMIT);
+    eventually("it is counted", || drops(&a).iter().any(|it| it.0 == DropCause::Backlog));
 
     // The service's own requests are still answered.
     let counters = get(Class::PERFORMANCE, 2);

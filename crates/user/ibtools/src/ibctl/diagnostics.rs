@@ -1,9 +1,10 @@
-//! `ibctl leaks` and `ibctl budget`.
+//! `ibctl leaks`, `ibctl drops` and `ibctl budget`.
 
 use std::cmp::Reverse;
 
 use anyhow::Result;
-use ibal::diagnostics::{BudgetRecord, text};
+use ibal::Guid;
+use ibal::diagnostics::{BudgetRecord, DropCause, text};
 use serde_json::{Value, json};
 
 use super::Context;
@@ -33,6 +34,20 @@ pub fn leaks(context: &mut Context<'_>) -> Result<()> {
         writeln!(context.out, "{bytes} bytes live in {blocks} blocks from {} sites", sites.len())?;
     }
     Ok(())
+}
+
+pub fn drops(context: &mut Context<'_>) -> Result<()> {
+    let drops = context.instance.dropped_mads()?;
+    if drops.is_empty() && !context.json {
+        return Ok(writeln!(context.out, "no management datagram has been dropped")?);
+    }
+    let rows = Vec::from_iter(drops.iter().map(|record| {
+        let port = Guid::new(record.port_guid.get()).map(|guid| guid.to_string());
+        let cause = DropCause::from_raw(record.cause).map_or("unknown", DropCause::name);
+        [port.into(), record.count.into(), record.cause.into(), cause.into()]
+    }));
+    let columns = [("port", "port"), ("count", "count"), ("code", "code"), ("cause", "cause")];
+    Ok(table::write(context.out, context.json, columns, &rows)?)
 }
 
 pub fn budget(context: &mut Context<'_>) -> Result<()> {

@@ -40,6 +40,8 @@ enum Command {
     Trace(trace::Options),
     /// Show how long each routine runs at dispatch level
     Budget,
+    /// Count the management datagrams that each port has dropped, by cause
+    Drops,
     /// Measure round trips of verified messages
     Pingpong(pingpong::Options),
     /// Measure the bandwidth of verified transfers
@@ -117,6 +119,7 @@ impl Command {
             Self::Objects => objects::run(context)?,
             Self::Leaks => diagnostics::leaks(context)?,
             Self::Budget => diagnostics::budget(context)?,
+            Self::Drops => diagnostics::drops(context)?,
             Self::Pingpong(options) => pingpong::run(context, options)?,
             Self::Bw(options) => bandwidth::run(context, options)?,
             Self::Port(options) => fabric::port(context, options)?,

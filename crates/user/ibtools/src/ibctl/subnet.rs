@@ -45,25 +45,12 @@ impl SourcePort {
     }
 }
 
-/// Puts the administrator's silence or refusal into words.
+/// Puts the administrator's silence into words.
 fn explain(error: Error) -> anyhow::Error {
-    let Error::MadStatus(status) = error else {
-        return match error.status() {
-            Some(Status::Timeout) => anyhow!("the subnet administrator does not answer"),
-            _ => error.into(),
-        };
-    };
-    let reason = match status {
-        sa::status::NO_RESOURCES => "it is out of resources",
-        sa::status::INVALID_REQUEST => "the request is invalid, or disagrees with what exists",
-        sa::status::NO_RECORDS => "it has no such record",
-        sa::status::TOO_MANY_RECORDS => "several records match",
-        sa::status::INVALID_GID => "a GID is invalid",
-        sa::status::INSUFFICIENT_COMPONENTS => "the request says too little",
-        sa::status::DENIED => "it is not allowed",
-        _ => "it does not serve such requests",
-    };
-    anyhow!("the subnet administrator refused with status {status:#06x}: {reason}")
+    match error.status() {
+        Some(Status::Timeout) => anyhow!("the subnet administrator does not answer"),
+        _ => error.into(),
+    }
 }
 
 fn mgid(text: &str) -> Result<Gid, String> {

@@ -45,6 +45,24 @@ pub mod status {
     pub const INSUFFICIENT_COMPONENTS: u16 = 0x0600;
     /// ERR_REQ_DENIED: the SA's policy forbids the request.
     pub const DENIED: u16 = 0x0700;
+
+    /// The specification's name for one of these, and what it means.
+    pub const fn describe(status: u16) -> Option<(&'static str, &'static str)> {
+        Some(match status {
+            NO_RESOURCES => ("ERR_NO_RESOURCES", "it is full, or the requester has all its share"),
+            INVALID_REQUEST => {
+                ("ERR_REQ_INVALID", "the request is invalid, or disagrees with what exists")
+            }
+            NO_RECORDS => ("ERR_NO_RECORDS", "it has no such record"),
+            TOO_MANY_RECORDS => ("ERR_TOO_MANY_RECORDS", "several records match"),
+            INVALID_GID => ("ERR_REQ_INVALID_GID", "a GID is invalid"),
+            INSUFFICIENT_COMPONENTS => {
+                ("ERR_INSUFFICIENT_COMPONENTS", "the request says too little")
+            }
+            DENIED => ("ERR_REQ_DENIED", "it is not allowed"),
+            _ => return None,
+        })
+    }
 }
 
 layouts! {

@@ -113,5 +113,7 @@ named_enum! {
         NotifyCount = 29 => "the count to notify at",
         MaxQueueMegabytes = 30 => "MaxQueueMegabytes",
         MaxLockedMegabytes = 31 => "MaxLockedMegabytes",
+        MadLength = 60 => "the MAD's length",
+        TimeoutMs = 61 => "timeout_ms",
     }
 }

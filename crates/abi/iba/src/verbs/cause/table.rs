@@ -160,6 +160,12 @@ causes! {
     128 NotMulticastLid { lid: u16 } "LID {:#x} is no group's, which are from 0xc000 to 0xfffe"
     129 PrivilegedQkey { qkey: u32 } "only an administrator may use Q_Key {:#x}; take one below 0x80000000, or run elevated"
 
+    // Management datagrams.
+    140 NeedsRmpp { length: u64, most: u64 } "the MAD has {} bytes, and without RMPP can have at most {}"
+    141 ClaimTaken "another service of the port has claimed some of these requests"
+    142 ClaimLimit { most: u32 } "the port's QP has reached its limit of {} claims"
+    143 JoinLimit { most: u32 } "the instance has reached its limit of {} multicast joins"
+
     // Refused to ordinary users.
     160 PrivilegedAttribute { class: u8, attribute: u16 } "only an administrator may ask a port's agent of class {:#x} for attribute {:#x}; run elevated"
     161 PrivilegedRecord { method: u8, attribute: u16 } "an ordinary user may only query the SA, and join and leave groups; for method {:#x} on attribute {:#x}, run elevated"

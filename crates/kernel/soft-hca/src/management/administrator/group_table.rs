@@ -24,7 +24,7 @@ pub struct GroupTable {
     /// For each hash of an MGID, the MLID of the first group that has it.
     buckets: Vec<Option<u16>>,
     /// A bit for each slot that has a group.
-    taken: [u64; MAX_GROUPS / WORD_BITS],
+    taken: Vec<u64>,
 }
 
 /// Beyond the table if no group can have `mlid`.
@@ -43,7 +43,12 @@ impl GroupTable {
     pub fn new() -> Result<Self, AllocError> {
         let slots = Vec::try_from_iter(TAG, (0..MAX_GROUPS).map(|_| None))?;
         let buckets = Vec::try_filled(TAG, MAX_GROUPS, None)?;
-        Ok(Self { slots, buckets, taken: [0; _] })
+        let taken = Vec::try_filled(TAG, MAX_GROUPS / WORD_BITS, 0)?;
+        Ok(Self { slots, buckets, taken })
+    }
+
+    pub fn count(&self) -> usize {
+        self.taken.iter().map(|word| word.count_ones() as usize).sum()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Group> {

@@ -8,7 +8,7 @@ use soft_transport::PkeyTable;
 use verbs::{Gid, Guid, Mtu};
 
 use super::bounds::Property;
-use super::{Administrator, Query, Records};
+use super::{Administrator, Holder, Query, Records};
 use crate::TAG;
 use crate::limits::MAX_GROUPS;
 use crate::management::Agents;
@@ -55,6 +55,8 @@ pub struct Group {
     members: Vec<Member>,
     /// It has had a full member, and subscribers have not been told of its end.
     in_use: bool,
+    /// Nobody has created the broadcast group.
+    creator: Option<Holder>,
 }
 
 /// What a request for a new group asks of the MTU, the rate and the lifetime.
@@ -91,7 +93,7 @@ impl Group {
             [Mtu::Bytes2048.to_raw(), BROADCAST_RATE, PACKET_LIFE]
                 .map(|code| Selected::new(Selector::Exactly, code));
         record.set_scope(LINK_LOCAL);
-        Self { record, members: Vec::new(TAG), in_use: false }
+        Self { record, members: Vec::new(TAG), in_use: false, creator: None }
     }
 
     pub fn record(&self) -> &McMemberRecord {
@@ -265,6 +267,8 @@ impl Administrator {
         // OpenSM takes any lifetime as it is given.
         record.packet_life = (Property::Life.choose(life))
             .unwrap_or(Selected::new(Selector::Exactly, record.packet_life.value()));
+        let creators = self.groups.iter().map(|group| group.creator);
+        request.holder.admit(MAX_GROUPS, self.groups.count(), creators)?;
         let mlid = self.groups.free_mlid(record.mlid.get()).ok_or(status::NO_RESOURCES)?;
         if !is_named {
             let scope = request.given(M::SCOPE, record.scope()).unwrap_or(LINK_LOCAL);
@@ -274,7 +278,7 @@ impl Administrator {
         record.set_scope(record.mgid.0[1] & 0xf);
         record.set_join_state(0);
         record.set_proxy_join(0);
-        Ok(Group { record, members: Vec::new(TAG), in_use: false })
+        Ok(Group { record, members: Vec::new(TAG), in_use: false, creator: Some(request.holder) })
     }
 }
 

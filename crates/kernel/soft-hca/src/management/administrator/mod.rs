@@ -8,6 +8,7 @@ mod paths;
 mod reports;
 mod rmpp;
 mod services;
+mod shares;
 mod subscriptions;
 mod topology;
 
@@ -35,6 +36,7 @@ use groups::Group;
 use reports::{MAX_REPORTS, Report};
 use rmpp::Transfer;
 use services::Services;
+use shares::Holder;
 use subscriptions::Subscription;
 
 /// ClassPortInfo's bits for multicast records, MultiPathRecord, and matching the bits of a port's capability mask.
@@ -83,6 +85,7 @@ struct Query<'a, R> {
     record: &'a R,
     mask: u64,
     requester: LinkId,
+    holder: Holder,
     /// It has the SM_Key.
     trusted: bool,
 }
@@ -99,7 +102,13 @@ impl<R> Query<'_, R> {
 
     /// Another query by the same requester.
     fn about<'a, T>(&self, record: &'a T, mask: u64) -> Query<'a, T> {
-        Query { record, mask, requester: self.requester, trusted: self.trusted }
+        Query {
+            record,
+            mask,
+            requester: self.requester,
+            holder: self.holder,
+            trusted: self.trusted,
+        }
     }
 }
 
@@ -112,6 +121,8 @@ fn has_pkey(port: &Link, pkey: u16) -> bool {
 struct Records {
     bytes: Vec<u8>,
     stride: usize,
+    /// The memory that they may take if they need more than one segment.
+    room: usize,
 }
 
 impl Records {
@@ -122,7 +133,8 @@ impl Records {
             .bytes
             .try_extend_from_slice(record.as_bytes())
             .and_then(|()| self.bytes.try_resize(end, 0));
-        added.map_err(|_| sa::status::NO_RESOURCES)
+        let fits = end <= sa::DATA_SIZE || self.bytes.capacity() <= self.room;
+        (added.is_ok() && fits).then_some(()).ok_or(sa::status::NO_RESOURCES)
     }
 
     fn count(&self) -> usize {
@@ -132,7 +144,8 @@ impl Records {
 
 fn query<R: Attribute>(sender: Sender, mad: &SaMad) -> Query<'_, R> {
     let (record, mask) = (overlay(&mad.data), mad.sa.component_mask.get());
-    Query { record, mask, requester: sender.link, trusted: mad.sa.sm_key == SM_KEY }
+    let holder = Holder::of(&mad.header);
+    Query { record, mask, requester: sender.link, holder, trusted: mad.sa.sm_key == SM_KEY }
 }
 
 impl Agents<'_> {
@@ -172,10 +185,11 @@ impl Agents<'_> {
         if mad.rmpp.is_active() && !self.receive_segment(sender, mad) {
             return;
         }
-        let mut records = Records { bytes: Vec::new(TAG), stride: 0 };
         let is_table = matches!(mad.header.method, Method::GET_TABLE | Method::GET_MULTI);
+        let room = if is_table { self.room_for_table(sender, mad) } else { usize::MAX };
+        let mut records = Records { bytes: Vec::new(TAG), stride: 0, room };
         let outcome = self.serve(sender, mad, &mut records).and_then(|()| match records.count() {
-            _ if is_table => self.make_room_for_transfer(sender, mad, &records),
+            _ if is_table => self.reserve_transfer(&records),
             0 => Err(sa::status::NO_RECORDS),
             1 => Ok(()),
             _ => Err(sa::status::TOO_MANY_RECORDS),

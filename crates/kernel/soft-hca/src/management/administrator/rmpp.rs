@@ -8,13 +8,14 @@ use iba::mad::rmpp::{self, Ack, Kind, RmppHeader, SEGMENT_PAYLOAD, flags};
 use iba::mad::sa::{DATA_SIZE, SaHeader, SaMad, status};
 use zerocopy::transmute_mut;
 
-use super::Records;
+use super::{Administrator, Holder, Records};
 use crate::management::agent::MadStatus;
 use crate::management::{Agents, Sender};
 
 /// How many tables may be on their way at once. One that fits in a segment does not count.
-const MAX_TRANSFERS: usize = 256;
-/// The non-paged memory that those tables may hold together. The largest takes under a quarter of it.
+const MAX_TRANSFERS: usize = 512;
+/// The non-paged memory that those tables may hold together. The largest takes under a quarter of it, and so
+/// fits beside the whole share of another requester.
 const MAX_TRANSFER_BYTES: usize = 32 << 20;
 const RESEND_AFTER: Duration = Duration::from_millis(100);
 const MAX_RESENDS: u8 = 20;
@@ -31,10 +32,14 @@ pub struct Transfer {
     deadline: Instant,
 }
 
-/// Whether `table` may be on its way beside `transfers`.
-fn have_room(transfers: &[Transfer], table: &Vec<u8>) -> bool {
-    let held: usize = transfers.iter().map(|transfer| transfer.table.capacity()).sum();
-    transfers.len() < MAX_TRANSFERS && held + table.capacity() <= MAX_TRANSFER_BYTES
+/// The memory that a further table for `holder` may take beside `transfers`.
+fn room(transfers: &[Transfer], holder: Holder) -> usize {
+    let holders = transfers.iter().map(|transfer| Some(Holder::of(&transfer.mad.header)));
+    if holder.admit(MAX_TRANSFERS, transfers.len(), holders.clone()).is_err() {
+        return 0;
+    }
+    let sizes = transfers.iter().map(|transfer| transfer.table.capacity());
+    holder.room(MAX_TRANSFER_BYTES, holders.zip(sizes))
 }
 
 impl Transfer {
@@ -60,18 +65,18 @@ impl Agents<'_> {
         self.state.administrator.as_mut().map(|administrator| &mut administrator.transfers)
     }
 
-    /// A repeated request replaces its earlier transfer.
-    pub(super) fn make_room_for_transfer(
-        &mut self,
-        receiver: Sender,
-        request: &SaMad,
-        records: &Records,
-    ) -> Result<(), MadStatus> {
-        let transfers = &mut self.administrator()?.transfers;
+    /// The memory that the answer to `request` may take. A repeated request replaces its earlier transfer.
+    pub(super) fn room_for_table(&mut self, receiver: Sender, request: &SaMad) -> usize {
+        let Ok(Administrator { transfers, .. }) = self.administrator() else { return 0 };
         transfers.retain(|transfer| !transfer.is_for(receiver, request));
-        let room = records.bytes.len() <= DATA_SIZE
-            || (have_room(transfers, &records.bytes) && transfers.try_reserve(1).is_ok());
-        room.then_some(()).ok_or(status::NO_RESOURCES)
+        room(transfers, Holder::of(&request.header))
+    }
+
+    pub(super) fn reserve_transfer(&mut self, records: &Records) -> Result<(), MadStatus> {
+        if records.bytes.len() <= DATA_SIZE {
+            return Ok(());
+        }
+        self.administrator()?.transfers.try_reserve(1).or(Err(status::NO_RESOURCES))
     }
 
     pub(super) fn begin_transfer(&mut self, receiver: Sender, answer: &SaMad, table: Vec<u8>) {
@@ -189,15 +194,20 @@ mod tests {
     use crate::network::LinkId;
 
     #[test]
-    fn unacknowledged_tables_are_limited_in_number_and_in_bytes() {
+    fn each_requester_gets_half_of_the_tables_and_of_the_bytes_that_are_left() {
         let receiver = Sender { link: LinkId(1), lid: 2, qp: 1, service_level: 0 };
-        for (bytes, most) in [(1000, MAX_TRANSFERS), (1 << 20, 32)] {
-            let table = || Vec::try_with_capacity(TAG, bytes).unwrap();
+        for (bytes, shares) in [(1000, [256, 128, 64]), (1 << 20, [16, 8, 4])] {
             let mut transfers = Vec::new(TAG);
-            while have_room(&transfers, &table()) {
-                transfers.try_push(Transfer::new(receiver, &SaMad::default(), table())).unwrap();
-            }
-            assert_eq!(transfers.len(), most);
+            let taken = [1, 2, 3].map(|requester: u64| {
+                let (mut answer, before) = (SaMad::default(), transfers.len());
+                answer.header.transaction_id.set(requester << 32);
+                while bytes <= room(&transfers, Holder::of(&answer.header)) {
+                    let table = Vec::try_with_capacity(TAG, bytes).unwrap();
+                    transfers.try_push(Transfer::new(receiver, &answer, table)).unwrap();
+                }
+                transfers.len() - before
+            });
+            assert_eq!(taken, shares);
         }
     }
 }

@@ -6,7 +6,7 @@ use complib_kmode::time::{Duration, Instant};
 use iba::mad::sa::{Record, ServiceRecord, status};
 use verbs::{Gid, Guid};
 
-use super::{Query, Records, has_pkey};
+use super::{Holder, Query, Records, has_pkey};
 use crate::TAG;
 use crate::limits::MAX_SERVICES;
 use crate::management::Agents;
@@ -17,6 +17,8 @@ const FOR_EVER: u32 = u32::MAX;
 struct Service {
     record: ServiceRecord,
     expires: Option<Instant>,
+    /// Who registered it first. If a replacement changed that, a holder could take more than its share.
+    holder: Holder,
 }
 
 /// What tells one service from another.
@@ -82,15 +84,17 @@ impl Services {
         let lease = record.lease_seconds.get();
         let expires =
             (lease != FOR_EVER).then(|| Instant::now() + Duration::from_secs(lease.into()));
-        let service = Service { record, expires };
+        let service = Service { record, expires, holder: query.holder };
         match self.position_of(&record) {
             Ok(index) => {
                 let known =
                     self.services.get_mut(index).or_bug("a service is found outside its list");
-                *known.ok_or(status::NO_RESOURCES)? = service;
+                let known = known.ok_or(status::NO_RESOURCES)?;
+                *known = Service { holder: known.holder, ..service };
             }
-            Err(_) if self.services.len() == MAX_SERVICES => return Err(status::NO_RESOURCES),
             Err(index) => {
+                let holders = self.services.iter().map(|service| Some(service.holder));
+                query.holder.admit(MAX_SERVICES, self.services.len(), holders)?;
                 self.services.try_insert(index, service).map_err(|_| status::NO_RESOURCES)?
             }
         }

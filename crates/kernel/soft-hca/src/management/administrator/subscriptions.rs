@@ -6,7 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use iba::mad::sa::{InformInfo, InformInfoRecord, Notice, Record, status};
 use verbs::Gid;
 
-use super::{Administrator, Query, Records};
+use super::{Administrator, Holder, Query, Records};
 use crate::limits::MAX_SUBSCRIPTIONS;
 use crate::management::agent::MadStatus;
 use crate::management::{Agents, Sender};
@@ -20,6 +20,7 @@ const SECURITY_TRAPS: RangeInclusive<u16> = 256..=259;
 pub struct Subscription {
     pub subscriber: Sender,
     pub record: InformInfoRecord,
+    holder: Holder,
 }
 
 /// What tells one subscription of a QP from another.
@@ -109,11 +110,10 @@ impl Agents<'_> {
             (Some(_), true) => {}
             (Some(index), false) => _ = subscriptions.remove(index),
             (None, false) => return Err(status::INVALID_REQUEST),
-            (None, true) if subscriptions.len() == MAX_SUBSCRIPTIONS => {
-                return Err(status::NO_RESOURCES);
-            }
             (None, true) => {
-                let subscription = Subscription { subscriber, record };
+                let holders = subscriptions.iter().map(|known| Some(known.holder));
+                request.holder.admit(MAX_SUBSCRIPTIONS, subscriptions.len(), holders)?;
+                let subscription = Subscription { subscriber, record, holder: request.holder };
                 subscriptions.try_push(subscription).map_err(|_| status::NO_RESOURCES)?;
             }
         }

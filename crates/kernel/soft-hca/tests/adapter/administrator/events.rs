@@ -152,5 +152,5 @@ fn a_subscription_that_cannot_be_taken_is_refused() {
     }
     assert_eq!(client.one(Method::GET, 0, &good), Err(status::UNSUPPORTED_ATTRIBUTE));
     let mut results = (0x1000..).map(|number| client.subscribe(InformInfo::for_trap(number)));
-    assert_eq!(results.position(|it| it == Err(NO_RESOURCES)), Some(limits::MAX_SUBSCRIPTIONS));
+    assert_eq!(results.position(|it| it == Err(NO_RESOURCES)), Some(limits::MAX_SUBSCRIPTIONS / 2));
 }

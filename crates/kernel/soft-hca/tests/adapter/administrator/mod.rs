@@ -325,14 +325,14 @@ trait With: Sized {
 impl<T: Copy> With for T {}
 
 #[test]
-fn groups_and_services_are_refused_at_their_limits() {
+fn groups_and_services_are_refused_beyond_one_requesters_share() {
     let subnet = Subnet::start();
     let host = subnet.host(0, 1);
     let client = Client::new(&host);
     let create = |index: u128| client.create(member(0xff12 << 112 | index, &host, 1));
     assert_eq!(
         (1..).map(create).position(|result| result == Err(NO_RESOURCES)),
-        Some(limits::MAX_GROUPS - 1)
+        Some(limits::MAX_GROUPS / 2)
     );
     let register = |id| {
         client.one(
@@ -343,6 +343,6 @@ fn groups_and_services_are_refused_at_their_limits() {
     };
     assert_eq!(
         (0..).map(register).position(|result| result == Err(NO_RESOURCES)),
-        Some(limits::MAX_SERVICES)
+        Some(limits::MAX_SERVICES / 2)
     );
 }

@@ -99,7 +99,7 @@ fn each_of_many_groups_is_found_while_others_end_and_free_their_mlids() {
     let client = Client::new(&host);
     // Squares, because consecutive MGIDs seldom share a hash.
     let record = |index: u16| member(0xff12 << 112 | u128::from(index).pow(2), &host, 1);
-    let all = 1..limits::MAX_GROUPS as u16;
+    let all = 1..limits::MAX_GROUPS as u16 / 2;
     let ends = |index: &u16| !index.is_multiple_of(3);
     let mlid = |answer: Result<Member, u16>| answer.map(|group| group.mlid.get());
     for index in all.clone() {

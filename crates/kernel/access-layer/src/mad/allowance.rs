@@ -1,0 +1,42 @@
+//! An amount that the agents of one special QP share.
+
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use complib_kmode::mem::Arc;
+use verbs::{OrNoMemory, Result};
+
+use super::TAG;
+
+/// What is left of the amount.
+pub(super) struct Allowance(Arc<AtomicU32>);
+
+/// A part of an [`Allowance`], which gets it back when this is dropped.
+pub(super) struct Share {
+    left: Arc<AtomicU32>,
+    amount: u32,
+}
+
+impl Allowance {
+    pub(super) fn try_new(amount: u32) -> Result<Self> {
+        Arc::try_new(TAG, AtomicU32::new(amount)).map(Self).or_no_memory()
+    }
+
+    /// Takes as much of `wanted` as is left, unless that is nothing.
+    pub(super) fn take(&self, wanted: u32) -> Option<Share> {
+        let lower = |left: u32| (left > 0).then(|| left.saturating_sub(wanted));
+        let before = self.0.fetch_update(Relaxed, Relaxed, lower).ok()?;
+        Some(Share { left: self.0.clone(), amount: before.min(wanted) })
+    }
+}
+
+impl Share {
+    pub(super) fn amount(&self) -> u32 {
+        self.amount
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.left.fetch_add(self.amount, Relaxed);
+    }
+}
