@@ -4,9 +4,14 @@
 
 use core::cell::Cell;
 use core::hint::select_unpredictable;
+use core::mem::offset_of;
 use core::ptr::NonNull;
 
 use crate::list::{ListItem, RawList};
+use crate::mem::prefetch_to_read;
+
+/// A smaller map stays in the cache, where looking ahead only costs time.
+const LOOK_AHEAD_FROM: usize = 8192;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u32)]
@@ -24,6 +29,8 @@ pub struct MapItem {
     p_left: Link,
     p_right: Link,
     key: Cell<u64>,
+    /// The children of each child. They only say what to prefetch, so a wrong one costs time and nothing else.
+    grandchildren: [Cell<[Distance; 2]>; 2],
     p_up: Link,
     color: Cell<Color>,
 }
@@ -41,6 +48,7 @@ impl MapItem {
             p_left: Cell::new(None),
             p_right: Cell::new(None),
             key: Cell::new(0),
+            grandchildren: [const { Cell::new([0; 2]) }; 2],
             p_up: Cell::new(None),
             color: Cell::new(Color::Red),
         }
@@ -60,6 +68,9 @@ impl Default for MapItem {
 
 type Item = NonNull<MapItem>;
 type Link = Cell<Option<Node>>;
+/// From one item to another, in units of their alignment. It wraps beyond 16 GiB.
+type Distance = i32;
+const UNIT_SHIFT: u32 = align_of::<MapItem>().ilog2();
 
 /// A valid item of the map being worked on.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -91,10 +102,43 @@ impl Node {
     }
 
     #[inline]
+    fn grandchildren(&self, side: Side) -> &Cell<[Distance; 2]> {
+        let [left, right] = &self.grandchildren;
+        select_unpredictable(side, right, left)
+    }
+
+    #[inline]
+    fn address(self) -> usize {
+        self.0.addr().get()
+    }
+
+    #[inline]
     fn adopt(self, side: Side, child: Option<Node>) {
         self.child(side).set(child);
         if let Some(child) = child {
             child.p_up.set(Some(self));
+        }
+    }
+
+    /// Tells its parent where its children are.
+    #[inline]
+    fn report_children(self) {
+        let Some(parent) = self.p_up.get() else { return };
+        let distance = |link: &Link| {
+            let bytes = link.get().unwrap_or(parent).address().wrapping_sub(parent.address());
+            (bytes >> UNIT_SHIFT) as Distance
+        };
+        let side = parent.p_right.get() == Some(self);
+        parent.grandchildren(side).set([&self.p_left, &self.p_right].map(distance));
+    }
+
+    /// Starts to fetch what a search reads of the two grandchildren on `side`. Their misses then overlap the child's.
+    #[inline]
+    fn look_ahead(self, side: Side) {
+        for distance in self.grandchildren(side).get() {
+            let item = self.address().wrapping_add_signed((distance as isize) << UNIT_SHIFT);
+            prefetch_to_read(item.wrapping_add(offset_of!(MapItem, p_left)));
+            prefetch_to_read(item.wrapping_add(offset_of!(MapItem, p_up) - 1));
         }
     }
 }
@@ -146,6 +190,29 @@ impl RawMap {
     /// Ends at the node with `key`, or at the one that would be its parent.
     #[inline]
     fn search(&self, key: u64) -> Option<Node> {
+        if self.is_large() {
+            self.descend(key, Node::look_ahead)
+        } else {
+            self.descend(key, |_, _| {})
+        }
+    }
+
+    #[inline]
+    fn is_large(&self) -> bool {
+        self.list.count() >= LOOK_AHEAD_FROM
+    }
+
+    /// Keeps the look-ahead true after these nodes have had their children or their parent changed. What changed while the
+    /// map was small stays unreported until it changes again.
+    #[inline]
+    fn note_moved<const N: usize>(&self, nodes: [Option<Node>; N]) {
+        if self.is_large() {
+            nodes.into_iter().flatten().for_each(Node::report_children);
+        }
+    }
+
+    #[inline]
+    fn descend(&self, key: u64, visit: impl Fn(Node, Side)) -> Option<Node> {
         let mut node = self.root.get()?;
         loop {
             // Loading both children beside the key halves the latency of a level. Were the loads
@@ -154,6 +221,7 @@ impl RawMap {
             let [left, right] =
                 [&node.p_left, &node.p_right].map(|link| unsafe { link.as_ptr().read_volatile() });
             let here = node.key.get();
+            visit(node, key > here);
             match select_unpredictable(key > here, right, left) {
                 Some(child) if key != here => node = child,
                 _ => return Some(node),
@@ -183,6 +251,7 @@ impl RawMap {
     ///
     /// The map is initialised. `item` is in no container, and stays valid and in place until it
     /// is removed.
+    #[inline]
     pub(crate) unsafe fn insert(&self, key: u64, item: Item) -> bool {
         // Keys often ascend (deadlines, transaction ids), and then no search is needed.
         let last = self.list.tail().map(Node::of).filter(|last| key > last.key.get());
@@ -194,8 +263,12 @@ impl RawMap {
         // SAFETY: As the caller promises. A new leaf is next to its parent in key order.
         unsafe {
             match parent {
-                Some(parent) if side => self.list.insert_next(parent.0.cast(), item.cast()),
-                Some(parent) => self.list.insert_prev(parent.0.cast(), item.cast()),
+                Some(parent) => {
+                    // With random keys, a branch on the side would be guessed wrong half the time.
+                    let before = self.list.prev(parent.0.cast()).unwrap_or(self.list.end());
+                    let previous = select_unpredictable(side, parent.0.cast(), before);
+                    self.list.insert_next(previous, item.cast());
+                }
                 None => self.list.insert_head(item.cast()),
             }
         }
@@ -206,6 +279,8 @@ impl RawMap {
         node.p_up.set(parent);
         node.color.set(Color::Red);
         parent.as_ref().map_or(&self.root, |parent| parent.child(side)).set(Some(node));
+        node.grandchildren.iter().for_each(|pair| pair.set([0; 2]));
+        self.note_moved([Some(node), parent]);
         self.balance_after_insert(node);
         true
     }
@@ -230,6 +305,7 @@ impl RawMap {
         self.replace(parent, Some(child));
         parent.adopt(side, child.child(!side).get());
         child.adopt(!side, Some(parent));
+        self.note_moved([parent.child(side).get(), Some(parent), Some(child), child.p_up.get()]);
     }
 
     /// `node` is red, and its parent may be too.
@@ -259,6 +335,7 @@ impl RawMap {
     /// # Safety
     ///
     /// `item` is in this map. Checked builds panic if it is a valid item that is not.
+    #[inline]
     pub(crate) unsafe fn remove(&self, item: Item) {
         let node = Node(item);
         // SAFETY: Every node is on the list.
@@ -279,7 +356,14 @@ impl RawMap {
             leaving.adopt(true, node.p_right.get());
             leaving.color.set(node.color.get());
             parent = parent.map(|parent| if parent == node { leaving } else { parent });
+            self.note_moved([
+                leaving.p_left.get(),
+                leaving.p_right.get(),
+                Some(leaving),
+                leaving.p_up.get(),
+            ]);
         }
+        self.note_moved([child, parent]);
         match (child, parent) {
             // An only child is red.
             (Some(child), _) => child.color.set(Color::Black),
@@ -334,6 +418,65 @@ mod tests {
         keys.push(node.key.get());
         assert_eq!(left, check(node.p_right.get(), Some(node), keys), "unequal black heights");
         left + usize::from(node.color.get() == Color::Black)
+    }
+
+    /// How many nodes have a parent that would prefetch something other than their children.
+    fn misreported(items: &[MapItem]) -> usize {
+        let is_wrong = |node: &Node| {
+            let Some(parent) = node.p_up.get() else { return false };
+            let distances = parent.grandchildren(parent.p_right.get() == Some(*node)).get();
+            [node.p_left.get(), node.p_right.get()].into_iter().zip(distances).any(
+                |(child, distance)| {
+                    let fetched = parent.address().wrapping_add_signed(distance as isize * 8);
+                    fetched != child.unwrap_or(parent).address()
+                },
+            )
+        };
+        items
+            .iter()
+            .filter(|item| item.is_linked())
+            .map(|item| Node(item.into()))
+            .filter(is_wrong)
+            .count()
+    }
+
+    #[test]
+    #[cfg_attr(miri, ignore)]
+    fn a_large_map_stays_balanced_and_keeps_its_look_ahead_true() {
+        let items: Vec<_> = (0..4 * LOOK_AHEAD_FROM).map(|_| MapItem::new()).collect();
+        let map = RawMap::new(0);
+        // SAFETY: The map and the items stay in place.
+        unsafe { map.init() };
+        let mut state = 1_u64;
+        let mut toggle_many = || {
+            for _ in 0..items.len() {
+                state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+                let key = (state >> 33) % items.len() as u64;
+                // SAFETY: An item is removed if it is in the map, and otherwise inserted.
+                unsafe {
+                    match map.get(key) {
+                        Some(item) => map.remove(item),
+                        None => assert!(map.insert(key, (&items[key as usize]).into())),
+                    }
+                }
+            }
+        };
+        toggle_many();
+        assert!(map.is_large());
+        assert_ne!(misreported(&items), 0, "the small map has reported nothing");
+        items
+            .iter()
+            .filter(|item| item.is_linked())
+            .for_each(|it| Node(it.into()).report_children());
+
+        toggle_many();
+        assert_eq!(misreported(&items), 0);
+        let mut keys = Vec::new();
+        check(map.root.get(), None, &mut keys);
+        assert!(
+            keys.into_iter()
+                .eq((0..).zip(&items).filter(|(_, it)| it.is_linked()).map(|(key, _)| key))
+        );
     }
 
     proptest! {

@@ -31,6 +31,7 @@ pub(crate) use holders::Hold;
 pub use holders::Holder;
 pub use physical::{PhysicalLayout, PhysicalPages, PhysicalRange};
 pub use prefetch::CacheLines;
+pub(crate) use prefetch::prefetch_to_read;
 pub use ring::Ring;
 pub use shared::{SharedBuffer, SharedBytes, SharedBytesMut, SharedU64};
 #[doc(hidden)]

@@ -35,3 +35,15 @@ fn prefetch_line(_address: usize) {
         core::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, nomem, preserves_flags));
     }
 }
+
+/// Asks for the line of `_address`, for reading. Any number will do.
+#[inline]
+pub(crate) fn prefetch_to_read(_address: usize) {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: A prefetch changes no memory and never faults.
+    unsafe {
+        use core::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // Unlike assembly, this takes the address's arithmetic into the one instruction.
+        _mm_prefetch::<_MM_HINT_T0>(core::ptr::without_provenance(_address));
+    }
+}
