@@ -18,7 +18,7 @@ use crate::parameters::Parameters;
 use crate::registry::ParametersKey;
 use crate::status::{Failure, Result, check, status_of};
 use crate::wdf::Context;
-use crate::{TAG, device, event_log};
+use crate::{TAG, device, event_log, machine};
 
 /// All that the driver's devices share.
 pub struct Driver {
@@ -88,7 +88,8 @@ unsafe fn load(passive: Passive, object: PDRIVER_OBJECT, path: PCUNICODE_STRING)
         wdf!(WdfDriverCreate(object, path, &raw mut attributes, &raw mut config, &raw mut created))
     })?;
 
-    let parameters = Parameters::read(&ParametersKey::open(passive)?);
+    let memory = machine::memory_size(passive).ok_or(verbs::Status::InsufficientMemory)?;
+    let parameters = Parameters::read(&ParametersKey::open(passive)?, memory);
     complib_kmode::start(passive, parameters.complib)?;
     let buses = Arc::try_new(TAG, Buses::new())?;
     let layer = AccessLayer::start(passive, parameters.access_layer)?;

@@ -114,7 +114,7 @@ unsafe extern "C" fn open(device: WDFDEVICE, request: WDFREQUEST, object: WDFFIL
         let passive = Passive::assume();
         let administrator = process::is_administrator(passive);
         let opened = Driver::get().and_then(|driver| {
-            let file = File::open(&driver.server, process::current(), administrator)?;
+            let file = File::open(passive, &driver.server, process::current(), administrator)?;
             file.watch_waiters(waiters_of(object)?);
             driver.control.files.add(passive, device)?;
             FILE.put(object, Opened { file, _opener: Process::current() });

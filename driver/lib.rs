@@ -53,6 +53,8 @@ mod irp;
 #[allow(unsafe_code)]
 mod lower;
 #[allow(unsafe_code)]
+mod machine;
+#[allow(unsafe_code)]
 mod pages;
 mod parameters;
 #[allow(unsafe_code)]

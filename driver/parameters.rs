@@ -18,11 +18,11 @@ pub struct Parameters {
 }
 
 impl Parameters {
-    /// A value that is missing or wrong leaves its setting at the default.
-    pub fn read(registry: &impl Registry) -> Self {
+    /// A value that is missing or wrong leaves its setting at the default for a machine with so much `memory`.
+    pub fn read(registry: &impl Registry, memory: u64) -> Self {
         Self {
             complib: complib(registry),
-            access_layer: access_layer(registry),
+            access_layer: access_layer(registry, memory),
             fabric: fabric(registry),
             strict: registry
                 .number("SoftStrict", ANY)
@@ -46,16 +46,20 @@ fn complib(registry: &impl Registry) -> complib_kmode::Config {
     }
 }
 
-fn access_layer(registry: &impl Registry) -> access_layer::Config {
-    let mut config = access_layer::Config::default();
+fn access_layer(registry: &impl Registry, memory: u64) -> access_layer::Config {
+    let mut config = access_layer::Config::for_machine(memory);
     if let Some(milliseconds) = registry.number("SmiPollInterval", ANY) {
         config.poll_interval = Duration::from_millis(milliseconds.into());
     }
-    if let Some(megabytes) = registry.number("MaxLockedMegabytes", 1..=u32::MAX) {
-        config.max_locked_bytes = u64::from(megabytes) << 20;
-    }
-    if let Some(megabytes) = registry.number("MaxQueueMegabytes", 1..=u32::MAX) {
-        config.max_queue_bytes = u64::from(megabytes) << 20;
+    for (name, bytes) in [
+        ("MaxLockedMegabytes", &mut config.max_locked_bytes),
+        ("MaxQueueMegabytes", &mut config.max_queue_bytes),
+        ("MaxTotalLockedMegabytes", &mut config.max_total_locked_bytes),
+        ("MaxTotalQueueMegabytes", &mut config.max_total_queue_bytes),
+    ] {
+        if let Some(megabytes) = registry.number(name, 1..=u32::MAX) {
+            *bytes = u64::from(megabytes) << 20;
+        }
     }
     config
 }

@@ -41,6 +41,6 @@ pub mod time;
 pub mod trace;
 
 pub use bug::OrBug;
-pub use defer::{Deferred, Dpc, Progress, Timeout, Timer, Work, WorkItem, Worker};
+pub use defer::{Deferred, Dpc, Progress, Share, Timeout, Timer, Work, WorkItem, Worker};
 pub use passive::Passive;
 pub use runtime::{Config, start, stop};

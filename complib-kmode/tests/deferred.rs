@@ -12,7 +12,9 @@ use complib_kmode::host::{Ledger, PATIENCE, eventually, fail_allocation, passive
 use complib_kmode::mem::{Arc, Tag};
 use complib_kmode::sync::{Event, Once, SpinLock};
 use complib_kmode::thread::is_passive;
-use complib_kmode::{Deferred, Dpc, Passive, Progress, Timeout, Timer, Work, WorkItem, Worker};
+use complib_kmode::{
+    Deferred, Dpc, Passive, Progress, Share, Timeout, Timer, Work, WorkItem, Worker,
+};
 
 const TAG: Tag = Tag::new(b"Test");
 const NEVER: Duration = Duration::from_secs(3600);
@@ -27,12 +29,15 @@ struct Probe {
     runs: AtomicUsize,
     running: AtomicBool,
     body: Body,
+    share: Once<Arc<Share>>,
 }
 
 impl Probe {
     fn stepping(body: impl Fn(&Arc<Self>) -> Progress + Send + Sync + 'static) -> Arc<Self> {
         let (item, dpc, timer, runs, running) = Default::default();
-        Arc::try_new(TAG, Self { item, dpc, timer, runs, running, body: Box::new(body) }).unwrap()
+        let share = Once::new();
+        Arc::try_new(TAG, Self { item, dpc, timer, runs, running, body: Box::new(body), share })
+            .unwrap()
     }
 
     fn new(body: impl Fn(&Arc<Self>) + Send + Sync + 'static) -> Arc<Self> {
@@ -76,6 +81,10 @@ impl Deferred for Probe {
 
     fn dpc(&self) -> &Dpc {
         &self.dpc
+    }
+
+    fn share(&self) -> Option<&Share> {
+        self.share.get().map(|share| &**share)
     }
 
     fn step(this: &Arc<Self>) -> Progress {
@@ -214,6 +223,58 @@ fn a_long_routine_does_not_starve_another() {
     Dpc::schedule(&endless);
     Dpc::schedule(&Probe::new(|_| OTHER_RAN.set()));
     assert!(OTHER_RAN.wait_for(passive(), PATIENCE));
+}
+
+/// A routine of `share` whose every step takes a whole turn.
+fn bulk(
+    share: &Arc<Share>,
+    body: impl Fn(&Arc<Probe>) -> Progress + Send + Sync + 'static,
+) -> Arc<Probe> {
+    let probe = Probe::stepping(move |this| {
+        std::thread::sleep(budget::DEFAULT);
+        body(this)
+    });
+    assert!(probe.share.set(share.clone()).is_ok());
+    probe
+}
+
+#[test]
+fn short_work_runs_while_bulk_work_holds_its_thread() {
+    static SHORT_RAN: Event = Event::new();
+    let (share, (sender, results)) = (Share::try_new().unwrap(), channel());
+    Dpc::schedule(&bulk(&share, move |_| {
+        if !is_passive() {
+            return Progress::More;
+        }
+        Dpc::schedule(&Probe::new(|_| SHORT_RAN.set()));
+        sender.send(SHORT_RAN.wait_for(passive(), PATIENCE)).unwrap();
+        Progress::Done
+    }));
+    assert_eq!(results.recv(), Ok(true));
+}
+
+#[test]
+fn time_goes_to_shares_in_turn_and_then_to_their_routines_until_a_share_is_closed() {
+    const STEPS: usize = 200;
+    static CROWD_STEPS: AtomicUsize = AtomicUsize::new(0);
+    let ([crowded, modest], (sender, results)) =
+        ([(); 2].map(|()| Share::try_new().unwrap()), channel());
+    let endless = |_: &Arc<Probe>| (CROWD_STEPS.fetch_add(1, SeqCst), Progress::More).1;
+    let crowd = [(); 20].map(|()| bulk(&crowded, endless));
+    let single = bulk(&modest, move |this| {
+        if this.runs() < STEPS {
+            return Progress::More;
+        }
+        sender.send(CROWD_STEPS.load(SeqCst)).unwrap();
+        Progress::Done
+    });
+    // Under the lock the thread stays on one processor.
+    SpinLock::new(()).with(|()| crowd.iter().chain([&single]).for_each(Dpc::schedule));
+    let crowd_steps = results.recv_timeout(PATIENCE).unwrap();
+    assert!((STEPS / 2..STEPS * 2).contains(&crowd_steps), "{crowd_steps}");
+    assert!(crowd.iter().all(|probe| probe.runs() > 0));
+    crowded.close();
+    eventually("the routines are dropped", || crowd.iter().all(|it| Arc::strong_count(it) == 1));
 }
 
 /// A second routine of the same owner, which takes too long at dispatch level.

@@ -89,10 +89,10 @@ fn budget_ns() -> u64 {
     }
 }
 
-/// The nanoseconds after which a DPC begins no further step. The other half of the budget is for
-/// the step in progress.
+/// The nanoseconds after which a DPC begins no further step. The step in progress may take as long again,
+/// which leaves half of the budget to spare for a slower machine.
 pub(super) fn window() -> u64 {
-    budget_ns() / 2
+    budget_ns() / 4
 }
 
 /// Finds or makes the entry for a routine. The last is for all that find no room.

@@ -4,8 +4,9 @@
 
 use core::marker::PhantomData;
 
+use super::dpc_queue::{self, Class};
 use super::job::{self, Job, Routine, Task};
-use super::{Progress, dpc_queue};
+use super::{Progress, Share};
 use crate::mem::Arc;
 
 /// A routine that a [`Dpc`] runs.
@@ -16,7 +17,12 @@ pub trait Deferred<Id = ()>: Send + Sync + Sized + 'static {
     /// The DPC embedded in `self`.
     fn dpc(&self) -> &Dpc<Id>;
 
-    /// Does a piece of work that takes well under half the budget. It is called until it returns
+    /// Whose time the routine takes, if it is bulk work. That waits for all other routines.
+    fn share(&self) -> Option<&Share> {
+        None
+    }
+
+    /// Does a piece of work that takes under a quarter of the budget, from cold caches. It is called until it returns
     /// [`Progress::Done`]: at dispatch level while the budget lasts, and then on a thread.
     fn step(this: &Arc<Self>) -> Progress;
 }
@@ -47,8 +53,10 @@ impl<Id> Dpc<Id> {
         // SAFETY: The routine is for a `D`, and the job is borrowed from what the task holds.
         let ticket =
             unsafe { owner.dpc().0.request(|| Task::new(Arc::into_raw(reference), routine)) };
-        if let Some(ticket) = ticket {
-            dpc_queue::submit(ticket);
+        match (ticket, owner.share()) {
+            (Some(ticket), Some(share)) => share.submit(ticket),
+            (Some(ticket), None) => _ = dpc_queue::submit(Class::Short, ticket),
+            (None, _) => {}
         }
     }
 }

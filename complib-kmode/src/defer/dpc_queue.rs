@@ -1,18 +1,19 @@
-//! Each processor's queue of budgeted routines.
+//! Each processor's two queues of budgeted routines: short work, and the bulk work of [shares](super::Share).
 //!
-//! One system DPC serves the whole queue, so the budget bounds the sum of all routines, including
-//! those that schedule each other. When it is spent the queue passes, as it stands, to a thread,
-//! and no DPC runs again until that has emptied it. So neither watchdog limit can be reached.
+//! One system DPC serves both, short work first, so the budget bounds the sum of all routines, including those that
+//! schedule each other. When it is spent, each queue that has work left passes to its own thread, and the DPC does not
+//! serve it again until that has emptied it. So neither watchdog limit can be reached, and short work still runs at once
+//! beside a long transfer.
 //!
-//! The thread has a real-time priority, since programs spin while they wait for its work. It pauses
-//! now and then, so that a long transfer does not freeze them in turn.
+//! The threads have a real-time priority, since programs spin while they wait for their work. They pause now and then,
+//! so that a long transfer does not freeze those in turn.
 
 #![allow(unsafe_code)]
 
 use core::time::Duration;
 
-use super::budget;
 use super::job::{Queue, Ticket};
+use super::{budget, woken};
 use crate::Passive;
 use crate::mem::{AllocError, table};
 use crate::os::{self, PROCESSOR_SLOTS};
@@ -24,7 +25,16 @@ use crate::trace::{AL_DBG_MGR, trace_verbose, trace_warn};
 const BURST_NANOS: u64 = 8_000_000;
 const PAUSE_NANOS: u64 = 1_000_000;
 
-/// Who serves the queue.
+/// The queues of a processor, in the order in which its DPC serves them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Class {
+    Short,
+    Bulk,
+}
+
+const CLASSES: [Class; 2] = [Class::Short, Class::Bulk];
+
+/// Who serves a queue.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Server {
     /// The queue is not in use, and refuses work.
@@ -36,119 +46,189 @@ enum Server {
 }
 
 struct State {
-    jobs: Queue,
-    server: Server,
+    /// By [`Class`].
+    queues: [(Queue, Server); 2],
+    /// The DPC is queued or running, and will look at the queues again.
+    is_dpc_due: bool,
     stopping: bool,
 }
 
-#[repr(align(128))]
-struct DpcQueue {
-    state: SpinLock<State>,
-    /// Initialised whenever the queue is open.
-    dpc: os::Dpc,
+impl State {
+    fn queue(&mut self, class: Class) -> &mut (Queue, Server) {
+        let [short, bulk] = &mut self.queues;
+        if class == Class::Short { short } else { bulk }
+    }
+}
+
+/// The thread that takes over one queue.
+struct Overflow {
     /// Tells the thread to look at the state.
-    wake_thread: Event,
+    wake: Event,
     thread: Mutex<Option<Thread>>,
     /// Open whenever there is a thread. A timed wait would last until the next clock tick.
     pause: os::Timer,
     pause_is_over: Event,
 }
 
-static QUEUES: [DpcQueue; PROCESSOR_SLOTS] = [const {
-    DpcQueue {
-        state: SpinLock::new(State { jobs: Queue::new(), server: Server::Closed, stopping: false }),
+#[repr(align(128))]
+struct Processor {
+    state: SpinLock<State>,
+    /// Initialised whenever a queue is open.
+    dpc: os::Dpc,
+    /// By [`Class`].
+    overflows: [Overflow; 2],
+}
+
+static PROCESSORS: [Processor; PROCESSOR_SLOTS] = [const {
+    Processor {
+        state: SpinLock::new(State {
+            queues: [const { (Queue::new(), Server::Closed) }; 2],
+            is_dpc_due: false,
+            stopping: false,
+        }),
         dpc: os::Dpc::new(),
-        wake_thread: Event::new(),
-        thread: Mutex::new(None),
-        pause: os::Timer::new(),
-        pause_is_over: Event::new(),
+        overflows: [const {
+            Overflow {
+                wake: Event::new(),
+                thread: Mutex::new(None),
+                pause: os::Timer::new(),
+                pause_is_over: Event::new(),
+            }
+        }; 2],
     }
 }; PROCESSOR_SLOTS];
 
-fn queue_at(index: usize) -> &'static DpcQueue {
-    table::entry(&QUEUES, index)
+fn processor_at(index: usize) -> &'static Processor {
+    table::entry(&PROCESSORS, index)
 }
 
-/// Queues a job on the caller's processor.
-pub(super) fn submit(ticket: Ticket) {
+/// Queues a job on the caller's processor. After the library has stopped it cancels the job, and gives `false`.
+pub(super) fn submit(class: Class, ticket: Ticket) -> bool {
     // A processor that was added after the start has no queue of its own.
-    let submitted =
-        queue_at(os::processor_slot()).push(ticket).or_else(|ticket| queue_at(0).push(ticket));
-    if let Err(ticket) = submitted {
-        // The library has stopped.
-        ticket.cancel();
-    }
+    let submitted = processor_at(os::processor_slot()).push(class, ticket);
+    submitted.or_else(|ticket| processor_at(0).push(class, ticket)).map_err(Ticket::cancel).is_ok()
 }
 
-impl DpcQueue {
-    fn push(&'static self, ticket: Ticket) -> Result<(), Ticket> {
+impl Processor {
+    fn overflow(&self, class: Class) -> &Overflow {
+        table::entry(&self.overflows, class as usize)
+    }
+
+    fn push(&'static self, class: Class, ticket: Ticket) -> Result<(), Ticket> {
         self.state.with(|state| {
-            if state.server == Server::Closed {
+            let (jobs, server) = state.queue(class);
+            if *server == Server::Closed {
                 return Err(ticket);
             }
-            state.jobs.push(ticket);
-            if state.server == Server::Nobody {
-                state.server = Server::Dpc;
-                // SAFETY: The queue is open. Its lock keeps it so until the DPC is queued.
-                unsafe { self.dpc.queue() };
+            jobs.push(ticket);
+            if *server == Server::Nobody {
+                *server = Server::Dpc;
+                if !core::mem::replace(&mut state.is_dpc_due, true) {
+                    // SAFETY: The queue is open. Its lock keeps it so until the DPC is queued.
+                    unsafe { self.dpc.queue() };
+                }
             }
             Ok(())
         })
     }
 
-    /// Takes the next job after putting `unfinished` last. If there is none, service ends.
-    fn next(&self, unfinished: Option<Ticket>) -> Option<Ticket> {
+    /// Takes the next job of a queue. If there is none, its service ends.
+    fn pop(&self, state: &mut State, class: Class) -> Option<Ticket> {
+        let (jobs, server) = state.queue(class);
+        let next = jobs.pop();
+        if next.is_none() {
+            *server = Server::Nobody;
+            if state.stopping {
+                self.overflow(class).wake.set();
+            }
+        }
+        next
+    }
+
+    fn next_for_dpc(&self) -> Option<(Class, Ticket)> {
         self.state.with(|state| {
-            if let Some(ticket) = unfinished {
-                state.jobs.push(ticket);
-            }
-            let next = state.jobs.pop();
-            if next.is_none() {
-                state.server = Server::Nobody;
-                if state.stopping {
-                    self.wake_thread.set();
-                }
-            }
+            let next = CLASSES.into_iter().find_map(|class| {
+                let is_ours = state.queue(class).1 == Server::Dpc;
+                Some((class, is_ours.then(|| self.pop(state, class))??))
+            });
+            state.is_dpc_due = next.is_some();
             next
         })
     }
 
-    fn serve_on_thread(&'static self, passive: Passive) {
+    /// Ends a DPC whose budget is spent.
+    fn hand_over(&self, unfinished: Option<(Class, Ticket)>) {
+        self.state.with(|state| {
+            if let Some((class, ticket)) = unfinished {
+                state.queue(class).0.push_front(ticket);
+            }
+            state.is_dpc_due = false;
+            for class in CLASSES {
+                let (stopping, (jobs, server)) = (state.stopping, state.queue(class));
+                if *server == Server::Dpc {
+                    *server = if jobs.is_empty() { Server::Nobody } else { Server::Thread };
+                    if class == Class::Short && *server == Server::Thread {
+                        woken::note_wake_up();
+                    }
+                    if *server == Server::Thread || stopping {
+                        self.overflow(class).wake.set();
+                    }
+                }
+            }
+        });
+    }
+
+    fn serve_on_thread(&'static self, passive: Passive, class: Class) {
         os::raise_priority(passive);
+        let overflow = self.overflow(class);
         // Nanoseconds of work since the last pause, less what idle time has made up for.
         let mut worked: u64 = 0;
         loop {
             let idle_since = os::now();
-            self.wake_thread.wait(passive);
-            self.wake_thread.reset();
+            overflow.wake.wait(passive);
+            overflow.wake.reset();
+            if class == Class::Short {
+                woken::note_running();
+            }
             let idle = os::now().saturating_sub(idle_since);
             worked = worked.saturating_sub(idle.saturating_mul(BURST_NANOS / PAUSE_NANOS));
             let server = self.state.with(|state| {
-                if state.stopping && state.server == Server::Nobody {
-                    state.server = Server::Closed;
+                let (stopping, (_, server)) = (state.stopping, state.queue(class));
+                if stopping && *server == Server::Nobody {
+                    *server = Server::Closed;
                 }
-                state.server
+                *server
             });
             if server == Server::Closed {
                 return;
             }
+            let next = |unfinished: Option<Ticket>| {
+                self.state.with(|state| {
+                    if let Some(ticket) = unfinished {
+                        state.queue(class).0.push(ticket);
+                    }
+                    self.pop(state, class)
+                })
+            };
             let mut unfinished = None;
             while server == Server::Thread
-                && let Some(ticket) = self.next(unfinished)
+                && let Some(ticket) = next(unfinished)
             {
                 // Taking turns keeps a long job from starving the others.
                 let began = os::now();
                 let (left, ended) = run_turn(ticket, began + budget::window());
                 unfinished = left;
                 worked += ended.saturating_sub(began);
-                if worked >= BURST_NANOS {
-                    self.pause(passive);
+                if worked >= BURST_NANOS || class == Class::Bulk && woken::take_overdue(ended) {
+                    overflow.pause(passive);
                     worked = 0;
                 }
             }
         }
     }
+}
 
+impl Overflow {
     fn pause(&'static self, passive: Passive) {
         self.pause_is_over.reset();
         // SAFETY: Only the queue's thread calls this.
@@ -168,10 +248,10 @@ fn run_turn(mut ticket: Ticket, deadline: u64) -> (Option<Ticket>, u64) {
 }
 
 fn serve_in_dpc(index: usize) {
-    let queue = queue_at(index);
+    let processor = processor_at(index);
     let mut began = os::now();
     let deadline = began + budget::window();
-    while let Some(ticket) = queue.next(None) {
+    while let Some((class, ticket)) = processor.next_for_dpc() {
         let statistics = budget::statistics(index, ticket.statistics(budget::register));
         let name = ticket.name();
         trace_verbose!(AL_DBG_MGR, "running {}", name);
@@ -182,49 +262,51 @@ fn serve_in_dpc(index: usize) {
         }
         began = ended;
         if ended >= deadline {
-            return queue.state.with(|state| {
-                if let Some(ticket) = unfinished {
-                    state.jobs.push_front(ticket);
-                }
-                state.server = if state.jobs.is_empty() { Server::Nobody } else { Server::Thread };
-                if state.server == Server::Thread || state.stopping {
-                    queue.wake_thread.set();
-                }
-            });
+            return processor.hand_over(unfinished.map(|ticket| (class, ticket)));
         }
     }
 }
 
-fn end_pause(index: usize) {
-    queue_at(index).pause_is_over.set();
+/// `context` counts through the overflow threads of all processors.
+fn end_pause(context: usize) {
+    let overflows = &processor_at(context / CLASSES.len()).overflows;
+    table::entry(overflows, context % CLASSES.len()).pause_is_over.set();
 }
 
 pub(super) fn start(passive: Passive) -> Result<(), AllocError> {
-    for (index, queue) in QUEUES.iter().enumerate().take(thread::processor_count()) {
-        queue.wake_thread.reset();
-        // SAFETY: The queue is closed, and the last `stop` has flushed the timer's DPC.
-        unsafe { queue.pause.open(os::Callback { function: end_pause, context: index }) }?;
-        let thread =
-            Thread::spawn(passive, "dpc overflow", |passive| queue.serve_on_thread(passive));
-        // SAFETY: There is no thread that could set the timer.
-        let thread = thread.inspect_err(|_| unsafe { queue.pause.close(passive) })?;
-        *queue.thread.lock(passive) = Some(thread);
-        // SAFETY: The queue is closed, and the last `stop` has flushed its DPC.
-        unsafe { queue.dpc.init(os::Callback { function: serve_in_dpc, context: index }) };
-        queue.state.with(|state| (state.server, state.stopping) = (Server::Nobody, false));
+    for (index, processor) in PROCESSORS.iter().enumerate().take(thread::processor_count()) {
+        // SAFETY: The queues are closed, and the last `stop` has flushed their DPC.
+        unsafe { processor.dpc.init(os::Callback { function: serve_in_dpc, context: index }) };
+        processor.state.with(|state| (state.is_dpc_due, state.stopping) = (false, false));
+        for (class, name) in CLASSES.into_iter().zip(["dpc overflow", "bulk work"]) {
+            let (overflow, context) =
+                (processor.overflow(class), index * CLASSES.len() + class as usize);
+            overflow.wake.reset();
+            // SAFETY: The queue is closed, and the last `stop` has flushed the timer's DPC.
+            unsafe { overflow.pause.open(os::Callback { function: end_pause, context }) }?;
+            let thread = Thread::spawn(passive, name, move |passive| {
+                processor.serve_on_thread(passive, class)
+            });
+            // SAFETY: There is no thread that could set the timer.
+            let thread = thread.inspect_err(|_| unsafe { overflow.pause.close(passive) })?;
+            *overflow.thread.lock(passive) = Some(thread);
+            processor.state.with(|state| state.queue(class).1 = Server::Nobody);
+        }
     }
     Ok(())
 }
 
-/// Finishes all queued work. Queue 0 closes last, because it takes what the others refuse.
+/// Finishes all queued work. Processor 0 closes last, because it takes what the others refuse.
 pub(super) fn stop(passive: Passive) {
-    for queue in QUEUES.iter().rev() {
-        if let Some(thread) = queue.thread.lock(passive).take() {
-            queue.state.with(|state| state.stopping = true);
-            queue.wake_thread.set();
-            thread.join(passive);
-            // SAFETY: The thread has ended.
-            unsafe { queue.pause.close(passive) };
+    for processor in PROCESSORS.iter().rev() {
+        processor.state.with(|state| state.stopping = true);
+        for overflow in processor.overflows.iter().rev() {
+            if let Some(thread) = overflow.thread.lock(passive).take() {
+                overflow.wake.set();
+                thread.join(passive);
+                // SAFETY: The thread has ended.
+                unsafe { overflow.pause.close(passive) };
+            }
         }
     }
 }

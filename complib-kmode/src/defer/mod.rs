@@ -10,10 +10,13 @@ pub mod budget;
 mod dpc;
 mod dpc_queue;
 mod job;
+mod share;
 mod timer;
+mod woken;
 mod worker;
 
 pub use dpc::{Deferred, Dpc};
+pub use share::Share;
 pub use timer::{Timeout, Timer};
 pub use worker::{Work, WorkItem, Worker};
 

@@ -9,8 +9,9 @@ use core::sync::atomic::AtomicU8;
 use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
 
+use super::Progress;
+use super::dpc_queue::{self, Class};
 use super::job::{self, Job, Routine, Task};
-use super::{Progress, dpc_queue};
 use crate::Passive;
 use crate::map::{MapItem, RawMap};
 use crate::mem::{AllocError, Arc, Hold, RawArc, table};
@@ -238,7 +239,7 @@ impl Clock {
         // SAFETY: The task keeps the entry, and is taken at most once.
         let ticket = unsafe { entry.as_ref().job.request(|| task.take().unwrap_unchecked()) };
         if let Some(ticket) = ticket {
-            dpc_queue::submit(ticket);
+            dpc_queue::submit(Class::Short, ticket);
         }
         Progress::More
     }
@@ -256,7 +257,7 @@ fn fired(index: usize) {
     let owner = RawArc { value: NonNull::from(clock).cast(), hold: Hold::NONE };
     // SAFETY: The routine is for a clock, which is static.
     if let Some(ticket) = unsafe { clock.expiry.request(|| Task::new(owner, &EXPIRY)) } {
-        dpc_queue::submit(ticket);
+        dpc_queue::submit(Class::Short, ticket);
     }
 }
 

@@ -6,8 +6,8 @@ use core::marker::PhantomData;
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::Progress;
 use super::job::{self, Job, Queue, Routine, Task, Ticket};
+use super::{Progress, woken};
 use crate::mem::{AllocError, Arc, Tag, Vec};
 use crate::sync::{Mutex, SpinLock, parking};
 use crate::thread::{self, Thread, ThreadId};
@@ -84,6 +84,7 @@ impl Shared {
         match accepted {
             Ok(has_idle_thread) => {
                 if has_idle_thread {
+                    woken::note_wake_up();
                     self.wake(1);
                 }
                 true
@@ -113,6 +114,7 @@ impl Shared {
                 None if stopped => return self.wake(usize::MAX),
                 None => {
                     parking::park(passive, self.key(), None, || self.wakes.load(Relaxed) == wakes);
+                    woken::note_running();
                 }
             }
         }

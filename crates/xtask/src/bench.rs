@@ -21,13 +21,14 @@ pub fn run(sh: &Shell, chosen: &[&str]) -> Result<()> {
     cmd!(sh, "cargo build --release --package bench {targets...}").quiet().run()?;
 
     let mut figures = String::new();
-    println!("{:<32} {:>12}", "benchmark", "result");
+    println!("{:<32} {:>12} {:>12} {:>12}", "benchmark", "median", "lowest", "highest");
     for program in programs {
         let path = files::cargo_output("release")?.join(&program);
         for line in cmd!(sh, "{path}").env(DRIVER_VARIABLE, &driver).read()?.lines() {
-            let (name, number) = figure(line)
-                .with_context(|| format!("{program} printed {line:?}, not a name and a number"))?;
-            println!("{name:<32} {number:>12}");
+            let (name, [median, lowest, highest]) = figure(line).with_context(|| {
+                format!("{program} printed {line:?}, not a name and three numbers")
+            })?;
+            println!("{name:<32} {median:>12} {lowest:>12} {highest:>12}");
             figures += &format!("{line}\n");
         }
     }
@@ -35,14 +36,16 @@ pub fn run(sh: &Shell, chosen: &[&str]) -> Result<()> {
     Ok(())
 }
 
-fn figure(line: &str) -> Option<(&str, &str)> {
-    line.split_once('\t').filter(|(_, number)| number.parse().is_ok_and(f64::is_finite))
+fn figure(line: &str) -> Option<(&str, [&str; 3])> {
+    let (name, numbers) = line.split_once('\t')?;
+    let numbers: [&str; 3] = Vec::from_iter(numbers.split('\t')).try_into().ok()?;
+    numbers.iter().all(|number| number.parse().is_ok_and(f64::is_finite)).then_some((name, numbers))
 }
 
 #[test]
-fn only_a_name_and_a_finite_number_are_a_figure() {
-    assert_eq!(figure("ratio\t0.5"), Some(("ratio", "0.5")));
-    for line in ["ratio 0.5", "ratio\tNaN", "ratio\t0.5 ms", ""] {
+fn only_a_name_and_three_finite_numbers_are_a_figure() {
+    assert_eq!(figure("ratio\t0.5\t0.4\t1"), Some(("ratio", ["0.5", "0.4", "1"])));
+    for line in ["ratio 1 1 1", "ratio\t1\tNaN\t1", "ratio\t1\t1\t1 ms", "ratio\t1", ""] {
         assert_eq!(figure(line), None, "{line:?}");
     }
 }

@@ -28,6 +28,8 @@ requests! {
     ListQps = 0x003B_2014, "LIST_QPS", Cursor => ListOut;
     /// Lists every memory region that its adapter describes, as [`RegionRecord`]s.
     ListRegions = 0x003B_2018, "LIST_REGIONS", Cursor => ListOut;
+    /// Lists the memory of all processes together, and then that of each, as [`UsageRecord`]s.
+    ListUsage = 0x003B_201C, "LIST_USAGE", Cursor => ListOut;
     /// Lists how many management datagrams each port has dropped for each cause, as [`DropRecord`]s.
     ListDrops = 0x003B_2030, "LIST_DROPS", Cursor => ListOut;
     /// Plugs or unplugs a port of a software adapter.
@@ -136,6 +138,26 @@ layout! {
         40 access: u32,
         /// Zeros.
         44 _pad44: [u8; 12],
+    }
+
+    /// What a process has taken from the driver.
+    pub struct UsageRecord[64] {
+        /// Its ID, or 0 for all processes together.
+        0 process: u64,
+        /// The non-paged memory that is charged to it.
+        8 queue_bytes: u64,
+        /// The limit of that.
+        16 max_queue_bytes: u64,
+        /// The pages that it has locked.
+        24 locked_bytes: u64,
+        /// The limit of those.
+        32 max_locked_bytes: u64,
+        /// How many objects it has. 0 for all processes together.
+        40 objects: u64,
+        /// Whether it has exited, and left something such as a connection in time-wait.
+        48 has_exited: u8,
+        /// Zeros.
+        49 _pad49: [u8; 15],
     }
 
     /// The management datagrams that one port has dropped for one cause, since its adapter was added.

@@ -27,14 +27,15 @@ impl Flags {
     pub const OVERFLOWED: u64 = 1 << 1;
     /// A posted send needs the doorbell. Otherwise the driver has earlier sends to make, and will come back.
     pub const SEND_DOORBELL: u64 = 1 << 2;
-    /// A posted receive needs the doorbell, to be flushed.
+    /// A posted receive needs the doorbell: to be flushed, or because a sender has been waiting for it.
     pub const RECEIVE_DOORBELL: u64 = 1 << 3;
 
     /// The flags of a QP.
     #[inline]
-    pub fn of_qp(state: QpState, needs_send_doorbell: bool) -> Self {
+    pub fn of_qp(state: QpState, needs_send_doorbell: bool, is_receive_awaited: bool) -> Self {
         let send = if needs_send_doorbell { Self::SEND_DOORBELL } else { 0 };
-        let receive = if state == QpState::Error { Self::RECEIVE_DOORBELL } else { 0 };
+        let receive =
+            if state == QpState::Error || is_receive_awaited { Self::RECEIVE_DOORBELL } else { 0 };
         Self(u64::from(state.to_raw()) << 32 | send | receive)
     }
 

@@ -12,7 +12,7 @@ use verbs::{
 use crate::AccessLayer;
 use crate::object::Ref;
 use crate::pnp::{AsyncEvents, Pnp, PnpState};
-use crate::resource::Ca;
+use crate::resource::{Ca, Places};
 use crate::stable_list::StableList;
 
 const TAG: Tag = Tag::new(b"IbDv");
@@ -21,6 +21,7 @@ const TAG: Tag = Tag::new(b"IbDv");
 pub struct Device {
     adapter: Rundown<Arc<dyn Adapter>>,
     limits: CaAttr,
+    pub(crate) places: Places,
     /// What PnP registrations were last told.
     snapshot: SpinLock<Arc<Attributes>>,
     pub(crate) opens: StableList<Ref<Ca>>,
@@ -41,6 +42,7 @@ impl Device {
             let device = Self {
                 adapter: Rundown::new(adapter.clone()),
                 limits: snapshot.ca,
+                places: Places::new(&snapshot.ca, adapter.fabric().is_some()),
                 snapshot: SpinLock::new(snapshot),
                 opens: StableList::new(),
                 async_events,

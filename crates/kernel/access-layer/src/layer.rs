@@ -7,6 +7,7 @@ use complib_kmode::mem::{Arc, Tag};
 use verbs::{Adapter, Guid, OrNoMemory, PortNumber, Result};
 
 use crate::mad::{Port, Ports};
+use crate::object::Accounts;
 use crate::pnp::Pnp;
 use crate::stable_list::StableList;
 use crate::thread::Thread;
@@ -19,23 +20,42 @@ pub struct Config {
     pub poll_interval: Duration,
     /// How much memory the regions of one process may lock.
     pub max_locked_bytes: u64,
-    /// How much non-paged memory the queues, handles and unread messages of one process may take.
+    /// How much non-paged memory one process may take.
     pub max_queue_bytes: u64,
+    /// How much memory all processes together may lock.
+    pub max_total_locked_bytes: u64,
+    /// How much non-paged memory they may take.
+    pub max_total_queue_bytes: u64,
 }
 
 impl Default for Config {
+    /// With no bound for all processes together.
     fn default() -> Self {
         Self {
             poll_interval: Duration::from_secs(20),
             max_locked_bytes: 4 << 30,
             max_queue_bytes: 1 << 30,
+            max_total_locked_bytes: u64::MAX,
+            max_total_queue_bytes: u64::MAX,
+        }
+    }
+}
+
+impl Config {
+    /// The defaults for a machine with so many bytes of memory. Processes can take half of them from Windows.
+    pub fn for_machine(memory: u64) -> Self {
+        Self {
+            max_total_locked_bytes: memory / 8 * 3,
+            max_total_queue_bytes: memory / 8,
+            ..Self::default()
         }
     }
 }
 
 /// The access layer. A driver has one, for all its adapters.
 pub struct AccessLayer {
-    config: Config,
+    /// What each process has taken.
+    pub accounts: Accounts,
     pub(crate) pnp: Arc<Pnp>,
     pub(crate) ports: Ports,
     pub(crate) cm: Arc<cm::Manager>,
@@ -50,7 +70,7 @@ impl AccessLayer {
     pub fn start(passive: Passive, config: Config) -> Result<Arc<Self>> {
         let pnp = Pnp::try_new(config.poll_interval)?;
         let layer = Self {
-            config,
+            accounts: Accounts::try_new(config)?,
             pnp,
             ports: Ports::try_new()?,
             cm: cm::Manager::try_new()?,
@@ -72,11 +92,6 @@ impl AccessLayer {
         self.cm.thread.stop(passive);
         self.ports.stop(passive);
         self.pnp.stop(passive);
-    }
-
-    /// The settings that it was started with.
-    pub fn config(&self) -> &Config {
-        &self.config
     }
 
     /// Puts an adapter to use, and returns once the PnP registrations have been told.

@@ -1,5 +1,6 @@
 //! An open file on the device.
 
+use access_layer::object::{Charge, Resource, price};
 use complib_kmode::mem::{Arc, Box, Weak};
 use complib_kmode::sync::{Mutex, Once, SpinLock};
 use complib_kmode::{OrBug, Passive};
@@ -35,15 +36,19 @@ pub struct File {
     /// Orders a bind and the cleanup.
     cleaned_up: Mutex<bool>,
     has_waiters: SpinLock<Option<Box<HasWaiters>>>,
+    pub(super) charge: Charge,
 }
 
 impl File {
     /// A file that is not bound yet.
     pub fn open(
+        passive: Passive,
         server: &Arc<Server>,
         process: ProcessId,
         administrator: bool,
     ) -> Result<Arc<Self>> {
+        let quotas = server.layer.accounts.of(passive, process.0)?;
+        let charge = Charge::new(&quotas, Resource::QueueBytes, price::FILE)?;
         let file = |this: &Weak<Self>| Self {
             this: this.clone(),
             server: server.clone(),
@@ -52,6 +57,7 @@ impl File {
             binding: Once::new(),
             cleaned_up: Mutex::new(false),
             has_waiters: SpinLock::new(None),
+            charge,
         };
         Arc::try_new_cyclic(TAG, file).or_no_memory()
     }

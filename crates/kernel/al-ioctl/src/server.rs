@@ -53,6 +53,7 @@ impl Server {
     /// Windows stops if a process ends with pages locked. So this waits while an adapter refuses to let go
     /// of some, until it does or is removed.
     pub fn process_exited(&self, passive: Passive, process: ProcessId) {
+        self.layer.accounts.process_exited(passive, process.0);
         self.sessions.close_all(passive, &self.layer, process);
         self.requesters.forget(passive, process);
         let is_locked = || self.layer.locks_pages_of(passive, process.0);

@@ -80,8 +80,6 @@ impl Session {
 }
 
 /// The sessions that still have a file.
-///
-/// A session that is closed has kept its handle table, so it stays listed, and its process keeps its quotas.
 pub(crate) struct Sessions(Mutex<Vec<Listed>>);
 
 struct Listed {
@@ -94,19 +92,16 @@ impl Sessions {
         Self(Mutex::new(Vec::new(TAG)))
     }
 
-    /// Opens a session with one file. All those of one process share its quotas.
+    /// Opens a session with one file.
     pub(super) fn open(
         &self,
         layer: &Arc<AccessLayer>,
         passive: Passive,
         process: ProcessId,
+        quotas: Arc<Quotas>,
     ) -> Result<Arc<Session>> {
         let mut sessions = self.0.lock(passive);
         sessions.try_reserve(1).or_no_memory()?;
-        let quotas = match sessions.iter().find(|it| it.session.process == process) {
-            Some(sibling) => sibling.session.instance.quotas().clone(),
-            None => Quotas::try_new(layer.config())?,
-        };
         let session = Session::open(layer, passive, process, quotas)?;
         let listed = sessions.push_within_capacity(Listed { session: session.clone(), files: 1 });
         if bug_on!(listed.is_err(), "no room is reserved for a session") {

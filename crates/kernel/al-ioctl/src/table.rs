@@ -53,7 +53,7 @@ pub(super) enum Handler {
 
 macro_rules! handler {
     ($request:ty, none, $shape:ident, $handler:path) => {
-        Handler::Unbound(|passive, file, buffers| $handler(passive, file, &buffers.read()))
+        Handler::Unbound(|passive, file, buffers| $handler(passive, file, &buffers.read(), buffers))
     };
     ($request:ty, any, $shape:ident, $handler:path) => {
         handler!($request, (), $shape, $handler)
@@ -183,6 +183,7 @@ table! {
     ControlTrace    any          Admin  Grows   Grows   custom      inspect::control_trace;
     ListQps         any          Admin  Grows   AtLeast custom      inspect::qps;
     ListRegions     any          Admin  Grows   AtLeast custom      inspect::regions;
+    ListUsage       any          Admin  Grows   AtLeast custom      inspect::usage;
     ListDrops       any          Admin  Grows   AtLeast custom      inspect::drops;
     SetLink         any          Admin  Grows   Grows   verb        fabric::set_link;
     SetFaults       any          Admin  Grows   Grows   verb        fabric::set_faults;
@@ -203,7 +204,7 @@ table! {
     Doorbell        any          Anyone Grows   Grows   verb        software::doorbell;
     CreateType2Mw   any          Anyone Grows   Grows   verb        software::create_type2_window;
     QueryQpCause    any          Anyone Grows   Grows   verb        software::qp_cause;
-    TakeRefusal     any          Anyone Grows   Grows   verb        software::take_refusal;
+    TakeRefusal     none         Anyone Grows   Grows   custom      software::take_refusal;
 }
 
 const _: () = {

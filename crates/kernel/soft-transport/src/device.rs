@@ -20,18 +20,16 @@ use crate::{PortId, SoftTransport, TAG};
 /// The kinds of object that a device counts. Each indexes [`LIMITS`].
 pub mod kind {
     pub const PD: usize = 0;
-    pub const AV: usize = 1;
-    pub const CQ: usize = 2;
-    pub const QP: usize = 3;
-    pub const SRQ: usize = 4;
-    pub const REGION: usize = 5;
-    pub const WINDOW: usize = 6;
-    pub const ATTACHMENT: usize = 7;
+    pub const CQ: usize = 1;
+    pub const QP: usize = 2;
+    pub const SRQ: usize = 3;
+    pub const REGION: usize = 4;
+    pub const WINDOW: usize = 5;
+    pub const ATTACHMENT: usize = 6;
 }
 
-const LIMITS: [(ObjectType, u32); 8] = [
+const LIMITS: [(ObjectType, u32); 7] = [
     (ObjectType::Pd, MAX_PDS),
-    (ObjectType::Av, MAX_AVS),
     (ObjectType::Cq, MAX_CQS),
     (ObjectType::Qp, MAX_QPS),
     (ObjectType::Srq, MAX_SRQS),

@@ -32,6 +32,7 @@
     )
 )]
 
+mod av;
 mod device;
 mod ingress;
 pub mod limits;

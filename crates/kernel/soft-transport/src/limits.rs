@@ -4,8 +4,6 @@ use verbs::{Atomicity, CaAttr, CaFeatures, Guid};
 
 /// Protection domains.
 pub const MAX_PDS: u32 = 1 << 20;
-/// Address vectors.
-pub const MAX_AVS: u32 = 1 << 24;
 /// Completion queues.
 pub const MAX_CQS: u32 = 1 << 18;
 /// Entries in a completion queue.
@@ -13,7 +11,7 @@ pub const MAX_CQ_ENTRIES: u32 = ring_abi::MAX_COMPLETIONS;
 /// Queue pairs.
 pub const MAX_QPS: u32 = 1 << 18;
 /// Shared receive queues.
-pub const MAX_SRQS: u32 = 1 << 16;
+pub const MAX_SRQS: u32 = 1 << 17;
 /// Work requests outstanding on one queue.
 pub const MAX_WORK_REQUESTS: u32 = ring_abi::MAX_WORK_REQUESTS;
 /// Segments in a work request.
@@ -27,9 +25,9 @@ pub const MAX_READS: u8 = 16;
 /// Memory regions.
 pub const MAX_REGIONS: u32 = 1 << 20;
 /// Memory windows.
-pub const MAX_WINDOWS: u32 = 1 << 18;
+pub const MAX_WINDOWS: u32 = 3 << 17;
 /// Attachments of a QP to a multicast group.
-pub const MAX_ATTACHMENTS: u32 = 1 << 16;
+pub const MAX_ATTACHMENTS: u32 = 1 << 17;
 /// Entries in a port's P_Key table.
 pub const MAX_PKEYS: usize = 32;
 /// An acknowledgement is sent at once, but no timeout is shorter than this: 4.096 µs times 2^8.
@@ -54,7 +52,7 @@ pub fn ca_attr(guid: Guid, vend_id: u32, dev_id: u16, revision: u16) -> CaAttr {
         init_regions: MAX_REGIONS,
         init_region_size: u64::MAX,
         init_windows: MAX_WINDOWS,
-        max_addr_handles: MAX_AVS.into(),
+        max_addr_handles: u32::MAX.into(),
         max_partitions: MAX_PKEYS as u32,
         atomicity: Atomicity::Global,
         max_qp_resp_res: MAX_READS,

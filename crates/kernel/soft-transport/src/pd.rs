@@ -1,18 +1,18 @@
-//! Protection domains and address vectors.
+//! Protection domains.
 
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
 use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box, unsize};
-use complib_kmode::sync::SpinLock;
 use verbs::{
-    Av, AvAttr, EventSink, Field, Mr, Mw, OrNoMemory, OrRefuse, Pd, PortNumber, Qp, QpCreate,
-    QpQueues, Refusal, Region, Resource, Result, Srq, SrqAttr, Status, Vendor, WindowType,
+    Av, AvAttr, EventSink, Mr, Mw, OrNoMemory, OrRefuse, Pd, PortNumber, Qp, QpCreate, QpQueues,
+    Region, Resource, Result, Srq, SrqAttr, Status, Vendor, WindowType,
 };
 
 use crate::TAG;
-use crate::device::{Counted, Device, Owned, PortRange, kind};
+use crate::av::{AddressVector, check_route};
+use crate::device::{Counted, Device, Owned, kind};
 use crate::memory::{RegionHandle, WindowHandle};
 use crate::qp::QpHandle;
 use crate::queue::SrqHandle;
@@ -48,7 +48,7 @@ impl Resource for ProtectionDomain {
 impl Pd for ProtectionDomain {
     fn create_av(&self, attr: &AvAttr, _: Vendor<'_>) -> Result<Box<dyn Av>> {
         check_route(self.device.ports, attr).or_refuse()?;
-        let av = AddressVector { device: Counted::new(&self.device)?, route: SpinLock::new(*attr) };
+        let av = AddressVector::new(attr);
         Ok(unsize!(Box::try_new(TAG, av).or_no_memory()? => dyn Av))
     }
 
@@ -106,44 +106,5 @@ impl Pd for ProtectionDomain {
 
     fn create_type2_mw(&self, _: Passive) -> Result<Box<dyn Mw>> {
         Ok(unsize!(WindowHandle::new(self, WindowType::Type2)? => dyn Mw))
-    }
-}
-
-/// Checks the fields of a route that go into packets.
-pub fn check_route(ports: PortRange, route: &AvAttr) -> Result<(), Refusal> {
-    ports.id(route.port)?;
-    Field::Sl.at_most(route.sl, 15, Status::InvalidSetting)?;
-    let flow_label = route.grh.map_or(0, |grh| grh.flow_label);
-    Field::FlowLabel.at_most(flow_label, (1 << 20) - 1, Status::InvalidSetting).map(drop)
-}
-
-pub struct AddressVector {
-    device: Counted<{ kind::AV }>,
-    route: SpinLock<AvAttr>,
-}
-
-impl AddressVector {
-    pub fn route(&self) -> AvAttr {
-        self.route.with(|route| *route)
-    }
-}
-
-impl Owned for AddressVector {
-    const FOREIGN: Status = Status::InvalidAvHandle;
-
-    fn device(&self) -> &Device {
-        &self.device
-    }
-}
-
-impl Av for AddressVector {
-    fn query(&self, _: Vendor<'_>) -> Result<AvAttr> {
-        Ok(self.route())
-    }
-
-    fn modify(&self, attr: &AvAttr, _: Vendor<'_>) -> Result<()> {
-        check_route(self.device.ports, attr).or_refuse()?;
-        self.route.with(|route| *route = *attr);
-        Ok(())
     }
 }

@@ -17,13 +17,16 @@ use crate::{Ingress, Packet, Transmitted};
 /// The rounds that a post makes itself at passive level, where the IRQL drops after each: about 2 MiB.
 const PASSIVE_ROUNDS: usize = 20;
 
+/// The most payload in a step of a DPC. A round has two, which from cold caches take about 10 µs together.
+const DPC_STEP_BYTES: u32 = 32 << 10;
+
 /// Runs a QP that has been given work, and leaves what remains to its DPC.
 /// At dispatch level it makes one round, on its caller's DPC budget.
 pub fn run_inline(qp: &Arc<Qp>) {
     let mut queue = RunQueue::starting_with(qp);
     queue.round(qp);
     for _ in 1..PASSIVE_ROUNDS {
-        if queue.is_empty() || !thread::is_passive() {
+        if queue.is_empty() || !queue.is_passive {
             break;
         }
         queue.round(qp);
@@ -43,6 +46,7 @@ pub fn run_once(qp: &Arc<Qp>) -> Progress {
 /// Makes the next packet of `qp` and gives it to its port. Says whether the QP has more work.
 fn transmit_next(qp: &Arc<Qp>, tx: &mut TxState, queue: &mut RunQueue) -> bool {
     let mut headers = Headers::default();
+    tx.step_bytes = if queue.is_passive { u32::MAX } else { DPC_STEP_BYTES };
     let made = qp.context.with(|context| match context.begin_transmit(tx, &mut headers) {
         Some(outgoing) => Continue((outgoing, context.origin())),
         None => Break(context.settle(qp)),
@@ -77,11 +81,18 @@ pub struct RunQueue {
     own_has_work: bool,
     /// Usually its peer, which owes it the data of a read.
     other: Option<Arc<Qp>>,
+    /// Whether the thread came at passive level.
+    is_passive: bool,
 }
 
 impl RunQueue {
     fn starting_with(qp: &Qp) -> Self {
-        Self { own: Some(qp.key), own_has_work: true, other: None }
+        Self {
+            own: Some(qp.key),
+            own_has_work: true,
+            other: None,
+            is_passive: thread::is_passive(),
+        }
     }
 
     pub fn add(&mut self, qp: &Arc<Qp>) {

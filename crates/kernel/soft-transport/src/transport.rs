@@ -1,8 +1,8 @@
 //! What all the adapters of one transport share: their ports, their tables, and each processor's caches.
 
-use complib_kmode::OrBug;
 use complib_kmode::mem::{AllocError, Arc, Vec};
 use complib_kmode::sync::SpinLock;
+use complib_kmode::{OrBug, Share};
 use iba::packet::MAX_PAYLOAD;
 
 use crate::memory::{KeyCache, Keys};
@@ -17,6 +17,8 @@ pub struct SoftTransport {
     ports: Vec<PortEntry>,
     /// Strict mode.
     pub strict: StrictMode,
+    /// Of the QPs that have been given none.
+    pub(crate) share: Arc<Share>,
     pub(crate) qps: Table<ByKey>,
     pub(crate) keys: Keys,
     pub(crate) attachments: Table<ByGroup>,
@@ -34,6 +36,8 @@ pub(crate) struct TxState {
     pub keys: KeyCache,
     /// Holds a payload that cannot be borrowed: inline data, or bytes from several segments.
     pub scratch: Vec<u8>,
+    /// The most payload that this step may move.
+    pub step_bytes: u32,
 }
 
 /// Locked while a QP takes a packet.
@@ -52,12 +56,13 @@ impl SoftTransport {
         }
         let tx = || {
             let scratch = Vec::try_filled(TAG, MAX_PAYLOAD, 0)?;
-            Ok(SpinLock::new(TxState { keys: KeyCache::new()?, scratch }))
+            Ok(SpinLock::new(TxState { keys: KeyCache::new()?, scratch, step_bytes: 0 }))
         };
         let rx = || Ok(SpinLock::new(RxState { qps: Cache::new()?, keys: KeyCache::new()? }));
         let transport = Self {
             ports: entries,
             strict: StrictMode::new()?,
+            share: Share::try_new()?,
             qps: Table::new()?,
             keys: Keys::new()?,
             attachments: Table::new()?,

@@ -2,8 +2,8 @@
 
 use core::any::Any;
 
-use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Box};
+use complib_kmode::{Passive, Share};
 
 use crate::{
     Access, AvAttr, BindRequest, Cause, DatagramTarget, EventSink, Gid, Memory, MrAttr, MrKeys,
@@ -205,6 +205,9 @@ pub trait Qp: Resource {
 
     /// The present attributes.
     fn query(&self, passive: Passive, vendor: Vendor<'_>) -> Result<QpAttr>;
+
+    /// Says whose time its transfers take, on an adapter that moves them with the host's processors.
+    fn set_share(&self, _: &Arc<Share>) {}
 
     /// How full its queues are. Only the software adapter can tell.
     fn fill(&self) -> Option<QueueFill> {

@@ -62,6 +62,7 @@ pub struct Config {
     pub(crate) registry_queries: Option<Sender<String>>,
     pub(crate) root_device: bool,
     pub(crate) processors: usize,
+    pub(crate) memory: u64,
     pub(crate) echo: bool,
     pub(crate) baud: Option<u32>,
     pub(crate) etw_session: bool,
@@ -83,6 +84,7 @@ impl Config {
             registry_queries: None,
             root_device: true,
             processors: 4,
+            memory: crate::host::memory_size(),
             echo: false,
             baud: None,
             etw_session: false,
@@ -144,6 +146,13 @@ impl Config {
     /// Sets the number of processors, from 1 to 2048, in groups of 64. The default is 4.
     pub fn processors(mut self, count: usize) -> Self {
         self.processors = count.clamp(1, 2048);
+        self
+    }
+
+    /// Sets the bytes of physical memory, from which the driver takes its default bounds. Pool and locked pages beyond
+    /// it are refused. The default is the host's.
+    pub fn memory(mut self, bytes: u64) -> Self {
+        self.memory = bytes;
         self
     }
 

@@ -71,6 +71,8 @@ pub struct Counters {
     pub live_allocations: u64,
     /// Their total size.
     pub live_bytes: u64,
+    /// The same with the header and the rounding that Windows' pool adds to each block.
+    pub pool_bytes: u64,
     /// The ioctls of all processes since boot, those that failed included.
     pub ioctls: u64,
 }

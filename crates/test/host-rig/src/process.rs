@@ -69,7 +69,7 @@ impl Process {
     /// Opens a file.
     pub fn open(&self) -> verbs::Result<u64> {
         Ok(self.insert(Object::File(
-            File::open(&self.server, self.id, self.administrator)?,
+            File::open(passive(), &self.server, self.id, self.administrator)?,
             Vec::new(),
         )))
     }

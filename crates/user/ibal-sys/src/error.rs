@@ -157,6 +157,9 @@ fn request_hint(ntstatus: i32) -> &'static str {
         ntstatus::NOT_SUPPORTED | ntstatus::INVALID_DEVICE_REQUEST => {
             " (the driver may be older than this program)"
         }
+        ntstatus::INSUFFICIENT_RESOURCES => {
+            " (MaxQueueMegabytes or MaxTotalQueueMegabytes may be used up; the driver's trace says which)"
+        }
         _ => "",
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use iba::verbs::Status;
 use ibal_abi::request::{Bind, BindFileIn, BindIn, StatusOut};
 use ibal_abi::{HasStatus, Request, ntstatus};
 use zerocopy::IntoBytes;
@@ -56,6 +57,10 @@ impl File {
             Ok(()) => Ok(file),
             Err(Error::Request { ntstatus: ntstatus::INVALID_PARAMETER, .. }) => {
                 Err(Error::WrongVersion)
+            }
+            Err(Error::Request { request, ntstatus: ntstatus::INSUFFICIENT_RESOURCES }) => {
+                let status = Status::InsufficientResources;
+                Err(Error::Verb { request, status, cause: file.device.take_cause(status) })
             }
             Err(error) => Err(error),
         }

@@ -31,7 +31,7 @@ self_contained! {
 // Diagnostics.
 self_contained! {
     ListObjects ListSites ListBudget ListTrace ControlTrace SetLink SetFaults StartCapture ReadCapture StopCapture
-    ControlStrict ListQps ListRegions ListDrops
+    ControlStrict ListQps ListRegions ListUsage ListDrops
 }
 
 // Connections. Their pointer fields are only flags.

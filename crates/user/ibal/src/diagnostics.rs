@@ -5,11 +5,11 @@ use std::borrow::Cow;
 use ibal_abi::Plain;
 pub use ibal_abi::diagnostics::{
     BudgetRecord, ControlTraceOut as TraceState, Cursor, DropCause, DropRecord, ObjectRecord,
-    ObjectType, QpRecord, RegionRecord, SiteRecord, TraceRecord,
+    ObjectType, QpRecord, RegionRecord, SiteRecord, TraceRecord, UsageRecord,
 };
 use ibal_abi::diagnostics::{
     ControlTrace, ControlTraceIn, ListBudget, ListDrops, ListObjects, ListOut, ListQps,
-    ListRegions, ListSites, ListTrace,
+    ListRegions, ListSites, ListTrace, ListUsage,
 };
 use ibal_sys::SelfContained;
 use zerocopy::{FromBytes, IntoBytes};
@@ -37,6 +37,11 @@ impl Instance {
     /// The memory regions of every process. One that its adapter does not describe is left out.
     pub fn regions(&self) -> Result<Vec<RegionRecord>> {
         self.list::<ListRegions, _>(&mut Cursor::default())
+    }
+
+    /// The memory that all processes together have taken, and then that of each.
+    pub fn usage(&self) -> Result<Vec<UsageRecord>> {
+        self.list::<ListUsage, _>(&mut Cursor::default())
     }
 
     /// The management datagrams that have been dropped: a record for each port and each cause that it has met.

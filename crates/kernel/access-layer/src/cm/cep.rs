@@ -8,10 +8,9 @@ use complib_kmode::map::MapItem;
 use complib_kmode::mem::{Arc, Box, Tag};
 use complib_kmode::sync::SpinLock;
 use complib_kmode::time::Instant;
-use complib_kmode::trace::AL_DBG_ERROR;
-use complib_kmode::{Progress, Timeout, Timer, list_adapter, map_adapter, trace_error};
+use complib_kmode::{Progress, Timeout, Timer, list_adapter, map_adapter};
 use iba::mad::Mad;
-use verbs::{OrNoMemory, Result, Status};
+use verbs::{OrNoMemory, Result};
 
 use super::Wake;
 use super::connection::Connection;
@@ -19,10 +18,10 @@ use super::event::{EventQueue, Received};
 use super::listen::Listen;
 use super::machine::State;
 use super::manager::{Deferred, Manager, Tables};
-use crate::object::{Charge, Quotas, Resource};
+use crate::object::{Charge, ObjectType, Quotas, Resource};
 
 /// Endpoints in the whole driver, counting those that outlive their owners to finish the protocol.
-const MAX_ENDPOINTS: u32 = 1 << 18;
+pub(super) const MAX_ENDPOINTS: u64 = 1 << 18;
 
 /// A connection endpoint. It outlives its owner's [`Endpoint`](super::Endpoint) until it is idle.
 pub(super) struct Cep {
@@ -33,7 +32,7 @@ pub(super) struct Cep {
     pub(super) timer: Timer,
     pub(super) manager: Arc<Manager>,
     inner: SpinLock<Inner>,
-    _charge: Charge,
+    charge: Charge,
 }
 
 map_adapter!(pub(super) ByLocalId = Cep { by_local_id });
@@ -68,11 +67,9 @@ impl Cep {
             + 2 * size_of::<Mad>()
             + 2 * size_of::<Received>();
         let charge = Charge::new(quotas, Resource::QueueBytes, BYTES as u64)?;
-        let add_one = |count| (count < MAX_ENDPOINTS).then(|| count + 1);
-        if manager.endpoints.fetch_update(Relaxed, Relaxed, add_one).is_err() {
-            trace_error!(AL_DBG_ERROR, "all {} connection endpoints are in use", MAX_ENDPOINTS);
-            return Err(Status::InsufficientResources);
-        }
+        quotas.endpoints.fetch_add(1, Relaxed);
+        let place = quotas.take_shared(&manager.endpoints, ObjectType::Endpoint);
+        place.inspect_err(|_| _ = quotas.endpoints.fetch_sub(1, Relaxed))?;
         let inner = Inner {
             state: State::Idle,
             conn: None,
@@ -94,7 +91,7 @@ impl Cep {
             timer: Timer::new(),
             manager: manager.clone(),
             inner: SpinLock::new(inner),
-            _charge: charge,
+            charge,
         };
         Arc::try_new(Tag::new(b"IbCe"), cep).or_no_memory()
     }
@@ -120,7 +117,8 @@ impl Cep {
 
 impl Drop for Cep {
     fn drop(&mut self) {
-        self.manager.endpoints.fetch_sub(1, Relaxed);
+        self.manager.endpoints.give(1);
+        self.charge.quotas().endpoints.fetch_sub(1, Relaxed);
     }
 }
 

@@ -1,7 +1,7 @@
 //! What all endpoints share: the lock, the tables under it, and the adapters.
 
+use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicU32};
 
 use complib_kmode::map::{MapItem, QMap};
 use complib_kmode::mem::Arc;
@@ -12,12 +12,13 @@ use iba::mad::Mad;
 use iba::mad::cm::RejectReason;
 use verbs::{Attributes, Guid, OrNoMemory, Result, Status};
 
-use super::cep::{ByLocalId, Cep};
+use super::cep::{ByLocalId, Cep, MAX_ENDPOINTS};
 use super::listen::Listens;
 use super::machine::Input;
 use super::peers::{Peers, insert_new};
 use super::{PeerAddress, TAG, Wake};
 use crate::AccessLayer;
+use crate::object::Shared;
 use crate::thread::Thread;
 
 /// The MAD agents of one adapter, through which the connection manager sends.
@@ -55,7 +56,7 @@ pub(crate) struct Manager {
     /// Taken before an endpoint's own lock.
     tables: SpinLock<Tables>,
     /// The endpoints that exist, with or without an owner.
-    pub(super) endpoints: AtomicU32,
+    pub(super) endpoints: Shared,
     /// Takes the events of connectors whose front end has no thread of its own.
     pub(crate) thread: Thread,
 }
@@ -91,7 +92,7 @@ impl Manager {
         };
         let manager = Self {
             tables: SpinLock::new(tables),
-            endpoints: AtomicU32::new(0),
+            endpoints: Shared::new(MAX_ENDPOINTS),
             thread: Thread::new(),
         };
         Arc::try_new(TAG, manager).or_no_memory()

@@ -7,14 +7,18 @@ use complib_kmode::sync::{Once, SpinLock};
 use complib_kmode::{OrBug, bug_on};
 use verbs::{OrNoMemory, Result, Status};
 
-use super::{Charge, Object, ObjectType, Quotas, Resource};
+use super::{Charge, Object, ObjectType, Quotas, Resource, price};
 
 const TAG: Tag = Tag::new(b"IbHd");
 
 /// Slots in a page, and pages in a directory.
 const FANOUT: usize = 256;
+/// Slots under one lock.
+const GROUP: usize = 8;
 const DIRECTORIES: usize = 64;
 const CAPACITY: u32 = (DIRECTORIES * FANOUT * FANOUT) as u32;
+/// What the tracker and the pool add to a block.
+const BLOCK_OVERHEAD: usize = 32 * price::CHECKED_FACTOR as usize;
 const NO_SLOT: u32 = u32::MAX;
 
 /// One counter serves all tables, so that a handle means nothing to another instance either.
@@ -59,25 +63,38 @@ impl Handle {
 
 /// The handles of one instance.
 ///
-/// It grows by pages that never move, and each slot has its own lock, so lookups of different objects share
-/// nothing that is written. It never shrinks, so its memory counts against the quota for as long as it exists.
+/// It grows by pages that never move, and a lock has only a few slots, so lookups of different objects seldom share
+/// anything that is written. It never shrinks, so its memory counts against the quota for as long as it exists.
 pub(super) struct HandleTable {
     directories: Vec<Once<Directory>>,
     free: SpinLock<FreeSlots>,
 }
 
 type Directory = Vec<Once<Page>>;
+type Group = SpinLock<[Option<Arc<Object>>; GROUP]>;
 
 /// The two parts of a slot lie apart, because together they would need padding.
 struct Page {
-    objects: Vec<SpinLock<Option<Arc<Object>>>>,
+    objects: Vec<Group>,
     next_free: Vec<AtomicU32>,
 }
 
 struct Slot<'a> {
-    object: &'a SpinLock<Option<Arc<Object>>>,
+    group: &'a Group,
+    index: usize,
     /// Guarded by the table's `free` lock.
     next_free: &'a AtomicU32,
+}
+
+impl Slot<'_> {
+    #[inline]
+    fn with<R>(
+        &self,
+        section: impl FnOnce(&mut Option<Arc<Object>>) -> Option<R> + Send,
+    ) -> Option<R> {
+        let index = self.index;
+        self.group.with(|group| section(group.get_mut(index).or_bug("a slot is beyond its group")?))
+    }
 }
 
 struct FreeSlots {
@@ -133,10 +150,11 @@ impl HandleTable {
         }
         let place = directory.get().and_then(|directory| directory.get(page % FANOUT));
         let page = Page {
-            objects: filled(FANOUT, || SpinLock::new(None))?,
+            objects: filled(FANOUT / GROUP, Group::default)?,
             next_free: filled(FANOUT, || AtomicU32::new(NO_SLOT))?,
         };
-        let bytes = size_of_val(&*page.objects) + size_of_val(&*page.next_free);
+        let bytes =
+            size_of_val(&*page.objects) + size_of_val(&*page.next_free) + 2 * BLOCK_OVERHEAD;
         self.install(
             place.or_bug("a handle table lacks a directory").ok_or(Status::Error)?,
             bytes,
@@ -161,13 +179,14 @@ impl HandleTable {
     }
 
     fn slot(&self, slot: u32) -> Option<Slot<'_>> {
-        /// Odd, so it permutes a page. It puts objects that were made in a row on different cache lines.
-        const STRIDE: usize = 37;
+        const GROUPS: usize = FANOUT / GROUP;
+        /// Odd, so it permutes the groups. It puts objects that were made in a row on different cache lines.
+        const STRIDE: usize = 5;
         let (page, within) = (slot as usize / FANOUT, slot as usize % FANOUT);
         let directory = self.directories.get(page / FANOUT)?.get()?;
         let page = directory.get(page % FANOUT)?.get()?;
-        let object = page.objects.get(within * STRIDE % FANOUT)?;
-        Some(Slot { object, next_free: page.next_free.get(within)? })
+        let group = page.objects.get(within * STRIDE % GROUPS)?;
+        Some(Slot { group, index: within / GROUPS, next_free: page.next_free.get(within)? })
     }
 
     /// The slot of a handle that [`reserve`](Self::reserve) has given.
@@ -179,31 +198,31 @@ impl HandleTable {
     pub(super) fn publish(&self, object: Arc<Object>) {
         let handle = object.handle;
         let Some(slot) = self.reserved(handle) else { return };
-        let previous = slot.object.with(|entry| entry.replace(object));
+        let previous = slot.with(|entry| entry.replace(object));
         bug_on!(previous.is_some(), "the slot of {:#x} is in use", handle.to_raw());
     }
 
     pub(super) fn get(&self, handle: Handle) -> Option<Arc<Object>> {
         let slot = self.slot(handle.slot())?;
-        slot.object.with(|entry| entry.as_ref().filter(|object| object.handle == handle).cloned())
+        slot.with(|entry| entry.as_ref().filter(|object| object.handle == handle).cloned())
     }
 
     /// The handle that is in use and has these low 32 bits.
     pub(super) fn widen(&self, low: u32) -> Option<Handle> {
         let slot = self.slot(Handle(low.into()).slot())?;
-        let handle = slot.object.with(|entry| entry.as_ref().map(|object| object.handle));
+        let handle = slot.with(|entry| entry.as_ref().map(|object| object.handle));
         handle.filter(|handle| handle.0 as u32 == low)
     }
 
     /// Empties the handle's slot, unless that has been done. [`free`](Self::free) must follow.
     pub(super) fn withdraw(&self, handle: Handle) -> Option<Arc<Object>> {
-        self.reserved(handle)?.object.with(|entry| entry.take_if(|object| object.handle == handle))
+        self.reserved(handle)?.with(|entry| entry.take_if(|object| object.handle == handle))
     }
 
     /// Lets an empty slot be used again.
     pub(super) fn free(&self, handle: Handle) {
         let Some(slot) = self.reserved(handle) else { return };
-        let is_full = slot.object.with(|entry| entry.is_some());
+        let is_full = slot.with(|entry| entry.as_ref().map(drop)).is_some();
         if bug_on!(is_full, "{:#x} is freed while it leads to an object", handle.to_raw()) {
             return;
         }
@@ -216,8 +235,7 @@ impl HandleTable {
     /// The objects in slot `first` and above, with their slots.
     pub(super) fn objects(&self, first: u32) -> impl Iterator<Item = (u32, Arc<Object>)> {
         let end = self.free.with(|free| free.untouched);
-        (first..end)
-            .filter_map(|slot| Some((slot, self.slot(slot)?.object.with(|entry| entry.clone())?)))
+        (first..end).filter_map(|slot| Some((slot, self.slot(slot)?.with(|entry| entry.clone())?)))
     }
 }
 

@@ -10,10 +10,13 @@
 //! call, so teardown, which waits for the holds, never waits for a process. For the same reason a process's
 //! pages are locked under no hold: it can map a file that takes any time to page in.
 
+mod accounts;
 mod async_destroy;
 mod handles;
 mod instance;
+pub mod price;
 mod quota;
+mod shared;
 mod teardown;
 #[cfg(test)]
 mod tests;
@@ -31,13 +34,17 @@ use complib_kmode::{Passive, bug, bug_on, list_adapter, trace_info, trace_verbos
 pub use verbs::ObjectType;
 use verbs::{OrNoMemory, Result, Status};
 
+pub use self::accounts::{Accounts, Holder};
 pub use self::async_destroy::{AsyncDestroy, Destroyed};
 pub use self::handles::Handle;
 pub use self::instance::Instance;
 use self::instance::Owner;
 pub use self::quota::{Charge, Quotas, Resource};
+pub use self::shared::Shared;
 pub use self::teardown::Doomed;
 pub use self::users::{Usage, Users};
+
+use crate::resource::Av;
 
 const TAG: Tag = Tag::new(b"IbOb");
 
@@ -69,6 +76,34 @@ pub trait Kind: Body + Sized {
     const QUOTA: u32;
     /// Whether it can be a parent.
     const HAS_CHILDREN: bool = false;
+
+    /// Puts what `make` gives where its object keeps it. The room comes first: once `make` has the adapter's object,
+    /// nothing may fail.
+    fn store(make: impl FnOnce() -> Result<Self>) -> Result<Stored> {
+        let room = Box::try_new_uninit(TAG).or_no_memory()?;
+        let body = Box::write(room, make()?);
+        Ok(Stored::Boxed(unsize!(body => dyn Body)))
+    }
+}
+
+/// A body in its object.
+pub enum Stored {
+    /// Any kind but the next.
+    Boxed(Box<dyn Body>),
+    /// It is only a pointer, and a block for that would be a fifth of its cost.
+    Av(Av),
+}
+
+impl Deref for Stored {
+    type Target = dyn Body;
+
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        match self {
+            Self::Boxed(body) => &**body,
+            Self::Av(av) => av,
+        }
+    }
 }
 
 /// A node of the tree. Processes keep AVs by the million, so each word here counts.
@@ -79,7 +114,7 @@ pub struct Object {
     links: SpinLock<Links>,
     /// Held for a teardown, so that a second one waits for the first. Taken from parent to child, and from used to user.
     ending: Mutex<()>,
-    body: Rundown<Box<dyn Body>>,
+    body: Rundown<Stored>,
 }
 
 struct Links {
@@ -109,11 +144,9 @@ impl Object {
             body: Rundown::empty(),
         };
         let new = Ref::new(Arc::try_new(TAG, object).or_no_memory()?);
-        // The room comes first: once `make` has the adapter's object, nothing may fail.
-        let room = Box::try_new_uninit(TAG).or_no_memory()?;
-        let body = Box::write(room, make(&new)?);
+        let body = K::store(|| make(&new))?;
         // Nobody can have closed it: the object has no handle or parent yet, and what it uses is held.
-        if new.object.body.fill(unsize!(body => dyn Body)).is_err() {
+        if new.object.body.fill(body).is_err() {
             bug!("an object is destroyed while it is being made");
             return Err(Status::Error);
         }

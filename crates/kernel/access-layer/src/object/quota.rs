@@ -3,74 +3,158 @@
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use complib_kmode::mem::Arc;
-use complib_kmode::{OrBug, bug_on};
+use complib_kmode::{OrBug, Share, bug_on};
 use verbs::{Cause, Field, OrNoMemory, Result, Status, refuse};
 
-use super::{ObjectType, TAG};
+use super::accounts::Totals;
+use super::{ObjectType, Shared, TAG, price};
 use crate::Config;
 
-/// What is charged by amount. Objects are charged by kind, against [`Kind::QUOTA`](super::Kind::QUOTA).
+/// What is charged by amount. Objects are also counted by kind, against [`Kind::QUOTA`](super::Kind::QUOTA).
 #[derive(Clone, Copy)]
 pub enum Resource {
-    /// Bytes of non-paged memory in queues, handle tables, joins and messages that the process has not fetched.
+    /// Bytes of non-paged memory: in objects, files, queues, handle tables, and messages that have not been fetched.
     QueueBytes,
     /// Bytes of the process's pages that its regions and rings lock.
     LockedBytes,
 }
 
+impl Resource {
+    /// The registry values of a process's quota, and of the bound for all processes.
+    fn settings(self) -> (Field, Field) {
+        match self {
+            Self::QueueBytes => (Field::MaxQueueMegabytes, Field::MaxTotalQueueMegabytes),
+            Self::LockedBytes => (Field::MaxLockedMegabytes, Field::MaxTotalLockedMegabytes),
+        }
+    }
+}
+
 /// What one process has taken, over all its instances.
 pub struct Quotas {
     objects: [AtomicU32; 64],
+    /// Its connection endpoints, with those that have outlived their objects.
+    pub(crate) endpoints: AtomicU32,
     queue_bytes: AtomicU64,
     locked_bytes: AtomicU64,
     max_queue_bytes: u64,
     max_locked_bytes: u64,
+    /// `None` for the kernel's clients, which no process can crowd out.
+    totals: Option<Arc<Totals>>,
+    serial: u64,
+    /// The time of its bulk transfers.
+    pub(crate) share: Arc<Share>,
 }
 
 impl Quotas {
-    /// The quotas that `config` sets, with nothing charged.
+    /// The quotas that `config` sets, for a client that is no process. A process's are in the [`Accounts`](super::Accounts).
     pub fn try_new(config: &Config) -> Result<Arc<Self>> {
+        Self::within(config, None)
+    }
+
+    pub(super) fn within(config: &Config, totals: Option<Arc<Totals>>) -> Result<Arc<Self>> {
+        static SERIAL: AtomicU64 = AtomicU64::new(1);
         let quotas = Self {
             objects: [const { AtomicU32::new(0) }; 64],
+            endpoints: AtomicU32::new(0),
             queue_bytes: AtomicU64::new(0),
             locked_bytes: AtomicU64::new(0),
             max_queue_bytes: config.max_queue_bytes,
             max_locked_bytes: config.max_locked_bytes,
+            totals,
+            share: Share::try_new().or_no_memory()?,
+            serial: SERIAL.fetch_add(1, Relaxed),
         };
         Arc::try_new(TAG, quotas).or_no_memory()
+    }
+
+    /// A number that is higher for newer quotas, and never 0.
+    pub fn serial(&self) -> u64 {
+        self.serial
+    }
+
+    /// The bytes of `resource` that are taken, and their limit.
+    pub fn bytes(&self, resource: Resource) -> (u64, u64) {
+        let (used, limit) = self.account(resource);
+        (used.load(Relaxed), limit)
+    }
+
+    /// How many objects there are, of all kinds.
+    pub fn object_count(&self) -> u64 {
+        self.objects.iter().map(|count| u64::from(count.load(Relaxed))).sum()
     }
 
     fn count(&self, type_number: u8) -> Option<&AtomicU32> {
         self.objects.get(usize::from(type_number)).or_bug("a type of object has no quota")
     }
 
-    pub(super) fn add_object(&self, object_type: ObjectType, limit: u32) -> Result<()> {
+    pub(super) fn add_object(&self, object_type: ObjectType, most: u32) -> Result<()> {
         let count = self.count(object_type.to_raw()).ok_or(Status::Error)?;
-        count
-            .fetch_update(Relaxed, Relaxed, |count| (count < limit).then(|| count + 1))
-            .map(drop)
-            .map_err(|_| {
-                refuse(
-                    Status::InsufficientResources,
-                    Cause::ObjectQuota { most: limit, object_type },
-                )
-            })
+        if count.fetch_update(Relaxed, Relaxed, |count| (count < most).then(|| count + 1)).is_err()
+        {
+            return Err(refuse(
+                Status::InsufficientResources,
+                Cause::ObjectQuota { most, object_type },
+            ));
+        }
+        let charged = self.take(Resource::QueueBytes, price::of_object(object_type));
+        charged.inspect_err(|_| _ = count.fetch_sub(1, Relaxed))
     }
 
     pub(super) fn remove_object(&self, type_number: u8) {
-        let Some(count) = self.count(type_number) else { return };
+        let object_type = ObjectType::from_raw(type_number).or_bug("a handle has no type");
+        let Some((count, object_type)) = self.count(type_number).zip(object_type) else { return };
         let lowered = count.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
-        bug_on!(lowered.is_err(), "an object ends that was not counted");
+        if !bug_on!(lowered.is_err(), "an object ends that was not counted") {
+            self.give(Resource::QueueBytes, price::of_object(object_type));
+        }
     }
 
-    fn account(&self, resource: Resource) -> (&AtomicU64, u64, Field) {
+    /// Takes one of the `shared` objects of a kind, for an object that is being made.
+    pub(crate) fn take_shared(&self, shared: &Shared, object_type: ObjectType) -> Result<()> {
+        let own = match object_type {
+            ObjectType::Endpoint => &self.endpoints,
+            _ => self.count(object_type.to_raw()).ok_or(Status::Error)?,
+        };
+        if shared.take(1, if self.totals.is_some() { own.load(Relaxed).into() } else { 0 }) {
+            return Ok(());
+        }
+        let status = match object_type {
+            ObjectType::Attach => Status::MaxMcastQpsReached,
+            _ => Status::InsufficientResources,
+        };
+        Err(refuse(status, Cause::ObjectReserve { most: shared.limit(), object_type }))
+    }
+
+    fn account(&self, resource: Resource) -> (&AtomicU64, u64) {
         match resource {
-            Resource::QueueBytes => {
-                (&self.queue_bytes, self.max_queue_bytes, Field::MaxQueueMegabytes)
+            Resource::QueueBytes => (&self.queue_bytes, self.max_queue_bytes),
+            Resource::LockedBytes => (&self.locked_bytes, self.max_locked_bytes),
+        }
+    }
+
+    fn take(&self, resource: Resource, bytes: u64) -> Result<()> {
+        let ((used, most), (setting, total_setting)) =
+            (self.account(resource), resource.settings());
+        let add = |used: u64| used.checked_add(bytes).filter(|own| *own <= most);
+        let cause = match (used.fetch_update(Relaxed, Relaxed, add), &self.totals) {
+            (Err(_), _) => Cause::ByteQuota { bytes, most, setting },
+            (Ok(before), Some(totals)) if !totals.of(resource).take(bytes, before + bytes) => {
+                used.fetch_sub(bytes, Relaxed);
+                Cause::ByteTotal {
+                    bytes,
+                    most: totals.of(resource).limit(),
+                    setting: total_setting,
+                }
             }
-            Resource::LockedBytes => {
-                (&self.locked_bytes, self.max_locked_bytes, Field::MaxLockedMegabytes)
-            }
+            (Ok(_), _) => return Ok(()),
+        };
+        Err(refuse(Status::InsufficientResources, cause))
+    }
+
+    fn give(&self, resource: Resource, bytes: u64) {
+        self.account(resource).0.fetch_sub(bytes, Relaxed);
+        if let Some(totals) = &self.totals {
+            totals.of(resource).give(bytes);
         }
     }
 }
@@ -95,24 +179,27 @@ impl Charge {
         self.amount
     }
 
+    /// Whom it counts against.
+    pub fn quotas(&self) -> &Arc<Quotas> {
+        &self.quotas
+    }
+
     /// Changes the amount.
     pub fn set(&mut self, amount: u64) -> Result<()> {
-        let (used, limit, setting) = self.quotas.account(self.resource);
-        let total =
-            |used: u64| (used - self.amount).checked_add(amount).filter(|total| *total <= limit);
-        used.fetch_update(Relaxed, Relaxed, total).map_err(|_| {
-            let bytes = amount.saturating_sub(self.amount);
-            refuse(Status::InsufficientResources, Cause::ByteQuota { bytes, most: limit, setting })
-        })?;
-        self.amount = amount;
+        if amount > self.amount {
+            self.quotas.take(self.resource, amount - self.amount)?;
+            self.amount = amount;
+        }
+        self.lower_to(amount);
         Ok(())
     }
 
     /// Gives back whatever exceeds `amount`.
     pub fn lower_to(&mut self, amount: u64) {
-        let excess = self.amount.saturating_sub(amount);
-        self.quotas.account(self.resource).0.fetch_sub(excess, Relaxed);
-        self.amount -= excess;
+        if amount < self.amount {
+            self.quotas.give(self.resource, self.amount - amount);
+            self.amount = amount;
+        }
     }
 
     /// Charges for `amount` while `resize` runs, and afterwards if it succeeds.

@@ -6,7 +6,7 @@ use complib_kmode::{Passive, trace_scope};
 use verbs::{AvAttr, Cause, Field, Result, Status, Vendor, refuse};
 
 use super::Pd;
-use crate::object::{Body, Kind, ObjectType, Ref};
+use crate::object::{Body, Kind, ObjectType, Ref, Stored};
 
 /// An address vector. Processes keep these by the million, so it holds nothing but the adapter's.
 pub struct Av(pub(super) Box<dyn verbs::Av>);
@@ -19,6 +19,10 @@ impl Kind for Av {
     const TYPE: ObjectType = ObjectType::Av;
     const INVALID: Status = Status::InvalidAvHandle;
     const QUOTA: u32 = 1 << 21;
+
+    fn store(make: impl FnOnce() -> Result<Self>) -> Result<Stored> {
+        make().map(Stored::Av)
+    }
 }
 
 impl Ref<Pd> {

@@ -9,6 +9,7 @@ use verbs::{
     WorkCompletion, queue_bytes,
 };
 
+use super::places::Place;
 use super::{Ca, MakeSink};
 use crate::Device;
 use crate::object::{Body, Charge, Kind, ObjectType, Ref, Resource, Users};
@@ -19,6 +20,7 @@ pub struct Cq {
     pub(super) device: Arc<Device>,
     pub(super) qps: Users,
     charge: Mutex<Charge>,
+    _place: Place,
 }
 
 impl Body for Cq {
@@ -76,12 +78,12 @@ impl Ref<Ca> {
         let ca = self.hold()?;
         let charge = Charge::new(self.quotas(), Resource::QueueBytes, bytes(&ca.device, size)?)?;
         ca.create(|cq| {
-            let qps = Users::try_new()?;
+            let (_place, qps) = (Place::take(&ca.device, cq)?, Users::try_new()?);
             let events = Events(events(cq.handle())?);
             let events = Arc::try_new(Tag::new(b"IbCq"), events).or_no_memory()?;
             let events = unsize!(events => dyn EventSink);
             let hardware = ca.hardware.create_cq(passive, size, events, vendor)?;
-            Ok(Cq { hardware, device: ca.device.clone(), qps, charge: Mutex::new(charge) })
+            Ok(Cq { hardware, device: ca.device.clone(), qps, charge: Mutex::new(charge), _place })
         })
     }
 }

@@ -9,9 +9,12 @@ use verbs::{
     Region, Result, Status, Vendor, WindowType, refuse,
 };
 
+use super::places::Place;
 use super::{Pd, Qp};
 use crate::Device;
-use crate::object::{Body, Charge, Handle, Held, Kind, ObjectType, Quotas, Ref, Resource, Usage};
+use crate::object::{
+    Body, Charge, Handle, Held, Kind, ObjectType, Quotas, Ref, Resource, Usage, price,
+};
 
 const PAGE: u64 = 4096;
 /// What one memory descriptor list can describe.
@@ -35,7 +38,8 @@ pub struct Range {
 pub(super) struct Pinned {
     memory: Arc<dyn Memory>,
     range: Range,
-    _charge: Charge,
+    /// For the pages, and for what describes and maps them.
+    _charges: Option<[Charge; 2]>,
 }
 
 impl Memory for Pinned {
@@ -65,18 +69,18 @@ impl Pinned {
         Field::RegionLength
             .at_most(range.length, MAX_LENGTH.into(), Status::InvalidSetting)
             .or_refuse()?;
-        let charge = Charge::new(
-            quotas,
-            Resource::LockedBytes,
-            (last / PAGE - range.address / PAGE + 1) * PAGE,
-        )?;
+        let pages = last / PAGE - range.address / PAGE + 1;
+        let charges = [
+            Charge::new(quotas, Resource::LockedBytes, pages * PAGE)?,
+            Charge::new(quotas, Resource::QueueBytes, price::LOCK + pages * price::LOCKED_PAGE)?,
+        ];
         let memory = lock(range.address, range.length as u32, access.writes()).map_err(
             |status| match status {
                 Status::InvalidPermission => refuse(status, Cause::MemoryNotAccessible),
                 _ => status,
             },
         )?;
-        let pinned = Self { memory, range, _charge: charge };
+        let pinned = Self { memory, range, _charges: Some(charges) };
         Arc::try_new(Tag::new(b"IbMr"), pinned).or_no_memory()
     }
 }
@@ -119,6 +123,7 @@ pub struct Mr {
     hardware: Box<dyn verbs::Mr>,
     device: Arc<Device>,
     mapping: Mutex<Mapping>,
+    _place: Place,
 }
 
 impl Mr {
@@ -162,9 +167,10 @@ impl Held<'_, Pd> {
         mapping: Mapping,
         register: impl FnOnce(Region) -> Result<Box<dyn verbs::Mr>>,
     ) -> Result<Ref<Mr>> {
-        self.create(|_| {
+        self.create(|mr| {
+            let _place = Place::take(&self.device, mr)?;
             let hardware = register(mapping.region())?;
-            Ok(Mr { hardware, device: self.device.clone(), mapping: Mutex::new(mapping) })
+            Ok(Mr { hardware, device: self.device.clone(), mapping: Mutex::new(mapping), _place })
         })
     }
 }
@@ -192,7 +198,7 @@ impl Ref<Pd> {
         let pinned = Pinned {
             range: Range { address: region.address, length: region.length() },
             memory: region.memory,
-            _charge: Charge::new(self.quotas(), Resource::LockedBytes, 0)?,
+            _charges: None,
         };
         let pinned = Arc::try_new(Tag::new(b"IbMr"), pinned).or_no_memory()?;
         let mapping = Mapping { pinned, address: region.address, access: region.access };
@@ -240,6 +246,7 @@ impl Ref<Pd> {
         pd.create(|mw| {
             let usage = pd.windows.add(mw)?;
             Ok(Mw {
+                _place: Place::take(&pd.device, mw)?,
                 hardware: match window_type {
                     WindowType::Type1 => pd.hardware.create_mw(passive, vendor)?,
                     WindowType::Type2 => pd.hardware.create_type2_mw(passive)?,
@@ -318,6 +325,7 @@ pub struct Mw {
     hardware: Box<dyn verbs::Mw>,
     device: Arc<Device>,
     _usage: Usage,
+    _place: Place,
 }
 
 impl Body for Mw {

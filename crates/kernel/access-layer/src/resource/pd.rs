@@ -6,6 +6,7 @@ use complib_kmode::{Passive, trace_scope};
 use verbs::{PdType, Result, Status, Vendor};
 
 use super::Ca;
+use super::places::Place;
 use crate::Device;
 use crate::object::{Body, Kind, ObjectType, Ref, Users};
 
@@ -18,6 +19,7 @@ pub struct Pd {
     pub pd_type: PdType,
     /// A bound window keeps its region from being deregistered, whichever is older.
     pub(super) windows: Users,
+    _place: Place,
 }
 
 impl Body for Pd {
@@ -53,10 +55,10 @@ impl Ref<Ca> {
         let ca = self.hold()?;
         // An alias is a domain of its own: sharing the access layer's would let a client reach other clients' MADs.
         let hardware_type = if pd_type == PdType::Alias { PdType::Normal } else { pd_type };
-        ca.create(|_| {
-            let windows = Users::try_new()?;
+        ca.create(|pd| {
+            let (_place, windows) = (Place::take(&ca.device, pd)?, Users::try_new()?);
             let hardware = ca.hardware.alloc_pd(passive, hardware_type, vendor)?;
-            Ok(Pd { hardware, device: ca.device.clone(), pd_type, windows })
+            Ok(Pd { hardware, device: ca.device.clone(), pd_type, windows, _place })
         })
     }
 }

@@ -8,6 +8,7 @@ use verbs::{
     QpType, Result, Status, Vendor, queue_bytes, refuse,
 };
 
+use super::places::Place;
 use super::qp_events::QpEvents;
 use super::{Cq, MakeSink, Pd, Srq};
 use crate::Device;
@@ -45,6 +46,7 @@ pub struct Qp {
     pub(crate) events: Arc<QpEvents>,
     _usages: Queues<Usage, Usage>,
     _charge: Charge,
+    _place: Place,
 }
 
 impl Body for Qp {
@@ -120,6 +122,7 @@ impl Ref<Pd> {
             srq: queues.srq.map(|srq| srq.handle()),
         };
         pd.create(|qp| {
+            let _place = Place::take(&pd.device, qp)?;
             let usages = Queues {
                 send_cq: send_cq.qps.add(qp)?,
                 recv_cq: recv_cq.qps.add(qp)?,
@@ -132,19 +135,17 @@ impl Ref<Pd> {
             };
             let events = QpEvents::try_new(events(qp.handle())?)?;
             let sink = events.clone();
+            let sink = unsize!(sink => dyn EventSink);
+            let hardware = pd.hardware.create_qp(passive, create, queues, sink, vendor)?;
+            hardware.set_share(&qp.quotas().share);
             Ok(Qp {
-                hardware: pd.hardware.create_qp(
-                    passive,
-                    create,
-                    queues,
-                    unsize!(sink => dyn EventSink),
-                    vendor,
-                )?,
+                hardware,
                 device: pd.device.clone(),
                 info: QpInfo { qp_type: create.qp_type, pd: self.handle(), queues: handles },
                 events,
                 _usages: usages,
                 _charge: charge,
+                _place,
             })
         })
     }
@@ -179,8 +180,9 @@ impl Ref<Qp> {
     ) -> Result<Ref<Attachment>> {
         trace_scope!(AL_DBG_MCAST);
         let qp = self.hold_ordinary()?;
-        qp.create(|_| {
+        qp.create(|attachment| {
             Ok(Attachment {
+                _place: Place::take(&qp.device, attachment)?,
                 hardware: qp.hardware.attach(passive, mgid, mlid, vendor)?,
                 qp: self.clone(),
             })
@@ -192,6 +194,7 @@ impl Ref<Qp> {
 pub struct Attachment {
     hardware: Box<dyn verbs::Resource>,
     qp: Ref<Qp>,
+    _place: Place,
 }
 
 impl Body for Attachment {

@@ -8,6 +8,7 @@ use verbs::{
     Cause, Field, OrRefuse, Result, SrqAttr, SrqModify, Status, Vendor, queue_bytes, refuse,
 };
 
+use super::places::Place;
 use super::{MakeSink, Pd};
 use crate::Device;
 use crate::object::{Body, Charge, Kind, ObjectType, Ref, Resource, Users};
@@ -19,6 +20,7 @@ pub struct Srq {
     pub(super) qps: Users,
     max_sge: u32,
     charge: Mutex<Charge>,
+    _place: Place,
 }
 
 impl Body for Srq {
@@ -69,7 +71,7 @@ impl Ref<Pd> {
             bytes(&pd.device, attr.max_wr, attr.max_sge)?,
         )?;
         pd.create(|srq| {
-            let qps = Users::try_new()?;
+            let (_place, qps) = (Place::take(&pd.device, srq)?, Users::try_new()?);
             let hardware = pd.hardware.create_srq(passive, attr, events(srq.handle())?, vendor)?;
             Ok(Srq {
                 hardware,
@@ -77,6 +79,7 @@ impl Ref<Pd> {
                 qps,
                 max_sge: attr.max_sge,
                 charge: Mutex::new(charge),
+                _place,
             })
         })
     }

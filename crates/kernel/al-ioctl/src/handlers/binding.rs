@@ -14,7 +14,7 @@ use crate::file::Role;
 use crate::shape::{Reply, done, refuse};
 use crate::{Buffers, File, Outcome};
 
-pub(crate) fn bind(passive: Passive, file: &File, input: &BindIn) -> Reply {
+pub(crate) fn bind(passive: Passive, file: &File, input: &BindIn, _: Buffers<'_>) -> Reply {
     if input.version != VERSION {
         trace_error!(
             AL_DBG_ERROR,
@@ -25,12 +25,13 @@ pub(crate) fn bind(passive: Passive, file: &File, input: &BindIn) -> Reply {
         return Err(ntstatus::INVALID_PARAMETER);
     }
     file.bind(passive, Role::Main, || {
-        file.server.sessions.open(&file.server.layer, passive, file.process).map_err(|status| {
-            match status {
+        let quotas = file.charge.quotas().clone();
+        file.server.sessions.open(&file.server.layer, passive, file.process, quotas).map_err(
+            |status| match status {
                 Status::InsufficientMemory => ntstatus::NO_MEMORY,
                 _ => ntstatus::INSUFFICIENT_RESOURCES,
-            }
-        })
+            },
+        )
     })?;
     done(0)
 }

@@ -1,6 +1,6 @@
 //! The administrators' view into the driver.
 
-use access_layer::object::Object;
+use access_layer::object::{Holder, Object, Resource};
 use complib_kmode::defer::budget;
 use complib_kmode::mem::{Arc, tracker};
 use complib_kmode::trace::{self, Text};
@@ -105,6 +105,36 @@ fn list_objects<T: Plain>(
             }
         }
         lowest = group + 1;
+    }
+    listing.finish()
+}
+
+/// The first record is for all processes together. The cursor's group then is the serial number of the last quotas.
+pub(crate) fn usage(call: &mut Call<'_>, start: &Cursor, buffers: Buffers<'_>) -> Reply {
+    let (accounts, mut listing) = (&call.file.server.layer.accounts, Listing::new(start, buffers));
+    let record = |bytes: &dyn Fn(Resource) -> (u64, u64)| {
+        let ((queue_bytes, max_queue_bytes), (locked_bytes, max_locked_bytes)) =
+            (bytes(Resource::QueueBytes), bytes(Resource::LockedBytes));
+        UsageRecord {
+            queue_bytes,
+            max_queue_bytes,
+            locked_bytes,
+            max_locked_bytes,
+            ..Default::default()
+        }
+    };
+    let mut next = Cursor { position: 1, ..*start };
+    let all =
+        record(&|resource| (accounts.total(resource).used(), accounts.total(resource).limit()));
+    let mut has_room = start.position != 0 || listing.add(&all, next);
+    while has_room
+        && let Some(Holder { process, has_exited, quotas }) =
+            accounts.next_after(call.passive, next.group)
+    {
+        next.group = quotas.serial();
+        let (objects, has_exited) = (quotas.object_count(), has_exited.into());
+        let own = UsageRecord { process, objects, has_exited, ..record(&|it| quotas.bytes(it)) };
+        has_room = listing.add(&own, next);
     }
     listing.finish()
 }

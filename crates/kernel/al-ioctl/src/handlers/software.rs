@@ -1,10 +1,13 @@
 //! What only the software adapter gives a program: rings, type 2 windows, and the causes of failures.
 
 use access_layer::resource::{Pd, Qp, Range};
+use complib_kmode::Passive;
 use ibal_abi::request::*;
 use verbs::{Cause, Result, Status, WindowType};
 
 use crate::call::Call;
+use crate::shape::Reply;
+use crate::{Buffers, File};
 
 pub(crate) fn map_ring(call: &Call<'_>, input: &MapRingIn, _: &mut StatusOut) -> Result<()> {
     let lock = |address, length, writable| call.lock(address, length, writable);
@@ -37,11 +40,14 @@ pub(crate) fn qp_cause(call: &Call<'_>, input: &HandleIn, output: &mut CauseOut)
     Ok(())
 }
 
+/// It needs no bound file, so that it can explain a BIND.
 pub(crate) fn take_refusal(
-    _: &Call<'_>,
+    _: Passive,
+    _: &File,
     input: &TakeRefusalIn,
-    output: &mut CauseOut,
-) -> Result<()> {
-    encode(Status::from_raw(input.status).and_then(verbs::take_cause), output);
-    Ok(())
+    mut buffers: Buffers<'_>,
+) -> Reply {
+    let mut output = CauseOut::default();
+    encode(Status::from_raw(input.status).and_then(verbs::take_cause), &mut output);
+    buffers.reply(&output, 0)
 }

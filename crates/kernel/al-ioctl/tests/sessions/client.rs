@@ -1,6 +1,7 @@
 //! The ioctls that several tests send.
 
 use access_layer::Config;
+use access_layer::object::{ObjectType, price};
 use host_rig::{Logger, Process, Rig};
 use ibal_abi::raw;
 use ibal_abi::request::*;
@@ -12,7 +13,13 @@ pub fn rig() -> (Rig, Logger) {
     rig_with_quota(Config::default().max_queue_bytes)
 }
 
-pub fn rig_with_quota(max_queue_bytes: u64) -> (Rig, Logger) {
+/// A rig in which a process has `room` bytes beyond the price of its instance and four files.
+pub fn rig_with_room(room: u64) -> (Rig, Logger) {
+    let instance = price::of_object(ObjectType::Instance) + 2 * price::of_object(ObjectType::Pnp);
+    rig_with_quota(room + instance + 4 * price::FILE)
+}
+
+fn rig_with_quota(max_queue_bytes: u64) -> (Rig, Logger) {
     let config = Config { max_queue_bytes, ..Config::default() };
     let (mut rig, logger) = (Rig::start(config), Logger::new(GUID));
     rig.add(logger.adapter()).unwrap();

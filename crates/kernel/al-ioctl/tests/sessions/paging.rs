@@ -160,7 +160,7 @@ fn interrupted(
         adapter.query(passive(), None).unwrap().ports[0].attr.guid.get(),
     );
     rig.add(adapter).unwrap();
-    let file = File::open(&rig.server, PROCESS, true).unwrap();
+    let file = File::open(passive(), &rig.server, PROCESS, true).unwrap();
     let process = SlowProcess {
         file,
         rig: RefCell::new(Some(rig)),

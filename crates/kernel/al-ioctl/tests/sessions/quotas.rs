@@ -36,7 +36,7 @@ fn the_files_of_one_process_share_its_quota_of_queue_memory() {
 
 #[test]
 fn a_handle_table_is_charged_for_as_long_as_any_file_keeps_it() {
-    let (rig, _) = rig_with_quota(32 << 10);
+    let (rig, _) = rig_with_room(32 << 10);
     let process = Process::bound(&rig.server);
     let keeper = process.open_as::<BindCq>();
     let pd = alloc_pd(&process, open_ca(&process).unwrap()).unwrap();

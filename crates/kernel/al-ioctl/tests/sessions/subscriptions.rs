@@ -129,7 +129,7 @@ fn events_kept((mut rig, logger): (Rig, Logger)) -> usize {
 
 #[test]
 fn a_long_backlog_counts_against_the_quota() {
-    let kept = events_kept(rig_with_quota(64 << 10));
+    let kept = events_kept(rig_with_room(64 << 10));
     assert!((64..256).contains(&kept), "{kept} events");
 }
 

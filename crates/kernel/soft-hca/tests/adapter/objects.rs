@@ -114,8 +114,9 @@ fn an_address_vector_keeps_its_address_when_a_change_is_refused() {
     let path = AvAttr { sl: 15, grh: Some(GlobalRoute::default()), ..AvAttr::new(number(2), 9) };
     let av = host.av(path);
     let wide_flow = Some(GlobalRoute { flow_label: 1 << 20, ..GlobalRoute::default() });
+    let no_port = AvAttr { port: number(3), ..path };
+    assert_eq!(host.pd.create_av(&no_port, None).err(), Some(Status::InvalidPort));
     for (bad, status) in [
-        (AvAttr { port: number(3), ..path }, Status::InvalidPort),
         (AvAttr { sl: 16, ..path }, Status::InvalidSetting),
         (AvAttr { grh: wide_flow, ..path }, Status::InvalidSetting),
     ] {
@@ -125,7 +126,7 @@ fn an_address_vector_keeps_its_address_when_a_change_is_refused() {
         );
     }
     assert_eq!(av.query(None), Ok(path));
-    assert!(size_of_val(&*av) <= 80);
+    assert!(size_of_val(&*av) <= 56);
 }
 
 #[test]

@@ -16,19 +16,6 @@ use crate::Packet;
 use crate::limits::ACK_DELAY;
 use crate::memory::KeyCache;
 
-/// The RNR retry count that means "for ever".
-const INFINITE_RNR_RETRIES: u8 = 7;
-
-/// The wait that an RNR NAK asks for (section 9.7.5.2.8). From code 2 on it grows by halves and thirds in turn, and
-/// code 0 is the longest.
-fn rnr_delay(code: u8) -> Duration {
-    Duration::from_micros(match code {
-        0 => 655_360,
-        1 => 10,
-        _ => (20 + 10 * u64::from(code % 2)) << (code / 2 - 1),
-    })
-}
-
 impl Context {
     pub(super) fn receive_response(&mut self, packet: &Packet<'_>, keys: &mut KeyCache) {
         let (psn, operation) = (packet.headers.bth.psn(), packet.headers.bth.opcode.operation());
@@ -43,6 +30,9 @@ impl Context {
         }
         let oldest = self.requester.unacked;
         if psn.since(oldest) >= self.requester.unsent.since(oldest) {
+            if psn == oldest.previous() && syndrome == Syndrome::Ack {
+                self.end_backoff();
+            }
             return;
         }
         // Any response acknowledges all that precedes it.
@@ -86,11 +76,11 @@ impl Context {
 
     /// The oldest send, if it has its PSNs.
     #[inline]
-    fn oldest_started(&self) -> Option<&SendWqe> {
+    pub(super) fn oldest_started(&self) -> Option<&SendWqe> {
         self.sends.get(0).filter(|_| self.requester.started != 0)
     }
 
-    fn primary_path(&self) -> Option<AvAttr> {
+    pub(super) fn primary_path(&self) -> Option<AvAttr> {
         self.paths.primary.or_bug("a QP that has sent has no path")
     }
 
@@ -171,30 +161,6 @@ impl Context {
         }
     }
 
-    fn wait_for_receiver(&mut self, code: u8) {
-        let is_waiting = matches!(self.requester.wait, Wait::Rnr(_));
-        let Some(&SendWqe { wr_id, .. }) = self.oldest_started().filter(|_| !is_waiting) else {
-            return;
-        };
-        let Some(path) = self.primary_path() else {
-            return self.enter_fatal_error(Cause::DriverBug);
-        };
-        let requester = &mut self.requester;
-        if path.rnr_retry_cnt != INFINITE_RNR_RETRIES {
-            if requester.rnr_retries >= path.rnr_retry_cnt {
-                let cause = Cause::NoReceiveIn { tries: path.rnr_retry_cnt + 1 };
-                return self.fail_send(CompletionStatus::RnrRetryErr, cause);
-            }
-            requester.rnr_retries += 1;
-        }
-        // The peer has answered, so the path works.
-        requester.retries = 0;
-        let now = Instant::now();
-        requester.wait = Wait::Rnr(now + rnr_delay(code));
-        requester.go_back();
-        self.note_rnr_nak(wr_id, now);
-    }
-
     /// Retries at the first sign that a packet was lost.
     fn recover_from_loss(&mut self) {
         let requester = &self.requester;
@@ -268,15 +234,5 @@ impl Context {
             Wait::Rnr(deadline) if deadline <= now => self.requester.wait = Wait::Nothing,
             _ => {}
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn rnr_delays_follow_the_specified_table() {
-        let micros =
-            [0, 1, 2, 3, 4, 5, 12, 13, 30, 31].map(|code| super::rnr_delay(code).as_micros());
-        assert_eq!(micros, [655_360, 10, 20, 30, 40, 60, 640, 960, 327_680, 491_520]);
     }
 }

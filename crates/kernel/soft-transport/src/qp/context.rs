@@ -12,6 +12,7 @@ use super::requester::Requester;
 use super::responder::Responder;
 use super::responses::Responses;
 use super::rings::SendRing;
+use super::rnr::RnrWait;
 use super::send_queue::SendQueue;
 use super::strict::Hold;
 use crate::device::PortRange;
@@ -50,6 +51,7 @@ pub struct Settings {
 pub struct Rare {
     pub diagnosis: Diagnosis,
     pub hold: Hold,
+    pub rnr_wait: Option<RnrWait>,
 }
 
 #[repr(align(64))]

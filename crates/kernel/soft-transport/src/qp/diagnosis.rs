@@ -1,14 +1,10 @@
 //! Says why a request has failed: in the trace, in its completion, and to whoever asks the QP.
 
-use complib_kmode::time::{Duration, Instant};
 use complib_kmode::trace::{AL_DBG_QP, trace_error, trace_info};
 use iba::packet::{Headers, Psn};
 use verbs::{Cause, CompletionStatus, QpState, phrase};
 
 use super::context::Context;
-
-/// A wait for a receive may be endless. It is reported once it has lasted this long.
-const LONG_RNR_WAIT: Duration = Duration::from_secs(2);
 
 /// How a work request has failed.
 #[derive(Clone, Copy)]
@@ -23,8 +19,6 @@ pub struct Diagnosis {
     pub cause: Option<Cause>,
     /// What the port has told of a request that came to nothing.
     fate: Option<(Psn, Cause)>,
-    /// The request that has drawn RNR NAKs, and since when, until that is reported.
-    rnr_wait: Option<(Psn, Option<Instant>)>,
     pub has_reported_overlap: bool,
 }
 
@@ -102,19 +96,5 @@ impl Context {
         let fate =
             self.rare.diagnosis.fate.filter(|(psn, _)| !psn.is_before(self.requester.unacked));
         fate.map(|(_, cause)| cause)
-    }
-
-    /// Follows each RNR NAK for the oldest send.
-    pub(super) fn note_rnr_nak(&mut self, wr_id: u64, now: Instant) {
-        let (psn, diagnosis) = (self.requester.unacked, &mut self.rare.diagnosis);
-        let since = match &mut diagnosis.rnr_wait {
-            Some((waiting, since)) if *waiting == psn => since,
-            other => &mut other.insert((psn, Some(now))).1,
-        };
-        if let Some(since) = since.take_if(|since| now - *since >= LONG_RNR_WAIT) {
-            let cause = Cause::NoReceiveFor { seconds: (now - since).as_secs() };
-            diagnosis.cause = Some(cause);
-            trace_error!(AL_DBG_QP, "QP {}: send {} still waits: {}", self.number, wr_id; phrase(cause));
-        }
     }
 }

@@ -1,10 +1,12 @@
 //! The verbs of a QP.
 
+use core::any::Any;
+
 use complib_kmode::list::ListItem;
 use complib_kmode::map::MapItem;
 use complib_kmode::mem::{Arc, Box, CacheLines};
-use complib_kmode::sync::SpinLock;
-use complib_kmode::{Dpc, Passive, Timer};
+use complib_kmode::sync::{Once, SpinLock};
+use complib_kmode::{Dpc, Passive, Share, Timer};
 use iba::packet::MULTICAST_QP;
 use ring_abi::Geometry;
 use verbs::{
@@ -20,11 +22,12 @@ use super::responder::Responder;
 use super::responses::Responses;
 use super::send_queue::{Room, Route, SendQueue};
 use super::{FIRST_ORDINARY_QP, Qp, key_of};
+use crate::av::AddressVector;
 use crate::device::{Counted, kind};
 use crate::limits::{MAX_INLINE, MAX_WORK_REQUESTS};
 use crate::memory::{RegionHandle, WindowHandle};
 use crate::notifier::Notifier;
-use crate::pd::{AddressVector, ProtectionDomain};
+use crate::pd::ProtectionDomain;
 use crate::queue::{CqHandle, ReceiveQueue, RecvWqe, Slots, SrqHandle, queue_size};
 use crate::ring::RingMemory;
 use crate::{PortId, TAG, multicast, transmit};
@@ -70,6 +73,7 @@ impl QpHandle {
             key,
             transport: transport.clone(),
             dpc: Dpc::new(),
+            share: Once::new(),
             timer: Timer::new(),
             item: MapItem::new(),
         };
@@ -303,6 +307,10 @@ impl verbs::Qp for QpHandle {
         Some(self)
     }
 
+    fn set_share(&self, share: &Arc<Share>) {
+        _ = self.qp.share.set(share.clone());
+    }
+
     fn cause(&self) -> Option<Cause> {
         self.qp.context.with(|context| context.rare.diagnosis.cause)
     }
@@ -351,7 +359,8 @@ impl verbs::Qp for QpHandle {
     ) -> Result<()> {
         let route = match destination {
             Some(Destination { av, target }) => {
-                Some(Route { av: self.device.own::<AddressVector>(av)?.route(), target })
+                let av = (av as &dyn Any).downcast_ref::<AddressVector>();
+                Some(Route { av: av.ok_or(Status::InvalidAvHandle)?.route(), target })
             }
             None => None,
         };
@@ -361,12 +370,12 @@ impl verbs::Qp for QpHandle {
     fn post_recv(&self, wr_id: u64, segments: &[Segment]) -> Result<()> {
         let posted = self.post(|context| {
             context.state.check_may_receive()?;
-            match &mut context.receives {
-                Receives::Own(queue) => {
-                    queue.post(wr_id, segments, &context.slots.freed.receives).map(|()| 0)
-                }
-                Receives::Shared(_) => Err(Status::InvalidParameter.because(Cause::UsesSrq)),
-            }
+            let Receives::Own(queue) = &mut context.receives else {
+                return Err(Status::InvalidParameter.because(Cause::UsesSrq));
+            };
+            queue.post(wr_id, segments, &context.slots.freed.receives)?;
+            context.announce_receive();
+            Ok(0)
         });
         posted.map(drop)
     }

@@ -7,6 +7,7 @@
 //! | `packets` | Chooses the next packet to send, and who takes one that arrives |
 //! | `requester`, `completer` | Turn sends into requests; take the responses, and retry |
 //! | `responder`, `responses` | Carry out the peer's requests; answer them |
+//! | `rnr` | Waits for a receive, and announces one |
 //! | `datagram` | UD, QP0 and QP1 |
 //! | `completions` | Completes and flushes work requests |
 //! | `rings` | Takes sends from the process's memory, and tells it the QP's state |
@@ -26,14 +27,15 @@ mod requester;
 mod responder;
 mod responses;
 mod rings;
+mod rnr;
 mod send_queue;
 mod strict;
 
 use complib_kmode::list::{ListItem, list_adapter};
 use complib_kmode::map::{MapItem, map_adapter};
 use complib_kmode::mem::{Arc, Box, CacheLines};
-use complib_kmode::sync::SpinLock;
-use complib_kmode::{Deferred, Dpc, Progress, Timeout, Timer};
+use complib_kmode::sync::{Once, SpinLock};
+use complib_kmode::{Deferred, Dpc, Progress, Share, Timeout, Timer};
 
 pub use context::Context;
 pub use handle::QpHandle;
@@ -44,9 +46,12 @@ use crate::{PortId, SoftTransport, transmit};
 /// The numbers below this are those of QP0 and QP1, which each port has.
 const FIRST_ORDINARY_QP: u32 = 2;
 
+/// Their keys begin here, above every QP number.
+const SPECIAL_KEYS: u32 = 1 << 24;
+
 /// The key in the table of the QP that `number` names on `port`. An ordinary QP's key is its number.
 pub fn key_of(port: PortId, number: u32) -> u32 {
-    if number < FIRST_ORDINARY_QP { 1 << 24 | u32::from(port.0) << 1 | number } else { number }
+    if number < FIRST_ORDINARY_QP { SPECIAL_KEYS | u32::from(port.0) << 1 | number } else { number }
 }
 
 /// Its first cache line is only read while packets move, so each processor keeps a copy.
@@ -58,6 +63,8 @@ pub struct Qp {
     item: MapItem,
     pub context: SpinLock<Box<Context>>,
     dpc: Dpc,
+    /// Until it is set, the transport's. QP0 and QP1 have none, since MADs are short work.
+    share: Once<Arc<Share>>,
     timer: Timer,
     waiting: ListItem,
 }
@@ -83,6 +90,10 @@ impl Deferred for Qp {
         &self.dpc
     }
 
+    fn share(&self) -> Option<&Share> {
+        (self.key < SPECIAL_KEYS).then(|| &**self.share.get().unwrap_or(&self.transport.share))
+    }
+
     fn step(this: &Arc<Self>) -> Progress {
         transmit::run_once(this)
     }
@@ -96,8 +107,11 @@ impl Timeout for Qp {
     }
 
     fn step(this: &Arc<Self>) -> Progress {
-        this.context.with(|context| context.expire());
-        if transmit::run_once(this) == Progress::More {
+        let has_work = this.context.with(|context| {
+            context.expire();
+            context.settle(this)
+        });
+        if has_work {
             Dpc::schedule(this);
         }
         Progress::Done

@@ -11,8 +11,8 @@ use super::context::{Context, Rare, Settings};
 use super::path::{PathMtu, Paths};
 use super::requester::Requester;
 use super::responder::Responder;
+use crate::av::check_route;
 use crate::limits::{MAX_PKEYS, MAX_READS};
-use crate::pd::check_route;
 use crate::{Device, PkeyTable};
 
 type Result<T> = core::result::Result<T, Refusal>;

@@ -81,8 +81,8 @@ impl Context {
 
     /// The most packets in one burst: at least one.
     #[inline]
-    pub(super) fn max_burst(&self) -> u32 {
-        let bytes = self.port().map_or(0, |(_, port)| port.max_burst_bytes());
+    pub(super) fn max_burst(&self, step_bytes: u32) -> u32 {
+        let bytes = self.port().map_or(0, |(_, port)| port.max_burst_bytes()).min(step_bytes);
         self.settings.mtu.full_packets(bytes).clamp(1, WINDOW)
     }
 

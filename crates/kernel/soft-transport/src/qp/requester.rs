@@ -200,7 +200,11 @@ impl Context {
         let (offset, left) = (index * mtu, wqe.packets - index);
         let position = Position { first: index == 0, last: left == 1 || wqe.is_rd_atomic() };
         let is_middle = !position.first && !position.last;
-        let count = if is_middle { self.request_burst(&wqe, offset).min(left - 1) } else { 1 };
+        let count = if is_middle {
+            self.request_burst(&wqe, offset, tx.step_bytes).min(left - 1)
+        } else {
+            1
+        };
         let length = if wqe.is_rd_atomic() { 0 } else { (wqe.length - offset).min(count * mtu) };
         if wqe.fingerprint.is_some() && !is_middle {
             self.check_source(&wqe, &mut tx.keys);
@@ -242,10 +246,13 @@ impl Context {
 
     /// How many packets from `offset` on may go as one burst: what the port, the window and one segment allow.
     #[inline]
-    fn request_burst(&self, wqe: &SendWqe, offset: u32) -> u32 {
+    fn request_burst(&self, wqe: &SendWqe, offset: u32, step_bytes: u32) -> u32 {
         let in_segment = self.sends.segments(wqe).map_or(0, |all| contiguous(all, offset));
         let in_window = WINDOW - self.requester.next.since(self.requester.unacked);
-        self.max_burst().min(self.settings.mtu.full_packets(in_segment)).min(in_window).max(1)
+        self.max_burst(step_bytes)
+            .min(self.settings.mtu.full_packets(in_segment))
+            .min(in_window)
+            .max(1)
     }
 
     #[inline]

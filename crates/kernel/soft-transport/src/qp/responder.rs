@@ -36,6 +36,8 @@ pub struct Responder {
     nak_sent: bool,
     /// A packet has been carried out, so the two ends agree on the PSNs.
     is_in_step: bool,
+    /// The RNR NAKs since the last request that was carried out, or the last announced receive.
+    pub rnr_naks: u8,
 }
 
 /// Why a request was not carried out.
@@ -96,6 +98,9 @@ impl Context {
         };
         self.responder.expected = psn.plus(packets);
         (self.responder.nak_sent, self.responder.is_in_step) = (false, true);
+        if self.responder.rnr_naks != 0 {
+            self.set_rnr_naks(0);
+        }
         if packet.headers.bth.ack_request() != 0 && (operation.is_send() || operation.is_write()) {
             self.responses.acknowledge(self.responder.expected.previous(), Syndrome::Ack);
         }
@@ -132,6 +137,7 @@ impl Context {
         let (nak, status, cause) = match error {
             RequestError::NoReceive => {
                 self.responder.nak_sent = true;
+                self.set_rnr_naks(self.responder.rnr_naks.saturating_add(1));
                 self.responses
                     .acknowledge(psn, Syndrome::ReceiverNotReady(self.settings.rnr_nak_timeout));
                 return Ok(());

@@ -221,7 +221,7 @@ impl Context {
         headers: &mut Headers,
     ) -> Option<(Outgoing<'a>, InFlight)> {
         let (max_burst, mtu, accessor) =
-            (self.max_burst(), self.settings.mtu.bytes(), self.accessor());
+            (self.max_burst(tx.step_bytes), self.settings.mtu.bytes(), self.accessor());
         let Some(resource) = self.responses.oldest_due() else {
             let (port, payload) = (self.make_acknowledgement(headers)?, SharedBytes::default());
             return Some((Outgoing { port, payload, count: 1 }, InFlight::Acknowledgement));

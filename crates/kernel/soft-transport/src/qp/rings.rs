@@ -9,7 +9,7 @@ use verbs::{Cause, QpState, QueueFill, Refusal, Status};
 
 use super::context::{Context, Receives};
 use super::send_queue::{Room, Route};
-use crate::pd::check_route;
+use crate::av::check_route;
 use crate::queue::{ReceiveQueue, Storage};
 use crate::ring::{RingMemory, WorkRing};
 
@@ -58,7 +58,8 @@ impl Context {
     #[inline]
     pub(super) fn publish_flags(&self) {
         if let Some(SendRing { ring, is_draining, .. }) = &self.send_ring {
-            ring.memory.words().store(header::FLAGS, Flags::of_qp(self.state, !is_draining).0);
+            let flags = Flags::of_qp(self.state, !is_draining, self.is_receive_awaited());
+            ring.memory.words().store(header::FLAGS, flags.0);
         }
     }
 
@@ -160,6 +161,7 @@ impl Context {
         if self.state == QpState::Error {
             self.count_receives();
         }
+        self.announce_receive();
         let fetched = self.fetch_sends();
         if fetched == FETCH_BATCH && !repeats {
             self.set_draining(true);

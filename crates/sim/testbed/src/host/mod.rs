@@ -16,8 +16,8 @@ mod os;
 
 pub(crate) use memory::{Access, Block, Mapping};
 pub(crate) use os::faults::install_fault_handler;
-pub(crate) use os::null_system_call;
 pub(crate) use os::thread::{HostThread, ThreadId};
+pub(crate) use os::{memory_size, null_system_call};
 pub(crate) use stack::{Departure, DriverStack, Fault, Frame, Gate, thunk};
 
 pub(crate) const PAGE: usize = 4096;

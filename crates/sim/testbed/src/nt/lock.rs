@@ -27,6 +27,9 @@ const HAS_WAITERS: u64 = 2;
 const ONE_SHARER: u64 = 0x10;
 /// Any other bit shows that a push lock was never initialised, or has been freed.
 const PUSH_LOCK_BITS: u64 = 0xFFFF_FFF3;
+/// A spin lock counts its sleeping waiters.
+const ONE_WAITER: u64 = 0x100;
+const SPIN_LOCK_BITS: u64 = 0xF_FF01;
 
 /// The CPU time of each stay under spin locks, while someone asks for it.
 #[derive(Default)]
@@ -62,21 +65,32 @@ fn corrupt<T>(lock: Ptr<u64>) -> Flow<T> {
 fn acquire_spin_lock(thread: &Thread<'_>, lock: Ptr<u64>) -> Flow<Irql> {
     let old = thread.raise(DISPATCH)?;
     thread.note_acquiring(lock, Mode::Spin)?;
-    let try_acquire = || match lock.compare_exchange(0, LOCKED)? {
-        word @ (0 | LOCKED) => Ok(word == 0),
-        _ => corrupt(lock),
-    };
-    thread.held().awaiting(lock.0, || -> Flow {
-        let mut backoff = Backoff::default();
-        while !try_acquire()? {
-            backoff.pause(thread.kernel, "a spin lock")?;
-        }
-        Ok(())
-    })?;
+    if lock.compare_exchange(0, LOCKED)? != 0 {
+        thread.held().awaiting(lock.0, || await_spin_lock(thread, lock))?;
+    }
     if thread.kernel.spin_times.wanted.load(Relaxed) && thread.spinning_since.get().is_none() {
         thread.spinning_since.set(thread.id().cpu_time());
     }
     Ok(old)
+}
+
+/// On Windows a waiter spins, and gets the lock when it is next free. Here it must soon sleep, since the holder may have
+/// lost its host processor. So it counts itself in the lock's word, which keeps others from taking the lock first.
+#[cold]
+fn await_spin_lock(thread: &Thread<'_>, lock: Ptr<u64>) -> Flow {
+    let mut backoff = Backoff::default();
+    while backoff.spins() {
+        backoff.pause(thread.kernel, "a spin lock")?;
+        if update(lock, SPIN_LOCK_BITS, |word| Some(word.max(LOCKED)))? == 0 {
+            return Ok(());
+        }
+    }
+    update(lock, SPIN_LOCK_BITS, |word| Some(word + ONE_WAITER))?;
+    let take = |word: u64| {
+        if word & LOCKED == 0 { word.checked_sub(ONE_WAITER - LOCKED) } else { Some(word) }
+    };
+    let try_acquire = || Ok(update(lock, SPIN_LOCK_BITS, take)? & LOCKED == 0);
+    thread.kernel.wait(lock.0, Patience::MustEnd("a spin lock"), try_acquire).map(drop)
 }
 
 fn release_spin_lock(thread: &Thread<'_>, lock: Ptr<u64>, irql: Irql) -> Flow {
@@ -87,11 +101,9 @@ fn release_spin_lock(thread: &Thread<'_>, lock: Ptr<u64>, irql: Irql) -> Flow {
     {
         thread.kernel.spin_times.times.lock().push(end - start);
     }
-    // An aligned store has release order on x64.
-    if lock.read()? == LOCKED {
-        lock.write(0)?
-    } else {
-        corrupt(lock)?
+    if lock.compare_exchange(LOCKED, 0)? != LOCKED {
+        update(lock, SPIN_LOCK_BITS, |word| (word & LOCKED != 0).then(|| word - LOCKED))?;
+        thread.kernel.sleepers.wake(lock.0);
     }
     thread.lower(irql)
 }
@@ -109,11 +121,11 @@ fn leave_critical_region(thread: &Thread<'_>) -> Flow {
     Ok(())
 }
 
-/// Replaces a push lock's word with `change` of it, and returns the old word.
-fn update(lock: Ptr<u64>, change: impl Fn(u64) -> Option<u64>) -> Flow<u64> {
+/// Replaces a lock's word, which may have only these `bits`, with `change` of it, and returns the old word.
+fn update(lock: Ptr<u64>, bits: u64, change: impl Fn(u64) -> Option<u64>) -> Flow<u64> {
     let mut word = lock.read()?;
     loop {
-        let Some(new) = change(word).filter(|_| word & !PUSH_LOCK_BITS == 0) else {
+        let Some(new) = change(word).filter(|_| word & !bits == 0) else {
             return corrupt(lock);
         };
         match lock.compare_exchange(word, new)? {
@@ -137,7 +149,7 @@ fn acquire_push_lock(thread: &Thread<'_>, lock: Ptr<u64>, mode: Mode) -> Flow {
     let try_acquire = || {
         let take =
             |word| Some(if word & obstacles == 0 { word + share } else { word | HAS_WAITERS });
-        Ok(update(lock, take)? & obstacles == 0)
+        Ok(update(lock, PUSH_LOCK_BITS, take)? & obstacles == 0)
     };
     if !try_acquire()? {
         let patience = Patience::MustEnd("a push lock");
@@ -151,7 +163,7 @@ fn release_push_lock(thread: &Thread<'_>, lock: Ptr<u64>, mode: Mode) -> Flow {
     let share = if mode == Mode::Shared { ONE_SHARER } else { LOCKED };
     let give =
         |word: u64| word.checked_sub(share).map(|left| if left == HAS_WAITERS { 0 } else { left });
-    if update(lock, give)? == share | HAS_WAITERS {
+    if update(lock, PUSH_LOCK_BITS, give)? == share | HAS_WAITERS {
         thread.kernel.sleepers.wake(lock.0);
     }
     Ok(())

@@ -104,8 +104,8 @@ fn allocate(
     let first_page = address - u64::from(byte_offset);
     let system_address = u64::from_ne_bytes([UNINITIALIZED; 8]);
     let mdl = Mdl { first_page, byte_offset, byte_count, system_address, ..Mdl::new_zeroed() };
-    let (pool, size) = (&thread.kernel.pool, size_of::<Mdl>() + 8 * mdl.pages() as usize);
-    let block = pool.allocate(size, 16, UNINITIALIZED, Purpose::Mdl, thread.return_address())?;
+    let size = size_of::<Mdl>() + 8 * mdl.pages() as usize;
+    let block = thread.allocate_pool(size, 16, UNINITIALIZED, Purpose::Mdl)?;
     Ptr::at(block).write(Mdl { size: size as u16, ..mdl })?;
     Ok(block)
 }
@@ -144,6 +144,9 @@ fn probe_and_lock(thread: &Thread<'_>, pointer: Ptr<Mdl>, mode: u8, operation: u
     if length == 0 || !accessible {
         return Err(Exit::Raised(Status::ACCESS_VIOLATION));
     }
+    // Pages that are locked twice count twice, which Windows would spare.
+    let resident = kernel.memory.take(mdl.pages() * PAGE as u64);
+    resident.map_err(|_| Exit::Raised(Status::INSUFFICIENT_RESOURCES))?;
     let (process, mirror) = (Some(process.id), mirror.flatten());
     let lock = Lock { process, pages: mdl.pages(), frames, mirror, system_mapping: None };
     kernel.locked_pages.shard(pointer).lock().insert(pointer.0, lock);
@@ -206,9 +209,10 @@ fn unmap(thread: &Thread<'_>, address: u64, pointer: Ptr<Mdl>) -> Flow {
 
 fn unlock(thread: &Thread<'_>, pointer: Ptr<Mdl>) -> Flow {
     let lock = thread.kernel.locked_pages.shard(pointer).lock().remove(&pointer.0);
-    if lock.is_none_or(|lock| lock.process.is_none()) {
+    let Some(lock) = lock.filter(|lock| lock.process.is_some()) else {
         bug_check!(Mdl, "the MDL is not locked")
-    }
+    };
+    thread.kernel.memory.give(lock.pages * PAGE as u64);
     let mdl = pointer.read()?;
     let flags = mdl.flags & !(PAGES_LOCKED | MAPPED_TO_SYSTEM_VA | WRITE_OPERATION);
     pointer.write(Mdl { flags, ..mdl })

@@ -16,6 +16,7 @@ pub(crate) mod ioctl_meter;
 mod lock;
 mod lock_order;
 pub(crate) mod mdl;
+mod memory;
 pub(crate) mod namespace;
 pub(crate) mod object;
 pub(crate) mod physical;
@@ -67,6 +68,7 @@ pub(crate) const EXPORTS: &[&[Routine]] = &[
     exception::EXPORTS,
     lock::EXPORTS,
     mdl::EXPORTS,
+    memory::EXPORTS,
     namespace::EXPORTS,
     object::EXPORTS,
     pool::EXPORTS,
@@ -93,6 +95,7 @@ pub(crate) struct Kernel {
     /// In the order of the configured drivers. A native driver has none.
     pub images: Vec<Option<Image>>,
     pub clock: clock::Clock,
+    memory: memory::Memory,
     pub pool: pool::Pool,
     pub processors: Box<[CachePadded<processor::Processor>]>,
     pub sleepers: sleep::Sleepers,
@@ -126,6 +129,7 @@ impl Kernel {
         let kernel = Arc::new(Self {
             images,
             clock: Default::default(),
+            memory: memory::Memory::new(config.memory),
             pool: Default::default(),
             processors: (0..config.processors).map(|_| Default::default()).collect(),
             sleepers: Default::default(),

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use parking_lot::Mutex;
 
+use super::memory::footprint;
 use super::{APC, Kernel, SHARDS, Sharded, Thread, shard};
 use crate::flow::{Exit, Flow, Ptr, bug_check, require};
 use crate::host::{Block, PAGE, guarded, valgrind};
@@ -146,6 +147,7 @@ impl Pool {
             shard.counters.allocations += 1;
             shard.counters.live_allocations += 1;
             shard.counters.live_bytes += size as u64;
+            shard.counters.pool_bytes += footprint(size);
         }
         Ptr::at(address - 16).write((slot * SHARDS + home) as u64)?;
         Ok(address)
@@ -184,6 +186,8 @@ impl Pool {
             shard.extents.remove(&address);
             shard.counters.live_allocations -= 1;
             shard.counters.live_bytes -= size as u64;
+            shard.counters.pool_bytes -= footprint(size);
+            kernel.memory.give(footprint(size));
         }
         allocation.block.fill(offset..offset + size.min(PAGE), FREED);
         valgrind::forbid(allocation.bytes());
@@ -208,6 +212,7 @@ impl Pool {
                 allocations: sum.allocations + part.allocations,
                 live_allocations: sum.live_allocations + part.live_allocations,
                 live_bytes: sum.live_bytes + part.live_bytes,
+                pool_bytes: sum.pool_bytes + part.pool_bytes,
                 ..sum
             }
         })
@@ -258,6 +263,22 @@ impl Pool {
     }
 }
 
+impl Thread<'_> {
+    /// Memory that the driver has asked for, and must free.
+    pub(super) fn allocate_pool(
+        &self,
+        size: usize,
+        alignment: usize,
+        fill: u8,
+        purpose: Purpose,
+    ) -> Flow<u64> {
+        let (kernel, bytes) = (self.kernel, footprint(size.min(MAX_SIZE)));
+        kernel.memory.take(bytes)?;
+        let block = kernel.pool.allocate(size, alignment, fill, purpose, self.return_address());
+        block.inspect_err(|_| kernel.memory.give(bytes))
+    }
+}
+
 fn check_paged_irql(thread: &Thread<'_>, paged: bool) {
     if paged && thread.irql() > APC {
         thread.report(Rule::Irql, format!("paged pool at IRQL {}", thread.irql()));
@@ -275,7 +296,7 @@ fn allocate(thread: &Thread<'_>, flags: u64, size: usize, tag: u32) -> Flow<u64>
     let alignment = if flags & FLAG_CACHE_ALIGNED != 0 { 64 } else { 16 };
     let fill = if flags & FLAG_UNINITIALIZED != 0 { UNINITIALIZED } else { 0 };
     let purpose = Purpose::Driver { tag, paged };
-    match thread.kernel.pool.allocate(size, alignment, fill, purpose, thread.return_address()) {
+    match thread.allocate_pool(size, alignment, fill, purpose) {
         Err(Exit::Failed(status)) if flags & FLAG_RAISE_ON_FAILURE != 0 => {
             Err(Exit::Raised(status))
         }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::{Kernel, SHARDS, Sharded};
+use super::Kernel;
 use crate::flow::{Flow, bug_check};
 
 /// How long a wait may last.
@@ -37,12 +37,18 @@ pub(super) struct Bucket {
 }
 
 /// Sleeping threads, hashed by the address that they wait on.
-#[derive(Default)]
-pub(crate) struct Sleepers(Sharded<Bucket>);
+pub(crate) struct Sleepers(Vec<Bucket>);
+
+impl Default for Sleepers {
+    /// A wake-up disturbs a whole bucket, and a thousand processes have some thousands of threads.
+    fn default() -> Self {
+        Self(std::iter::repeat_with(Bucket::default).take(2048).collect())
+    }
+}
 
 impl Sleepers {
     pub(super) fn bucket(&self, key: u64) -> &Bucket {
-        &self.0[(key.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as usize % SHARDS]
+        &self.0[(key.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as usize % self.0.len()]
     }
 
     /// Makes the threads that wait under `key` test their conditions again.
@@ -120,6 +126,11 @@ pub(crate) struct Backoff {
 impl Backoff {
     const SPINS: u32 = 64;
     const YIELDS: u32 = Self::SPINS + 16;
+
+    /// Whether the next pause is too short to be a sleep.
+    pub fn spins(&self) -> bool {
+        self.rounds < Self::YIELDS
+    }
 
     pub fn pause(&mut self, kernel: &Kernel, what: &str) -> Flow {
         kernel.check_running()?;

@@ -33,7 +33,7 @@ fn pool_is_zeroed_or_marked_aligned_and_counted() {
     });
     assert_eq!(
         machine.counters(),
-        Counters { allocations: 2, live_allocations: 1, live_bytes: 8, ioctls: 0 }
+        Counters { allocations: 2, live_allocations: 1, live_bytes: 8, pool_bytes: 32, ioctls: 0 }
     );
     assert_broke(machine.shutdown(), Rule::Leak, "8 bytes in 1 blocks of pool with tag 'Test'");
 }

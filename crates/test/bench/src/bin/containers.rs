@@ -7,7 +7,7 @@ use std::hint::black_box;
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use anyhow::{Context, Result};
-use bench::{cpu_nanos, ratio, report};
+use bench::{Trials, cpu_nanos, ratio, report};
 use complib_kmode::list::{Adapter, ListArc, ListItem, QList, list_adapter};
 use complib_kmode::map::{MapItem, QMap, map_adapter};
 use complib_kmode::mem::{Arc, Tag};
@@ -127,14 +127,14 @@ fn main() -> Result<()> {
         ("qmap", &["ascending", "random"], 1_000_000, HEADER_BYTES + size_of::<Mapped>()),
         ("qpool", &["pool"], 10_000_000, POOL_OBJECT_BYTES),
     ] {
-        let mut worst = 0.0;
+        let mut results = Vec::new();
         for (case, items) in cases.iter().flat_map(|case| [(case, 1000), (case, 1_000_000)]) {
             let sizes = &[items, operations / items, bytes].map(|number| number.to_string());
             let run = |program| Ok(cmd!(sh, "{program} {case} {sizes...}").read()?.parse()?);
             let what = format!("{name}, {case}, {items} items");
-            worst = ratio(&what, TRIALS, || run(&ours), || run(&theirs))?.max(worst);
+            results.push(ratio(&what, TRIALS, || run(&ours), || run(&theirs))?);
         }
-        report(&format!("{name}_vs_complib"), worst);
+        report(&format!("{name}_vs_complib"), Trials::worst(results));
     }
     Ok(())
 }

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use bench::{median, report};
+use bench::{Trials, report};
 use ibal::mad::{Class, Header, Mad, Method};
 use ibal::{Claim, CompletionStatus, Interface, MadAddress, MadEvent, MadMode, OutgoingMad};
 use system_tests::{Bed, Node, PATIENCE};
@@ -51,7 +51,9 @@ fn burst() -> Result<Vec<f64>> {
 fn main() -> Result<()> {
     let trials = (0..TRIALS).map(|_| burst()).collect::<Result<Vec<_>>>()?;
     let percentile = |percent: usize| {
-        median(trials.iter().map(|times| times[(times.len() * percent).div_ceil(100) - 1]))
+        Trials::from_iter(
+            trials.iter().map(|times| times[(times.len() * percent).div_ceil(100) - 1]),
+        )
     };
     report("mad_dpc_p99_us", percentile(99));
     report("mad_dpc_max_us", percentile(100));

@@ -1,7 +1,7 @@
 //! A process with a million address vectors, in the driver that `$IBBUS_SYS` names.
 
 use anyhow::{Result, ensure};
-use bench::{cpu_nanos, report};
+use bench::{Trials, cpu_nanos, report};
 use ibal::testbed::{Counters, Process};
 use ibal::{AddressVector, AvAttr, Instance};
 use system_tests::{Bed, Node, eventually};
@@ -63,21 +63,26 @@ fn main() -> Result<()> {
     let what = "AV among a million, against among 100,000";
     report("object_scaling", bench::ratio(what, TRIALS, || many.turnover(), || few.turnover())?);
 
-    let mut times = large.time_spin_locks(|| {
-        many.process.exit();
-        eventually("the AVs are freed", || large.counters().live_bytes <= before.live_bytes);
-    });
-    ensure!(times.len() >= MANY, "the exit took only {} spin locks", times.len());
-    times.sort_unstable();
-    let (count, middle, longest) = (times.len(), times[times.len() / 2], times[times.len() - 1]);
-    eprintln!("{count} stays under spin locks: median {middle:?}, longest {longest:?}");
-    report("spinlock_p999_us", times[(count * 999).div_ceil(1000) - 1].as_secs_f64() * 1e6);
+    report("spinlock_p999_us", Trials::of(3, spin_locks_of_an_exit)?);
     Ok(())
 }
 
-/// What the driver asks of the pool. Windows adds a header to each block, and rounds it up.
+fn spin_locks_of_an_exit() -> Result<f64> {
+    let bed = Bed::boot();
+    let mut holder = Holder::new(&bed)?;
+    let before = bed.counters().live_bytes;
+    holder.grow_to(MANY)?;
+    let times = bed.time_spin_locks(|| {
+        holder.process.exit();
+        eventually("the AVs are freed", || bed.counters().live_bytes <= before);
+    });
+    ensure!(times.len() >= MANY, "the exit took only {} spin locks", times.len());
+    bench::p999_us("stays under spin locks", times)
+}
+
+/// With the header and the rounding that Windows adds to each block.
 fn bytes_per_av(before: Counters, after: Counters) -> f64 {
     let blocks = (after.live_allocations - before.live_allocations) as f64 / MANY as f64;
     eprintln!("{blocks:.2} pool blocks for each AV");
-    (after.live_bytes - before.live_bytes) as f64 / MANY as f64
+    (after.pool_bytes - before.pool_bytes) as f64 / MANY as f64
 }

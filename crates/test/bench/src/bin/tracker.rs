@@ -49,14 +49,14 @@ fn measure<T>(live: usize, allocate: impl Fn() -> T) -> Result<f64> {
 }
 
 fn run() -> Result<()> {
-    let mut worst = 0.0;
+    let mut cases = Vec::new();
     for live in [1, 1000] {
         let tracked =
             || measure(live, || Box::<Value>::try_new(Tag::new(b"Bnch"), [1; 8]).unwrap());
         let untracked = || measure(live, || Untracked::new([1; 8]));
-        worst = ratio(&format!("tracker, {live} live"), 9, tracked, untracked)?.max(worst);
+        cases.push(ratio(&format!("tracker, {live} live"), 9, tracked, untracked)?);
     }
-    report("tracker_overhead", worst);
+    report("tracker_overhead", bench::Trials::worst(cases));
     Ok(())
 }
 

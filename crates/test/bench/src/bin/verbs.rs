@@ -7,9 +7,8 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use bench::flow::{Flow, spin};
-use bench::{TRIALS, pin, ratio, report, time_each};
+use bench::{TRIALS, Trials, pin, ratio, report, time_each};
 use ibal::{Access, Work};
-use ibtools::ibctl::Script;
 use system_tests::{ALL_ACCESS, Bed, connect, pattern};
 
 fn main() -> Result<()> {
@@ -19,12 +18,10 @@ fn main() -> Result<()> {
         "two_thread_speedup",
         ratio("message on one thread", TRIALS, || message_time(&bed, 1), || message_time(&bed, 2))?,
     );
-    drop(bed);
-    report("dpc_p999_us", dpc_p999_us()?);
     Ok(())
 }
 
-fn write_vs_memcpy(bed: &Bed) -> Result<f64> {
+fn write_vs_memcpy(bed: &Bed) -> Result<Trials> {
     const SIZE: usize = 1 << 20;
     const COUNT: usize = 200;
     let (a, b) = bed.nodes();
@@ -48,7 +45,8 @@ fn write_vs_memcpy(bed: &Bed) -> Result<f64> {
         unsafe { black_box(to).copy_from_nonoverlapping(black_box(from), SIZE) };
         Ok(())
     };
-    Ok(ratio("1 MiB write", TRIALS, || time_each(COUNT, write), || time_each(COUNT, copy))?.recip())
+    Ok(ratio("1 MiB write", TRIALS, || time_each(COUNT, write), || time_each(COUNT, copy))?
+        .inverted())
 }
 
 /// The nanoseconds per message, when each of `threads` threads has a flow of its own.
@@ -73,26 +71,4 @@ fn message_time(bed: &Bed, threads: usize) -> Result<f64> {
     let (began, ended) =
         spans.into_iter().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).expect("there is a thread");
     Ok((ended - began).as_nanos() as f64 / (threads * COUNT) as f64)
-}
-
-fn dpc_p999_us() -> Result<f64> {
-    let bed = Bed::with(|config| {
-        config.measure_dpcs().dword("IbalDebugLevel", 5).dword("IbalDebugFlags", u32::MAX)
-    });
-    let instance = bed.instance();
-    bed.take_dpc_times();
-    // A post moves about 2 MiB itself, so smaller messages cause next to no DPCs. Each of these leaves
-    // a DPC more than its budget allows, which is the worst case.
-    for operation in ["write", "read", "send"] {
-        Script::parse([
-            "bw", "--op", operation, "--size", "4M", "--depth", "1", "--iters", "2000",
-        ])?
-        .run(&instance, &mut std::io::sink())?;
-    }
-    let mut times = bed.take_dpc_times();
-    ensure!(times.len() >= 1000, "{} DPCs are too few for a 99.9th percentile", times.len());
-    times.sort_unstable();
-    let (count, middle, longest) = (times.len(), times[times.len() / 2], times[times.len() - 1]);
-    eprintln!("{count} DPCs: median {middle:?}, longest {longest:?}");
-    Ok(times[(count * 999).div_ceil(1000) - 1].as_secs_f64() * 1e6)
 }

@@ -11,12 +11,14 @@ const REG_DWORD: u32 = 4;
 const REG_MULTI_SZ: u32 = 7;
 const REG_QWORD: u32 = 11;
 
-pub const NUMBERS: [&str; 12] = [
+pub const NUMBERS: [&str; 14] = [
     "DpcBudgetMicroseconds",
     "IbalDebugFlags",
     "IbalDebugLevel",
     "MaxLockedMegabytes",
     "MaxQueueMegabytes",
+    "MaxTotalLockedMegabytes",
+    "MaxTotalQueueMegabytes",
     "ReportPortNIC",
     "SmiPollInterval",
     "SoftAdapters",

@@ -126,3 +126,26 @@ fn another_qp_on_the_peers_port_cannot_use_a_connection() {
         }
     });
 }
+
+#[test]
+fn a_send_that_waits_for_a_receive_tries_seldom_and_goes_as_soon_as_there_is_one() {
+    on_in_memory_fabric(|bed| {
+        let (a, b) = bed.nodes();
+        let (near, far) = pair(RC, &a, &b);
+        let answers = || b.counters().transmit_packets.get();
+        let is_announced = |_| {
+            let (before, start) = (answers(), std::time::Instant::now());
+            near.post(Work::send(1, &[])).unwrap();
+            assert_eq!(a.cq.wait(std::time::Duration::from_millis(200)).unwrap(), None);
+            // Without a back-off there is one NAK in each 0.64 ms.
+            let naks = answers() - before;
+            assert!(u64::from(naks) < 30 + 2 * start.elapsed().as_secs(), "{naks}");
+            far.post_recv(2, &[]).unwrap();
+            let is_announced = answers() > before + naks;
+            assert_eq!((a.success(1).wr_id, b.success(2).wr_id), (1, 2));
+            is_announced
+        };
+        // The ACK is left to another processor if that has the QP just then.
+        assert!((0..5).any(is_announced));
+    });
+}

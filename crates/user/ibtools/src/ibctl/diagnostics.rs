@@ -1,16 +1,46 @@
-//! `ibctl leaks`, `ibctl drops` and `ibctl budget`.
+//! `ibctl usage`, `ibctl leaks`, `ibctl drops` and `ibctl budget`.
 
 use std::cmp::Reverse;
 
 use anyhow::Result;
 use ibal::Guid;
-use ibal::diagnostics::{BudgetRecord, DropCause, text};
+use ibal::diagnostics::{BudgetRecord, DropCause, UsageRecord, text};
 use serde_json::{Value, json};
 
 use super::Context;
 use crate::table;
 
 const BAR_WIDTH: u64 = 40;
+
+pub fn usage(context: &mut Context<'_>) -> Result<()> {
+    let (records, json) = (context.instance.usage()?, context.json);
+    let size = |bytes: u64| match json {
+        true => bytes.into(),
+        false => format!("{:.1}", bytes as f64 / f64::from(1 << 20)).into(),
+    };
+    let objects: u64 = records.iter().map(|record| record.objects).sum();
+    let row = |record: &UsageRecord| {
+        let (process, state, objects) = match (record.process, record.has_exited) {
+            (0, _) => (if json { Value::Null } else { "all".into() }, "total", objects),
+            (id, 0) => (id.into(), "running", record.objects),
+            (id, _) => (id.into(), "exited", record.objects),
+        };
+        let (queue, locked) = (size(record.queue_bytes), size(record.locked_bytes));
+        let (max_queue, max_locked) = (size(record.max_queue_bytes), size(record.max_locked_bytes));
+        [process, state.into(), objects.into(), queue, max_queue, locked, max_locked]
+    };
+    let columns = [
+        ("process", "process"),
+        ("state", "state"),
+        ("objects", "objects"),
+        ("non-paged[MiB]", "queue_bytes"),
+        ("limit[MiB]", "max_queue_bytes"),
+        ("locked[MiB]", "locked_bytes"),
+        ("limit[MiB]", "max_locked_bytes"),
+    ];
+    table::write(context.out, json, columns, &Vec::from_iter(records.iter().map(row)))?;
+    Ok(())
+}
 
 pub fn leaks(context: &mut Context<'_>) -> Result<()> {
     let mut sites = context.instance.allocation_sites()?;

@@ -34,6 +34,8 @@ enum Command {
     Vstat(vstat::Options),
     /// Show the tree of objects in every process, with the state of each QP and region
     Objects,
+    /// Show the memory that each process has taken, and its limits
+    Usage,
     /// List the driver's live allocations by place in the source
     Leaks,
     /// Print the driver's trace, or change what it records
@@ -117,6 +119,7 @@ impl Command {
             Self::Path(options) => subnet::path(context, options)?,
             Self::Nodes(source) => subnet::nodes(context, source)?,
             Self::Objects => objects::run(context)?,
+            Self::Usage => diagnostics::usage(context)?,
             Self::Leaks => diagnostics::leaks(context)?,
             Self::Budget => diagnostics::budget(context)?,
             Self::Drops => diagnostics::drops(context)?,

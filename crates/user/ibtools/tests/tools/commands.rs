@@ -246,6 +246,21 @@ fn strict_mode_is_switched_and_shown() {
 }
 
 #[test]
+fn usage_shows_each_process_beside_its_limits() {
+    let rows =
+        &json_lines("ibctl --json --set MaxQueueMegabytes=5 --set MaxTotalLockedMegabytes=7 usage")
+            [0];
+    let (total, own) = (&rows[0], rows.as_array().unwrap().last().unwrap());
+    assert_eq!((&total["state"], &total["max_locked_bytes"]), (&json!("total"), &json!(7 << 20)));
+    assert_eq!((&own["process"], &own["max_queue_bytes"]), (&json!(1000), &json!(5 << 20)));
+    assert!(
+        (1..=total["queue_bytes"].as_u64().unwrap())
+            .contains(&own["queue_bytes"].as_u64().unwrap())
+    );
+    assert!(output("ibctl usage").contains("non-paged[MiB]"));
+}
+
+#[test]
 fn the_measuring_commands_are_correct_programs_in_strict_mode() {
     let runs = ["pingpong", "pingpong --cm", "bw -o write", "bw -o read", "bw -o send"];
     let runs = runs.map(|run| format!("{run} -n 150 -s 5000")).join(" then ");

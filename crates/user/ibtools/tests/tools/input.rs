@@ -39,6 +39,7 @@ fn every_command_prints_only_json_in_a_chain() {
         "strict",
         "vstat -m -c",
         "objects",
+        "usage",
         "leaks",
         "budget",
         "drops",

@@ -113,6 +113,8 @@ named_enum! {
         NotifyCount = 29 => "the count to notify at",
         MaxQueueMegabytes = 30 => "MaxQueueMegabytes",
         MaxLockedMegabytes = 31 => "MaxLockedMegabytes",
+        MaxTotalQueueMegabytes = 32 => "MaxTotalQueueMegabytes",
+        MaxTotalLockedMegabytes = 33 => "MaxTotalLockedMegabytes",
         MadLength = 60 => "the MAD's length",
         TimeoutMs = 61 => "timeout_ms",
     }

@@ -150,6 +150,8 @@ causes! {
     118 ObjectQuota { most: u32, object_type: ObjectType } "the process has reached its quota of {} {} objects"
     119 ByteQuota { bytes: u64, most: u64, setting: Field } "{} more bytes would exceed the process's quota of {} bytes, which {} sets"
     120 AdapterLimit { most: u32, object_type: ObjectType } "the adapter has reached its limit of {} {} objects"
+    130 ByteTotal { bytes: u64, most: u64, setting: Field } "{} more bytes would exceed the process's share of the {} bytes for all processes, which {} sets"
+    131 ObjectReserve { most: u64, object_type: ObjectType } "the rest of all {} {} objects is kept for processes that have few"
     121 HasRing "the queue is a ring in the process's memory"
     122 RingTooLate "a queue gets its first ring before it is used"
     123 RingSize { bytes: u64, needed: u64 } "the ring has {} bytes, and needs {}, aligned to 64"

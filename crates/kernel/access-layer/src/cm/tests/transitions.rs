@@ -366,7 +366,7 @@ fn an_endpoint_that_loses_its_owner_in_any_state_ends_although_its_peer_is_silen
             drop(endpoint);
             assert!((0..4).any(|_| !expire(&cep)) && !failure.happened(), "after {steps:?}");
             drop(cep);
-            assert_eq!(stage.manager.endpoints.load(SeqCst), 0, "after {steps:?}");
+            assert_eq!(stage.manager.endpoints.used(), 0, "after {steps:?}");
         });
     }
 }

@@ -8,7 +8,7 @@ use std::thread;
 
 use anyhow::Result;
 use bench::flow::{Flow, spin};
-use bench::{TRIALS, median, pin, ratio, report, time_each};
+use bench::{TRIALS, Trials, median, pin, ratio, report, time_each};
 use ibal::{QueuePair, Work};
 use system_tests::{Bed, Node};
 
@@ -36,9 +36,8 @@ fn main() -> Result<()> {
         Ok(2.0 * one_way * 1000.0)
     };
     report("pingpong_vs_shm", ratio("mean round trip, and shm's", TRIALS, ours, theirs)?);
-    report("shm_64_bytes_one_way_us", median(small));
-    let large = (0..TRIALS).map(|_| shm::one_way_us(1 << 20, 500)).collect::<Result<Vec<_>>>()?;
-    report("shm_1_mib_one_way_us", median(large));
+    report("shm_64_bytes_one_way_us", Trials::from_iter(small));
+    report("shm_1_mib_one_way_us", Trials::of(TRIALS, || shm::one_way_us(1 << 20, 500))?);
     Ok(())
 }
 
