@@ -10,6 +10,7 @@
 
 #![allow(unsafe_code)]
 
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use core::time::Duration;
 
 use super::job::{Queue, Ticket};
@@ -77,6 +78,8 @@ struct Processor {
     dpc: os::Dpc,
     /// By [`Class`].
     overflows: [Overflow; 2],
+    /// The end of the short queue's last pause. Bulk work must not fill it.
+    rests_until: AtomicU64,
 }
 
 static PROCESSORS: [Processor; PROCESSOR_SLOTS] = [const {
@@ -95,6 +98,7 @@ static PROCESSORS: [Processor; PROCESSOR_SLOTS] = [const {
                 pause_is_over: Event::new(),
             }
         }; 2],
+        rests_until: AtomicU64::new(0),
     }
 }; PROCESSOR_SLOTS];
 
@@ -219,7 +223,12 @@ impl Processor {
                 let (left, ended) = run_turn(ticket, began + budget::window());
                 unfinished = left;
                 worked += ended.saturating_sub(began);
-                if worked >= BURST_NANOS || class == Class::Bulk && woken::take_overdue(ended) {
+                let gives_way = class == Class::Bulk
+                    && (ended < self.rests_until.load(Relaxed) || woken::take_overdue(ended));
+                if worked >= BURST_NANOS || gives_way {
+                    if class == Class::Short {
+                        self.rests_until.store(ended + PAUSE_NANOS, Relaxed);
+                    }
                     overflow.pause(passive);
                     worked = 0;
                 }

@@ -16,6 +16,8 @@ pub(super) struct Call<'a> {
     pub(super) caller: &'a mut dyn Caller,
     pub(super) file: &'a File,
     pub(super) session: &'a Arc<Session>,
+    /// The size of the request's buffer.
+    pub(super) buffer_bytes: usize,
 }
 
 impl Call<'_> {

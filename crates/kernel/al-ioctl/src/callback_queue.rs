@@ -62,7 +62,7 @@ impl<R: Record> CallbackQueue<R> {
     /// An empty queue. It is boxed and not inlined, to keep it off the stack that builds a session.
     #[inline(never)]
     pub(super) fn try_new(instance: &Ref<Instance>) -> Result<Box<Self>> {
-        let charge = Charge::new(instance.quotas(), Resource::QueueBytes, 0)?;
+        let charge = Charge::new(instance.quotas(), Resource::WaitingBytes, 0)?;
         let state = State {
             records: Fifo::new(TAG),
             charge,

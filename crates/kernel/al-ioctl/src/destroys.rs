@@ -106,7 +106,7 @@ fn pend(call: &mut Call<'_>, wait: Wait, output: StatusOut) -> Option<()> {
         state: SpinLock::new(None),
     };
     let pended = Arc::try_new(TAG, pended).ok()?;
-    let request = call.caller.pend(call.passive).ok()?;
+    let request = call.pend().ok()?;
     pended.state.with(|state| *state = Some((wait, request)));
     call.session.destroys.pended.with(|list| list.claim_tail(&pended));
     Pended::step(&pended);

@@ -82,7 +82,8 @@ impl File {
                 refuse(row.name, "the file is bound for another use", ntstatus::INVALID_PARAMETER)
             }
             (Handler::Bound(_, handler), Some((_, session))) => {
-                handler(&mut Call { passive, caller, file: self, session }, buffers)
+                let buffer_bytes = buffers.bytes.len();
+                handler(&mut Call { passive, caller, file: self, session, buffer_bytes }, buffers)
             }
         }
     }

@@ -32,6 +32,7 @@ mod handlers;
 mod in_flight;
 mod leftovers;
 mod managed;
+mod pended;
 mod privilege;
 mod received_mad;
 mod requesters;

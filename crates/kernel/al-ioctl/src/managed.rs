@@ -5,7 +5,7 @@
 
 use access_layer::AccessLayer;
 use access_layer::cm::{CmEvent, Connector, Endpoint};
-use access_layer::object::{Charge, Kind, Quotas, Ref, Resource};
+use access_layer::object::{Charge, Kind, Ref, Resource};
 use complib_kmode::mem::{Arc, Box, Vec, Weak};
 use complib_kmode::sync::Mutex;
 use complib_kmode::{OrBug, Passive, Work, WorkItem};
@@ -22,8 +22,6 @@ use super::{PendedRequest, TAG};
 
 /// How many requests can wait for the end of one connection.
 const MAX_WAITERS: usize = 256;
-/// What a waiting request is charged. A cancelled one takes memory until the next comes or the connection ends.
-const WAITER_BYTES: u64 = 512;
 
 type Request = Box<dyn PendedRequest>;
 
@@ -44,7 +42,6 @@ pub(super) struct Managed {
     entry: Weak<Entry>,
     layer: Arc<AccessLayer>,
     session: Weak<Session>,
-    quotas: Arc<Quotas>,
     /// Taken after the lock of the session's endpoint numbers.
     state: Mutex<State>,
     _charge: Charge,
@@ -56,7 +53,7 @@ struct State {
     /// `CEP_LOAD_PATH`. Even a cancelled one stays until its LAP is settled, so that no other gets that answer.
     path_request: Option<Request>,
     /// `CEP_DISCONNECT` and `CEP_WAIT_END`.
-    waiters: Vec<(Request, Charge)>,
+    waiters: Vec<Request>,
     /// What the handshake has given, once it has succeeded.
     established: Option<CepOutcomeOut>,
     /// The QP is in SQD until then.
@@ -111,11 +108,10 @@ impl Managed {
             end: None,
             is_closed: false,
         };
-        let bytes = size_of::<Self>() as u64 + 2 * WAITER_BYTES;
+        let bytes = size_of::<Self>() as u64;
         let managed = Self {
             item: WorkItem::new(),
             _charge: Charge::new(endpoint.quotas(), Resource::QueueBytes, bytes)?,
-            quotas: endpoint.quotas().clone(),
             connector: Connector::new(endpoint),
             side,
             cid,
@@ -199,7 +195,7 @@ impl Managed {
         self.update(passive, |state| {
             if state.established.is_none() && state.end.is_none() {
                 fail(request, Status::InvalidState);
-            } else if state.add_waiter(&self.quotas, request) {
+            } else if state.add_waiter(request) {
                 // This fails if the connection is ending in another way, which the request then learns.
                 _ = self.connector.endpoint().and_then(|endpoint| endpoint.send_dreq(&[]));
             }
@@ -208,7 +204,7 @@ impl Managed {
 
     /// Completes `request` when the connection has ended.
     pub(super) fn wait_for_end(&self, passive: Passive, request: Request) {
-        self.update(passive, |state| _ = state.add_waiter(&self.quotas, request));
+        self.update(passive, |state| _ = state.add_waiter(request));
     }
 
     /// Destroys the endpoint, flushes the QP, and cancels the requests.
@@ -275,7 +271,7 @@ impl Managed {
         }
         complete(state.handshake.take(), &end);
         complete(state.path_request.take(), &end);
-        for (request, _) in state.waiters.take() {
+        for request in state.waiters.take() {
             complete(Some(request), &end);
         }
     }
@@ -370,26 +366,22 @@ impl State {
     }
 
     /// Has `request` wait for the end, or fails it, and says which.
-    fn add_waiter(&mut self, quotas: &Arc<Quotas>, request: Request) -> bool {
-        self.waiters.retain(|(request, _)| !request.is_cancelled());
-        let charge = match self.reserve_waiter(quotas) {
-            Ok(charge) => charge,
-            Err(status) => {
-                fail(request, status);
-                return false;
-            }
-        };
+    fn add_waiter(&mut self, request: Request) -> bool {
+        self.waiters.retain(|request| !request.is_cancelled());
+        if let Err(status) = self.reserve_waiter() {
+            fail(request, status);
+            return false;
+        }
         self.waiters
-            .push_within_capacity((request, charge))
+            .push_within_capacity(request)
             .or_bug("no room is reserved for a request")
             .is_ok()
     }
 
-    fn reserve_waiter(&mut self, quotas: &Arc<Quotas>) -> Result<Charge> {
+    fn reserve_waiter(&mut self) -> Result<()> {
         if self.waiters.len() >= MAX_WAITERS {
             return Err(Status::InsufficientResources);
         }
-        self.waiters.try_reserve(1).or_no_memory()?;
-        Charge::new(quotas, Resource::QueueBytes, WAITER_BYTES)
+        self.waiters.try_reserve(1).or_no_memory()
     }
 }

@@ -10,7 +10,9 @@ use ibal::{
     Access, Buffer, Cause, Error, Gid, Instance, Interface, MadAddress, MadMode, OutgoingMad,
     PnpClass, QpType, Query,
 };
-use system_tests::{Bed, Node, PATIENCE, eventually};
+use ibal_abi::Request;
+use ibal_abi::request::GetCompCbInfo;
+use system_tests::{Bed, Client, Node, PATIENCE, eventually};
 use testbed::{Mode, Process};
 
 const MIB: u64 = 1 << 20;
@@ -29,6 +31,16 @@ fn smallest_qp(node: &Node, qp_type: QpType) -> ibal::Result<ibal::QueuePair> {
 const KINDS: &[(&str, Make)] = &[
     ("file", |process, _, _| {
         keep(Ok(process.open(ibal_abi::DEVICE_PATH, Mode::Overlapped).unwrap()))
+    }),
+    ("waiting ioctl", |process, _, _| {
+        let client = Client::open(process.clone());
+        let waiting = process.start_ioctl(
+            client.cq,
+            GetCompCbInfo::CODE,
+            &vec![0; 1 << 18],
+            size_of::<<GetCompCbInfo as Request>::Output>(),
+        );
+        keep(Ok((waiting, client)))
     }),
     ("instance", |process, _, _| keep(Instance::open_in(process))),
     ("CA", |_, node, _| keep(node.instance.open_adapter(node.adapter.guid()))),
@@ -180,4 +192,27 @@ fn no_process_takes_the_last_of_an_adapter_s_objects() {
     assert_eq!(takers.each_ref().map(|(srqs, _)| srqs.len()), [65_536, 32_768, 504, 496]);
     bed.await_line("the rest of all 131072 SRQ objects is kept for processes that have few");
     Node::first(bed.instance()).pd.create_srq(1, 1).unwrap();
+}
+
+#[test]
+fn a_process_that_can_make_nothing_more_still_gets_its_callbacks() {
+    for setting in ["MaxQueueMegabytes", "MaxTotalQueueMegabytes"] {
+        let bed = Bed::with(|config| config.dword(setting, 64));
+        let mut node = Node::first(bed.instance());
+        let (notify, notified) = std::sync::mpsc::channel();
+        node.cq =
+            node.adapter.create_cq_with_callback(4, move || notify.send(()).unwrap()).unwrap();
+        let peer = Node::last(bed.instance());
+        let (near, _far) = system_tests::connect(&node, &peer);
+        let _cqs = Vec::from_iter(std::iter::from_fn(|| node.adapter.create_cq(1024).ok()));
+        let _pds = Vec::from_iter(std::iter::from_fn(|| node.adapter.alloc_pd().ok()));
+
+        for wr_id in 0..3 {
+            node.cq.arm(ibal::Notify::Next).unwrap();
+            near.post(ibal::Work::write(wr_id, node.memory.segment(..), peer.memory.remote(0)))
+                .unwrap();
+            notified.recv_timeout(PATIENCE).expect(setting);
+            node.success(wr_id);
+        }
+    }
 }

@@ -176,6 +176,12 @@ impl Listens {
         };
         let emptied = group.listens.with(|listens| {
             listens.retain(|other| !Arc::ptr_eq(other, listen));
+            // Nobody is charged for the room that a larger group has left behind.
+            if listens.len().is_power_of_two()
+                && let Ok(smaller) = listens.try_clone()
+            {
+                *listens = smaller;
+            }
             listens.is_empty()
         });
         if emptied {

@@ -17,7 +17,7 @@ pub(super) struct Totals {
 impl Totals {
     pub(super) fn of(&self, resource: Resource) -> &Shared {
         match resource {
-            Resource::QueueBytes => &self.queue_bytes,
+            Resource::QueueBytes | Resource::WaitingBytes => &self.queue_bytes,
             Resource::LockedBytes => &self.locked_bytes,
         }
     }

@@ -25,3 +25,5 @@ pub const LOCK: u64 = 384 * CHECKED_FACTOR;
 pub const LOCKED_PAGE: u64 = 16;
 /// An open file, with the framework's and the I/O manager's parts.
 pub const FILE: u64 = CHECKED_FACTOR << 10;
+/// A request that waits, with its IRP and the framework's part, but without its buffer.
+pub const PENDED_REQUEST: u64 = CHECKED_FACTOR << 10;

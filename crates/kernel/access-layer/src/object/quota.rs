@@ -10,11 +10,18 @@ use super::accounts::Totals;
 use super::{ObjectType, Shared, TAG, price};
 use crate::Config;
 
+/// So many [`Resource::WaitingBytes`] are granted even when a process has used up its quota.
+const WAITING_ALLOWANCE: u64 = 1 << 20;
+
 /// What is charged by amount. Objects are also counted by kind, against [`Kind::QUOTA`](super::Kind::QUOTA).
 #[derive(Clone, Copy)]
 pub enum Resource {
     /// Bytes of non-paged memory: in objects, files, queues, handle tables, and messages that have not been fetched.
     QueueBytes,
+    /// The part of those that is in requests that wait, and in the records that answer them. A process needs these for
+    /// the objects that it already has, so the first MiB may exceed its quota, and the reserve of the total
+    /// looks only at how many of these it holds.
+    WaitingBytes,
     /// Bytes of the process's pages that its regions and rings lock.
     LockedBytes,
 }
@@ -23,7 +30,9 @@ impl Resource {
     /// The registry values of a process's quota, and of the bound for all processes.
     fn settings(self) -> (Field, Field) {
         match self {
-            Self::QueueBytes => (Field::MaxQueueMegabytes, Field::MaxTotalQueueMegabytes),
+            Self::QueueBytes | Self::WaitingBytes => {
+                (Field::MaxQueueMegabytes, Field::MaxTotalQueueMegabytes)
+            }
             Self::LockedBytes => (Field::MaxLockedMegabytes, Field::MaxTotalLockedMegabytes),
         }
     }
@@ -35,6 +44,7 @@ pub struct Quotas {
     /// Its connection endpoints, with those that have outlived their objects.
     pub(crate) endpoints: AtomicU32,
     queue_bytes: AtomicU64,
+    waiting_bytes: AtomicU64,
     locked_bytes: AtomicU64,
     max_queue_bytes: u64,
     max_locked_bytes: u64,
@@ -57,6 +67,7 @@ impl Quotas {
             objects: [const { AtomicU32::new(0) }; 64],
             endpoints: AtomicU32::new(0),
             queue_bytes: AtomicU64::new(0),
+            waiting_bytes: AtomicU64::new(0),
             locked_bytes: AtomicU64::new(0),
             max_queue_bytes: config.max_queue_bytes,
             max_locked_bytes: config.max_locked_bytes,
@@ -127,7 +138,9 @@ impl Quotas {
 
     fn account(&self, resource: Resource) -> (&AtomicU64, u64) {
         match resource {
-            Resource::QueueBytes => (&self.queue_bytes, self.max_queue_bytes),
+            Resource::QueueBytes | Resource::WaitingBytes => {
+                (&self.queue_bytes, self.max_queue_bytes)
+            }
             Resource::LockedBytes => (&self.locked_bytes, self.max_locked_bytes),
         }
     }
@@ -135,10 +148,15 @@ impl Quotas {
     fn take(&self, resource: Resource, bytes: u64) -> Result<()> {
         let ((used, most), (setting, total_setting)) =
             (self.account(resource), resource.settings());
-        let add = |used: u64| used.checked_add(bytes).filter(|own| *own <= most);
+        let waiting = matches!(resource, Resource::WaitingBytes)
+            .then(|| self.waiting_bytes.fetch_add(bytes, Relaxed) + bytes);
+        let is_allowed = waiting.is_some_and(|waiting| waiting <= WAITING_ALLOWANCE);
+        let add = |used: u64| used.checked_add(bytes).filter(|own| *own <= most || is_allowed);
         let cause = match (used.fetch_update(Relaxed, Relaxed, add), &self.totals) {
             (Err(_), _) => Cause::ByteQuota { bytes, most, setting },
-            (Ok(before), Some(totals)) if !totals.of(resource).take(bytes, before + bytes) => {
+            (Ok(before), Some(totals))
+                if !totals.of(resource).take(bytes, waiting.unwrap_or(before + bytes)) =>
+            {
                 used.fetch_sub(bytes, Relaxed);
                 Cause::ByteTotal {
                     bytes,
@@ -148,11 +166,17 @@ impl Quotas {
             }
             (Ok(_), _) => return Ok(()),
         };
+        if waiting.is_some() {
+            self.waiting_bytes.fetch_sub(bytes, Relaxed);
+        }
         Err(refuse(Status::InsufficientResources, cause))
     }
 
     fn give(&self, resource: Resource, bytes: u64) {
         self.account(resource).0.fetch_sub(bytes, Relaxed);
+        if matches!(resource, Resource::WaitingBytes) {
+            self.waiting_bytes.fetch_sub(bytes, Relaxed);
+        }
         if let Some(totals) = &self.totals {
             totals.of(resource).give(bytes);
         }

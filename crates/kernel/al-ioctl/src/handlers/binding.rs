@@ -94,6 +94,6 @@ fn wait_on<R: Record>(
     } else {
         queue.callback_returned(thread, call.caller.has_completion_port());
     }
-    queue.wait(call.caller.pend(call.passive)?, thread);
+    queue.wait(call.pend()?, thread);
     Ok(Outcome::Pended)
 }

@@ -167,12 +167,12 @@ pub(crate) fn time_wait(
 
 pub(crate) fn wait(call: &mut Call<'_>, input: &Cid, _: Buffers<'_>) -> shape::Reply {
     let entry = call.session.endpoints.find(call.passive, input.cid);
-    entry.or(Err(ntstatus::INVALID_PARAMETER))?.wait(call.caller.pend(call.passive)?);
+    entry.or(Err(ntstatus::INVALID_PARAMETER))?.wait(call.pend()?);
     Ok(Outcome::Pended)
 }
 
 pub(crate) fn wait_for_any(call: &mut Call<'_>, _: &(), _: Buffers<'_>) -> shape::Reply {
-    call.session.endpoints.wait_for_any(call.caller.pend(call.passive)?);
+    call.session.endpoints.wait_for_any(call.pend()?);
     Ok(Outcome::Pended)
 }
 

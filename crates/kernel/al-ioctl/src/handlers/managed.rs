@@ -22,7 +22,7 @@ fn pend(
     find: impl FnOnce(&Call<'_>) -> Result<Arc<Managed>>,
     serve: impl FnOnce(&Call<'_>, &Managed, Box<dyn PendedRequest>),
 ) -> Reply {
-    let request = call.caller.pend(call.passive)?;
+    let request = call.pend()?;
     match find(call) {
         Ok(managed) => serve(call, &managed, request),
         Err(status) => fail(request, status),

@@ -50,7 +50,7 @@ fn wait(call: &mut Call<'_>, registration: &Ref<Registration>, answer: Option<An
     let registration = registration.hold().map_err(|_| ntstatus::CANCELLED)?;
     let subscription =
         registration.listener::<Subscription>().ok_or(ntstatus::INVALID_PARAMETER)?;
-    subscription.rearm(call.passive, &registration, answer, call.caller.pend(call.passive)?);
+    subscription.rearm(call.passive, &registration, answer, call.pend()?);
     Ok(Outcome::Pended)
 }
 
@@ -82,7 +82,7 @@ pub(crate) fn deregister(call: &mut Call<'_>, input: &DeregPnpIn, _: Buffers<'_>
         call.lookup(input.h_pnp).ok().filter(own).ok_or(ntstatus::INVALID_PARAMETER)?;
     let destroy = AsyncDestroy::prepare(&registration).map_err(|_| ntstatus::NO_MEMORY)?;
     if let Err((_, Deregistering(mut request))) =
-        destroy.start(&call.file.server.layer, Deregistering(call.caller.pend(call.passive)?))
+        destroy.start(&call.file.server.layer, Deregistering(call.pend()?))
     {
         request.complete(ntstatus::INVALID_PARAMETER, &[]);
     }

@@ -62,7 +62,7 @@ pub(crate) fn request(call: &mut Call<'_>, input: &SendSaReqIn, _: Buffers<'_>) 
         .map_err(|reason| results.fail(call, reason, ntstatus::INVALID_PARAMETER))?;
     let cancel = if let Plan::Ask(unsent) = &plan { unsent.object.handle().to_raw() } else { 0 };
     let pended = (results.succeed(call, cancel))
-        .and_then(|()| call.caller.pend(call.passive))
+        .and_then(|()| call.pend())
         .map_err(|error| results.fail(call, Status::InsufficientResources, error))?;
     waiter.request.with(|request| *request = Some(pended));
     match plan {

@@ -69,6 +69,9 @@ impl Context {
         let Some(in_flight) = self.in_flight.take().or_bug("a transmit ends twice") else { return };
         match in_flight {
             InFlight::Request(psn) => self.end_request(psn, transmitted),
+            InFlight::Acknowledgement if transmitted == Transmitted::Taken => {
+                self.announce_receive()
+            }
             _ if transmitted == Transmitted::Taken => {}
             InFlight::Response(before) => self.responses.take_back(before),
             InFlight::Acknowledgement => self.owe_acknowledgement_again(),

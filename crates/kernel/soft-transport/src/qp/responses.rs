@@ -88,11 +88,15 @@ impl Responses {
     #[inline]
     pub fn acknowledge(&mut self, psn: Psn, syndrome: Syndrome) {
         // A NAK that has not gone out says all that the ACK of a duplicate would, and more.
-        let owes_nak = self.owes_acknowledgement
-            && self.acknowledgement.is_some_and(|(_, owed)| owed != Syndrome::Ack);
-        if syndrome != Syndrome::Ack || !owes_nak {
+        if syndrome != Syndrome::Ack || !self.owe_nak() {
             (self.acknowledgement, self.owes_acknowledgement) = (Some((psn, syndrome)), true);
         }
+    }
+
+    #[inline]
+    pub fn owe_nak(&self) -> bool {
+        self.owes_acknowledgement
+            && self.acknowledgement.is_some_and(|(_, owed)| owed != Syndrome::Ack)
     }
 
     /// The packet that a NAK would ask for has come.

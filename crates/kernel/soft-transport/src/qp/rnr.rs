@@ -5,10 +5,11 @@
 
 use complib_kmode::time::{Duration, Instant};
 use complib_kmode::trace::{AL_DBG_QP, trace_error};
-use iba::packet::{Psn, Syndrome};
+use iba::packet::Syndrome;
 use verbs::{Cause, CompletionStatus, QpState, phrase};
 
 use super::context::{Context, Receives};
+use super::packets::InFlight;
 use super::requester::Wait;
 use super::send_queue::SendWqe;
 
@@ -33,7 +34,6 @@ fn rnr_delay(code: u8) -> Duration {
 /// A request that has drawn RNR NAKs.
 #[derive(Clone, Copy)]
 pub struct RnrWait {
-    psn: Psn,
     since: Instant,
     naks: u8,
     /// The end of the time that the last NAK asked for.
@@ -53,20 +53,19 @@ impl Context {
         };
         let (requester, is_endless) =
             (&mut self.requester, path.rnr_retry_cnt == INFINITE_RNR_RETRIES);
-        if !is_endless {
-            if requester.rnr_retries >= path.rnr_retry_cnt {
-                let cause = Cause::NoReceiveIn { tries: path.rnr_retry_cnt + 1 };
-                return self.fail_send(CompletionStatus::RnrRetryErr, cause);
-            }
-            requester.rnr_retries += 1;
+        if !is_endless && requester.rnr_retries >= path.rnr_retry_cnt {
+            let cause = Cause::NoReceiveIn { tries: path.rnr_retry_cnt + 1 };
+            return self.fail_send(CompletionStatus::RnrRetryErr, cause);
         }
+        let is_repeated = requester.rnr_retries != 0;
+        requester.rnr_retries = requester.rnr_retries.saturating_add(1);
         // The peer has answered, so the path works.
         requester.retries = 0;
         requester.go_back();
 
-        let (psn, now) = (requester.unacked, Instant::now());
-        let first = RnrWait { psn, since: now, naks: 0, earliest: now, is_reported: false };
-        let wait = self.rare.rnr_wait.filter(|wait| wait.psn == psn).unwrap_or(first);
+        let now = Instant::now();
+        let first = RnrWait { since: now, naks: 0, earliest: now, is_reported: false };
+        let wait = self.rare.rnr_wait.filter(|_| is_repeated).unwrap_or(first);
         let wait = self.rare.rnr_wait.insert(wait);
         (wait.naks, wait.earliest) = (wait.naks.saturating_add(1), now + rnr_delay(code));
         let waited = now - wait.since;
@@ -85,7 +84,10 @@ impl Context {
     /// The peer has repeated its last ACK, so it may have a receive now.
     #[cold]
     pub(super) fn end_backoff(&mut self) {
-        if let (Wait::Rnr(deadline), Some(wait)) = (&mut self.requester.wait, self.rare.rnr_wait) {
+        let Some(wait) = &mut self.rare.rnr_wait else { return };
+        // The ACK may have overtaken a NAK, which then must not start another long wait.
+        wait.naks = 0;
+        if let Wait::Rnr(deadline) = &mut self.requester.wait {
             *deadline = wait.earliest;
             if wait.earliest <= Instant::now() {
                 self.requester.wait = Wait::Nothing;
@@ -100,10 +102,15 @@ impl Context {
             && matches!(self.receives, Receives::Own(_))
     }
 
-    /// Follows a post of receives.
+    /// Follows a post of receives, and a NAK that had to wait: the announcement must not take that one's place.
     #[inline]
     pub(super) fn announce_receive(&mut self) {
-        if self.is_receive_awaited() && self.state != QpState::Error && self.fill().receives != 0 {
+        if self.is_receive_awaited()
+            && self.state != QpState::Error
+            && self.fill().receives != 0
+            && !self.responses.owe_nak()
+            && !matches!(self.in_flight, Some(InFlight::Acknowledgement))
+        {
             self.responses.acknowledge(self.responder.expected.previous(), Syndrome::Ack);
             self.set_rnr_naks(0);
         }
