@@ -89,9 +89,14 @@ fn budget_ns() -> u64 {
     }
 }
 
-/// The nanoseconds after which a DPC begins no further step. The step in progress may take as long again,
-/// which leaves half of the budget to spare for a slower machine.
+/// The nanoseconds after which a DPC begins no further step. The step in progress may take a quarter of the budget.
+/// The rest is for waking a thread, for interrupts, and for a slower machine.
 pub(super) fn window() -> u64 {
+    budget_ns() / 8
+}
+
+/// The nanoseconds after which a thread passes on to its next routine.
+pub(super) fn turn() -> u64 {
     budget_ns() / 4
 }
 

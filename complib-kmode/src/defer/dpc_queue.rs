@@ -220,7 +220,7 @@ impl Processor {
             {
                 // Taking turns keeps a long job from starving the others.
                 let began = os::now();
-                let (left, ended) = run_turn(ticket, began + budget::window());
+                let (left, ended) = run_turn(ticket, began + budget::turn());
                 unfinished = left;
                 worked += ended.saturating_sub(began);
                 let gives_way = class == Class::Bulk
