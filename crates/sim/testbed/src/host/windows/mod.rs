@@ -13,10 +13,7 @@ pub(crate) fn memory_size() -> u64 {
     let mut status =
         MEMORYSTATUSEX { dwLength: size_of::<MEMORYSTATUSEX>() as u32, ..Default::default() };
     // SAFETY: the structure has its length.
-    assert_ne!(
-        unsafe { GlobalMemoryStatusEx(&raw mut status) },
-        0,
-        "the host does not know its memory"
-    );
+    let succeeded = unsafe { GlobalMemoryStatusEx(&raw mut status) };
+    assert_ne!(succeeded, 0, "the host does not know its memory");
     status.ullTotalPhys
 }
