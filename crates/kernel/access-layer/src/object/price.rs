@@ -11,9 +11,12 @@ pub const fn of_object(object_type: ObjectType) -> u64 {
     CHECKED_FACTOR
         * match object_type {
             Av => 256,
-            Pd | Mw | Attach | Mad | PoolKey | MadPool | PnpEvent | Multicast | Capture => 512,
+            Pd | Mw | Attach | Mad | PoolKey | MadPool | Multicast | Capture => 512,
             Ca | Cq | Srq | Mr | Endpoint => 1 << 10,
-            Pnp | MadService | SaRequest | ServiceRegistration => 2 << 10,
+            MadService | SaRequest | ServiceRegistration => 2 << 10,
+            // A registration pays for its current event, which must come even when the quota is used up.
+            Pnp => 2560,
+            PnpEvent => 0,
             Qp => 4 << 10,
             Instance => 16 << 10,
         }
