@@ -53,6 +53,7 @@ pub const STEPS: &[Step] = &[
             list::<ListQps>,
             list::<ListRegions>,
             list::<ListDrops>,
+            list::<ListUsage>,
             list::<ListSites>,
             list::<ListBudget>,
             list::<ListTrace>,

@@ -259,6 +259,9 @@ fn connection(stage: &Stage<'_>) -> Result<()> {
     let (pd, cq, memory) = stage.basics()?;
     let (near, far) = (pd.qp(RC, &cq).create()?, pd.qp(RC, &cq).create()?);
     let (service, path) = (0x1000 + u64::from(stage.worker), stage.path(0, 1)?);
+    let sharing = |bytes| cm::Service { compare: Some((0, bytes)), ..(service | 1 << 32).into() };
+    let first = Listener::bind(&stage.instance, sharing(b"a"))?;
+    drop((Listener::bind(&stage.instance, sharing(b"b"))?, first));
     let listener = Listener::bind(&stage.instance, service)?;
     let (client, server) = thread::scope(|scope| {
         let server = scope.spawn(move || {

@@ -33,10 +33,10 @@ pub fn usage(context: &mut Context<'_>) -> Result<()> {
         ("process", "process"),
         ("state", "state"),
         ("objects", "objects"),
-        ("non-paged[MiB]", "queue_bytes"),
-        ("limit[MiB]", "max_queue_bytes"),
-        ("locked[MiB]", "locked_bytes"),
-        ("limit[MiB]", "max_locked_bytes"),
+        ("queue_bytes", "non-paged[MiB]"),
+        ("max_queue_bytes", "limit[MiB]"),
+        ("locked_bytes", "locked[MiB]"),
+        ("max_locked_bytes", "limit[MiB]"),
     ];
     table::write(context.out, json, columns, &Vec::from_iter(records.iter().map(row)))?;
     Ok(())

@@ -51,7 +51,7 @@ fn every_command_prints_only_json_in_a_chain() {
     assert_eq!(names.into_iter().filter(|name| !is_in_chain(name)).collect::<Vec<_>>(), ["help"]);
 
     let lines = json_lines(&format!("ibctl --json {}", chain.join(" then ")));
-    assert_eq!(lines.iter().filter(|line| line.is_array()).count(), 10);
+    assert_eq!(lines.iter().filter(|line| line.is_array()).count(), 11);
     for key in ["event", "packets", "text", "flags", "preload", "action", "up", "seed"] {
         assert!(lines.iter().any(|line| line.get(key).is_some()), "no line has {key}");
     }

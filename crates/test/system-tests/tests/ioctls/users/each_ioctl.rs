@@ -33,7 +33,7 @@ macro_rules! ioctls {
 
 const FOR_ADMINISTRATORS: &[Ioctl] = ioctls! {
     ModifyCa CiCall GetSplQpAlias ReqCreatePdo ReqRemovePdo
-    ListObjects ListSites ListBudget ListTrace ControlTrace ListQps ListRegions ListDrops
+    ListObjects ListSites ListBudget ListTrace ControlTrace ListQps ListRegions ListDrops ListUsage
     SetLink SetFaults StartCapture ReadCapture StopCapture ControlStrict
 };
 
