@@ -14,7 +14,7 @@ use crate::Passive;
 use crate::mem::AllocError;
 use crate::os::{self, PROCESSOR_SLOTS};
 use crate::sync::{Event, Mutex};
-use crate::thread::Thread;
+use crate::thread::{self, Thread};
 use crate::time::{self, Instant};
 
 // A trace call may not even signal an event, so the printer looks for records by itself.
@@ -27,8 +27,10 @@ const SLOW_PRINT: Duration = Duration::from_millis(1);
 const SLOW_BURST: Duration = Duration::from_millis(16);
 /// How often losses are reported, so that those reports do not crowd out the trace.
 const LOSS_PERIOD: Duration = Duration::from_secs(1);
-/// How long the backlog may hold up a flush or the unload, behind a slow debugger.
+/// How long the backlog may hold up a flush or the unload, behind a slow debugger, and a writer may hold up a listing.
 const FLUSH_LIMIT: Duration = Duration::from_secs(2);
+/// Lets a writer run that has lost its processor.
+const WRITER_PAUSE: Duration = Duration::from_micros(100);
 
 /// Reads the records made before `horizon` from all rings, oldest first.
 struct Merge {
@@ -36,8 +38,8 @@ struct Merge {
     horizon: Instant,
     /// Records that the cursors have passed because they were overwritten.
     lost: u64,
-    /// Whether to stop at a record that is still being written, rather than pass over it.
-    in_strict_order: bool,
+    /// The last call has stopped at a record that is still being written.
+    is_held_up: bool,
 }
 
 impl Iterator for Merge {
@@ -45,6 +47,7 @@ impl Iterator for Merge {
 
     fn next(&mut self) -> Option<Record> {
         let mut oldest: Option<(Record, &mut u64)> = None;
+        self.is_held_up = false;
         for (ring, cursor) in g_cl_trace.rings.iter().zip(&mut self.cursors) {
             let record = loop {
                 let positions = ring.positions();
@@ -54,8 +57,10 @@ impl Iterator for Merge {
                     None => break None,
                     Some(Ok(record)) => break Some(record),
                     Some(Err(Missing::Overwritten)) => {}
-                    Some(Err(Missing::Unfinished)) if self.in_strict_order => return None,
-                    Some(Err(Missing::Unfinished)) => *cursor += 1,
+                    Some(Err(Missing::Unfinished)) => {
+                        self.is_held_up = true;
+                        return None;
+                    }
                 }
             };
             if let Some(record) = record.filter(|record| record.time() <= self.horizon)
@@ -71,13 +76,21 @@ impl Iterator for Merge {
 }
 
 /// The records that are still in the rings, printed or not, oldest first. It consumes nothing.
-pub fn recent(_: Passive) -> impl Iterator<Item = Record> {
-    Merge {
-        cursors: [0; PROCESSOR_SLOTS],
-        horizon: Instant::now(),
-        lost: 0,
-        in_strict_order: false,
-    }
+///
+/// It waits for a record that is being written, and ends there if that takes too long. A reader that goes on from the
+/// time of its last record would never see one that had been passed over.
+pub fn recent(passive: Passive) -> impl Iterator<Item = Record> {
+    let horizon = Instant::now();
+    let mut merge = Merge { cursors: [0; PROCESSOR_SLOTS], horizon, lost: 0, is_held_up: false };
+    core::iter::from_fn(move || {
+        loop {
+            let record = merge.next();
+            if !merge.is_held_up || horizon.elapsed() >= FLUSH_LIMIT {
+                return record;
+            }
+            thread::sleep(passive, WRITER_PAUSE);
+        }
+    })
 }
 
 /// What has become of the trace calls so far. Once the printer has caught up, `printed` and
@@ -120,7 +133,7 @@ static PRINTER: Mutex<Printer> = Mutex::new(Printer {
         cursors: [0; PROCESSOR_SLOTS],
         horizon: Instant::from_nanos(0),
         lost: 0,
-        in_strict_order: true,
+        is_held_up: false,
     },
     line: Text::new(),
     reported: (Counters { written: 0, printed: 0, dropped: 0, suppressed: 0 }, None),
