@@ -40,7 +40,13 @@ fn inspected(
     input: &[u8],
     output: Vec<u8>,
 ) -> Result<Vec<u8>, i32> {
-    if let Some(leak) = leak_in(input, &output).filter(|_| !RETURN_ADDRESSES.contains(&code)) {
+    let mut suspect = output.clone();
+    // A key can be any number. The software adapter's 205th is 0x00CDCDCD, which looks uninitialised.
+    let keys = std::mem::offset_of!(RegMrOut, lkey)..std::mem::offset_of!(RegMrOut, _pad12);
+    if let Some(keys) = suspect.get_mut(keys).filter(|_| code == RegMr::CODE) {
+        keys.fill(0);
+    }
+    if let Some(leak) = leak_in(input, &suspect).filter(|_| !RETURN_ADDRESSES.contains(&code)) {
         panic!("the output of ioctl {code:#010x} has {leak}: {output:02x?}");
     }
     if status.is_success() { Ok(output) } else { Err(status.0) }
