@@ -11,8 +11,8 @@ pub const fn of_object(object_type: ObjectType) -> u64 {
     CHECKED_FACTOR
         * match object_type {
             Av => 256,
-            Pd | Mw | Attach | Mad | PoolKey | MadPool | Multicast | Capture => 512,
-            Ca | Cq | Srq | Mr | Endpoint => 1 << 10,
+            Pd | Attach | Mad | PoolKey | MadPool | Multicast | Capture => 512,
+            Ca | Cq | Srq | Mr | Mw | Endpoint => 1 << 10,
             MadService | SaRequest | ServiceRegistration => 2 << 10,
             // A registration pays for its current event, which must come even when the quota is used up.
             Pnp => 2560,
