@@ -39,7 +39,7 @@ function Get-UnicastProblem([string] $Text) {
 
 # Returns the settings that the options ask for, with the Problems that forbid them. Peers is empty for the default.
 function Read-RoceOption([string] $Address, [string[]] $Peers, [bool] $HasPeers) {
-    $roce = @{ Address = $Address.Trim().Trim('"', "'"); Peers = @(); Subnet = ''; Problems = @() }
+    $roce = @{ Address = $Address.Trim().Trim('"', "'"); Peers = @(); Subnet = ''; Profile = 'Any'; Problems = @() }
     $own = @(Get-NetIPAddress -AddressFamily IPv4 -ErrorAction SilentlyContinue | Where-Object IPAddress -NotLike '127.*')
     $found = $own | Where-Object IPAddress -EQ $roce.Address | Select-Object -First 1
     $problem = Get-UnicastProblem $roce.Address
@@ -51,7 +51,14 @@ function Read-RoceOption([string] $Address, [string[]] $Peers, [bool] $HasPeers)
     } elseif (-not $problem -and -not $HasPeers -and $found.PrefixLength -notin 1..31) {
         $problem = "has the prefix length $($found.PrefixLength), so its subnet does not say who the peers are. Name them with -RocePeers."
     }
-    if ($problem) { $roce.Problems += "-RoceAddress `"$($roce.Address)`" $problem" } else { $roce.Subnet = Get-Subnet $found.IPAddress $found.PrefixLength }
+    if ($problem) {
+        $roce.Problems += "-RoceAddress `"$($roce.Address)`" $problem"
+    } else {
+        $roce.Subnet = Get-Subnet $found.IPAddress $found.PrefixLength
+        # A public network may hand out the same addresses. But a lab's cable with no router counts as public too.
+        $network = Get-NetConnectionProfile -InterfaceIndex $found.InterfaceIndex -ErrorAction SilentlyContinue
+        if ($network -and -not ($network | Where-Object NetworkCategory -EQ Public)) { $roce.Profile = 'Domain', 'Private' }
+    }
 
     $entries = @("$Peers" -replace '\s*/\s*', '/' -split '[\s,;"'']+' | Where-Object { $_ })
     foreach ($entry in $entries) {
@@ -94,7 +101,7 @@ function Open-RoceFirewall([hashtable] $Roce) {
     $rule = @{
         Name = $RoceRuleName; DisplayName = 'ibbus RoCEv2 (UDP-In)'
         Description = 'Made by install.ps1 of ibbus. Its -NoRoce and uninstall.ps1 remove it.'
-        Direction = 'Inbound'; Action = 'Allow'; Profile = 'Any'; EdgeTraversalPolicy = 'Block'
+        Direction = 'Inbound'; Action = 'Allow'; Profile = $Roce.Profile; EdgeTraversalPolicy = 'Block'
         Protocol = 'UDP'; LocalPort = $RocePort; LocalAddress = $Roce.Address, $MulticastRange
         RemoteAddress = if ($Roce.Peers) { $Roce.Peers } else { $Roce.Subnet }
     }
@@ -128,7 +135,7 @@ function Get-RoceReport {
     if ($rule) {
         $ports, $scope = ($rule | Get-NetFirewallPortFilter), ($rule | Get-NetFirewallAddressFilter)
         "Firewall rule ${RoceRuleName}: $($rule.Action) $($ports.Protocol) $($ports.LocalPort) from $($scope.RemoteAddress -join ', ') " +
-        "to $($scope.LocalAddress -join ', '). Enabled: $($rule.Enabled)."
+        "to $($scope.LocalAddress -join ', '). Profiles: $($rule.Profile -join ', '). Enabled: $($rule.Enabled)."
     } elseif ($address) {
         "The firewall rule $RoceRuleName is missing. Run install.ps1 with the RoCE options again to add it."
     }

@@ -1,8 +1,13 @@
-# The mock's NetTCPIP and NetSecurity modules. Parameters, defaults and accepted values follow Microsoft's reference.
+# The mock's NetTCPIP, NetConnection and NetSecurity modules. Parameters, defaults and accepted values follow Microsoft's reference.
+
+$Interfaces = 'Loopback Pseudo-Interface 1', 'Ethernet', 'Ethernet 2', 'Ethernet 3', 'VPN'
 
 function New-Address([string] $Address, [byte] $Length, [string] $Alias, [string] $State = 'Preferred') {
     $family = if ($Address -like '*:*') { 'IPv6' } else { 'IPv4' }
-    [pscustomobject] @{ IPAddress = $Address; PrefixLength = $Length; InterfaceAlias = $Alias; AddressFamily = $family; AddressState = $State }
+    [pscustomobject] @{
+        IPAddress = $Address; PrefixLength = $Length; AddressFamily = $family; AddressState = $State
+        InterfaceAlias = $Alias; InterfaceIndex = [uint32] $Interfaces.IndexOf($Alias) + 1
+    }
 }
 
 function Reset-Network {
@@ -14,6 +19,8 @@ function Reset-Network {
         New-Address 172.17.0.9 24 'Ethernet 3' Duplicate
         New-Address 127.0.0.1 8 'Loopback Pseudo-Interface 1'
     )
+    # Only an interface that is connected has a profile.
+    $Windows.Networks = @{ Ethernet = 'Private'; 'Ethernet 2' = 'Public' }
     $Windows.Rules = @()
     $null = New-NetFirewallRule -Name Other -DisplayName 'Another RoCE rule' -Protocol UDP -LocalPort 4791
 }
@@ -36,6 +43,16 @@ function Get-NetIPAddress {
     param([Parameter(Position = 0)] [string[]] $IPAddress, [ValidateSet('IPv4', 'IPv6')] [string[]] $AddressFamily = ('IPv4', 'IPv6'))
     $found = $Windows.Addresses | Where-Object { $_.AddressFamily -in $AddressFamily -and (-not $IPAddress -or $_.IPAddress -in $IPAddress) }
     if ($found) { $found } else { Write-CimError $PSCmdlet 'No matching MSFT_NetIPAddress objects found.' ObjectNotFound }
+}
+
+function Get-NetConnectionProfile {
+    [CmdletBinding(PositionalBinding = $false)]
+    param([uint32[]] $InterfaceIndex = 1..$Interfaces.Count)
+    $found = foreach ($index in $InterfaceIndex) {
+        $alias = $Interfaces[$index - 1]
+        if ($Windows.Networks[$alias]) { [pscustomobject] @{ InterfaceAlias = $alias; InterfaceIndex = $index; NetworkCategory = $Windows.Networks[$alias] } }
+    }
+    if ($found) { $found } else { Write-CimError $PSCmdlet 'No MSFT_NetConnectionProfile objects found.' ObjectNotFound }
 }
 
 # An address, a subnet by bit count or by mask, a range, or a keyword. One string is never a list.

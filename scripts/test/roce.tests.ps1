@@ -26,6 +26,14 @@ Test-Case 'an address opens one port to its subnet, and uninstall leaves nothing
     Assert-Equal (Get-Snapshot) $before
 }
 
+Test-Case 'a rule that is made on a trusted network does not open the port on a public one' {
+    $profiles = [ordered] @{ Private = 'Domain, Private'; DomainAuthenticated = 'Domain, Private'; Public = 'Any'; '' = 'Any' }
+    foreach ($category in $profiles.Keys) {
+        $Windows.Networks.Ethernet = $category
+        Assert-Match (Install-Package -RoceAddress $Own) "Profiles: $($profiles[$category])\."
+    }
+}
+
 Test-Case 'peers are taken however they are typed' {
     $spellings = '10.0.0.7,10.2.0.0/16', ' 10.0.0.7 ; 10.2.0.0 / 16; ', '10.0.0.7 10.2.0.0/16', ('10.0.0.7', '10.2.0.0/16'),
     "'10.0.0.7/32', '10.2.3.4/16',,10.0.0.7"
