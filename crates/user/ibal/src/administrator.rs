@@ -148,9 +148,13 @@ impl SubnetAdministrator {
         Ok(Enrolment { record, administrator: self.clone(), delete: Some(sa::leave(&member)) })
     }
 
-    /// Offers a service at this port, whose GID is filled in.
+    /// Offers a service at this port, whose GID is filled in. A lease of 0, the default, stands for one with no end.
     pub fn register_service(&self, service: &ServiceRecord) -> Result<ServiceRegistration> {
-        let service = ServiceRecord { gid: self.gid, ..*service };
+        let mut service = ServiceRecord { gid: self.gid, ..*service };
+        // The administrator would take the record, and let it expire at once.
+        if service.lease_seconds == 0 {
+            service.lease_seconds.set(u32::MAX);
+        }
         let record = self.set(&sa::register(&service, ServiceRecord::DATA))?;
         Ok(Enrolment {
             record,

@@ -66,17 +66,10 @@ fn every_type_of_query_gives_what_the_ports_say_of_themselves() {
             Err(Error::InvalidArgument(_))
         ));
 
-        let lease_seconds = u32::MAX.into();
+        // With the default lease.
         let services = [1, 2].map(|id| {
             let (id, name, pkey) = (u64::from(id).into(), [id; 64], 0xFFFF.into());
-            let service = ServiceRecord {
-                id,
-                name,
-                pkey,
-                lease_seconds,
-                data: [7; 64],
-                ..Default::default()
-            };
+            let service = ServiceRecord { id, name, pkey, data: [7; 64], ..Default::default() };
             administrator(&b).register_service(&service).unwrap()
         });
         let found = |query| sa.query::<ServiceRecord>(query).unwrap();
@@ -84,6 +77,7 @@ fn every_type_of_query_gives_what_the_ports_say_of_themselves() {
         assert_eq!(found(Query::ServicesById(1)), [services[0].record]);
         assert_eq!(found(Query::ServicesByName([2; 64])), [services[1].record]);
         assert_eq!((services[0].record.gid, services[0].record.data), (b.port.gids[0], [7; 64]));
+        assert_eq!(services[0].record.lease_seconds, u32::MAX);
         drop(services);
         assert_eq!(found(Query::AllServices), []);
     });
