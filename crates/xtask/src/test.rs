@@ -3,6 +3,9 @@
 //! Every run selects the whole workspace and narrows by target. Selecting packages would change
 //! the features of dependencies, and so compile them again.
 
+use std::io::{self, Write};
+use std::process::Command;
+
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
@@ -17,19 +20,26 @@ pub fn plain(sh: &Shell) -> Result<()> {
     let release = build::driver(sh, Flavour::Release)?;
     build::testbed_library(sh)?;
 
-    eprintln!("Host tests, and end-to-end tests of {}", checked.display());
-    // Many tests wait for the protocols' timers.
+    cmd!(sh, "cargo test --workspace --quiet --no-run").quiet().run()?;
+
+    // Many tests wait for the protocols' timers, so there are more threads than processors, and two runs at once.
     let threads = format!("--test-threads={}", std::thread::available_parallelism()?.get().max(6));
-    cmd!(sh, "cargo test --workspace --quiet -- {threads}")
-        .env(DRIVER_VARIABLE, checked)
-        .quiet()
-        .run()?;
-    eprintln!("End-to-end tests of {}", release.display());
     let targets = test_programs(sh, SYSTEM_TESTS, "")?;
-    cmd!(sh, "cargo test --workspace --quiet {targets...} -- {threads}")
+    let mut second: Command = cmd!(sh, "cargo test --workspace --quiet {targets...} -- {threads}")
         .env(DRIVER_VARIABLE, &release)
-        .quiet()
-        .run()?;
+        .into();
+    let (first, second) = std::thread::scope(|scope| {
+        let second = scope.spawn(move || second.output());
+        eprintln!("Host tests, and end-to-end tests of {}", checked.display());
+        let first = cmd!(sh, "cargo test --workspace --quiet -- {threads}");
+        (first.env(DRIVER_VARIABLE, checked).quiet().run(), second.join())
+    });
+    first?;
+    eprintln!("End-to-end tests of {}", release.display());
+    let second = second.expect("waiting does not panic")?;
+    io::stdout().write_all(&second.stdout)?;
+    io::stderr().write_all(&second.stderr)?;
+    ensure!(second.status.success(), "the tests of {} have failed", release.display());
 
     eprintln!("The README's example");
     let source = sh.read_file("crates/user/ibal/examples/rdma.rs")?;

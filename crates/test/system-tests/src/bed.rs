@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 use std::ops::Deref;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ibal::diagnostics::ObjectType;
@@ -19,6 +19,14 @@ pub fn driver_path() -> PathBuf {
     std::env::var_os("IBBUS_SYS")
         .expect("set IBBUS_SYS to the driver to test, or run `cargo xtask test`")
         .into()
+}
+
+/// A name for a test's file in `folder`. The tests of the two drivers run at the same time, so each has its own.
+pub fn scratch(folder: &str, name: &str) -> PathBuf {
+    let package = driver_path().parent().and_then(Path::file_name).unwrap_or_default().to_owned();
+    let folder = Path::new(folder).join(package);
+    std::fs::create_dir_all(&folder).unwrap();
+    folder.join(name)
 }
 
 /// Two active ports, and what carries its packets.

@@ -24,7 +24,9 @@ pub mod wireshark;
 
 use std::time::Duration;
 
-pub use bed::{Bed, address, driver_path, on_each_adapter, on_in_memory_fabric, on_infiniband};
+pub use bed::{
+    Bed, address, driver_path, on_each_adapter, on_in_memory_fabric, on_infiniband, scratch,
+};
 pub use capture::{Capture, Packet};
 pub use client::{Client, Objects, Waiting, assert_no_leak, leak_in};
 pub use complib_kmode::host::{PATIENCE, eventually};

@@ -1,7 +1,5 @@
 //! The testbed's loader and exception dispatch, on the real image and on damaged copies of it.
 
-use std::path::PathBuf;
-
 use ibal_abi::raw::MrCreate;
 use ibal_abi::request::{RegMr, RegMrIn};
 use system_tests::{Bed, Client, driver_path};
@@ -10,7 +8,7 @@ use testbed::{Account, BootError, Config, Machine, Rule, Status};
 fn damaged(name: &str, damage: impl FnOnce(&mut Vec<u8>)) -> Config {
     let mut image = std::fs::read(driver_path()).unwrap();
     damage(&mut image);
-    let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("{name}.sys"));
+    let path = system_tests::scratch(env!("CARGO_TARGET_TMPDIR"), &format!("{name}.sys"));
     std::fs::write(&path, image).unwrap();
     Config::new(path)
 }

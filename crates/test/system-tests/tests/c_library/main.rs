@@ -11,7 +11,7 @@ fn a_c_program_drives_the_driver_through_the_library() {
     let library = driver.parent().unwrap().join("../testbed/libtestbed.so").canonicalize();
     let library = library.expect("`cargo xtask build` makes the library");
     let sources = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("c_library");
+    let program = system_tests::scratch(env!("CARGO_TARGET_TMPDIR"), "c_library");
     let compiled = Command::new("cc")
         .args(["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-pthread", "-I"])
         .args([sources.join("../../../include"), sources.join("tests/c_library/program.c")])

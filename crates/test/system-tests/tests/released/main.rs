@@ -13,7 +13,6 @@ mod registry;
 mod testbed_programs;
 
 use std::os::unix::fs::symlink;
-use std::path::Path;
 use std::sync::Once;
 use std::{env, fs};
 
@@ -25,7 +24,7 @@ fn enter_checkout() {
     ENTERED.call_once(|| {
         let driver = driver_path();
         let package = driver.parent().unwrap();
-        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("released");
+        let folder = system_tests::scratch(env!("CARGO_TARGET_TMPDIR"), "released");
         if folder.exists() {
             fs::remove_dir_all(&folder).unwrap();
         }
