@@ -28,6 +28,9 @@ pub enum Error {
     /// A machine with a RoCE port could not be booted or attached to, for this reason.
     #[cfg(not(windows))]
     Machine(String),
+    /// The driver would not take a registry value of its machine, for this reason.
+    #[cfg(not(windows))]
+    Setting(String),
     /// A verb failed.
     Verb {
         /// The name of its ioctl.
@@ -116,7 +119,7 @@ impl fmt::Display for Error {
             #[cfg(not(windows))]
             Self::Boot(path, cause) => write!(f, "cannot load {}: {cause}", path.display()),
             #[cfg(not(windows))]
-            Self::Machine(reason) => f.write_str(reason),
+            Self::Machine(reason) | Self::Setting(reason) => f.write_str(reason),
             &Self::Verb { request, status, cause } => write!(f, "{request} failed with {}", Reason(status, cause)),
             &Self::Post { posted: 0, status, cause } => write!(f, "a work request was refused with {}", Reason(status, cause)),
             &Self::Post { posted, status, cause } => {

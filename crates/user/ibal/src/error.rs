@@ -26,7 +26,7 @@ pub enum Error {
     /// The testbed could not load or start the driver.
     #[cfg(not(windows))]
     Boot(std::path::PathBuf, crate::testbed::BootError),
-    /// A machine with a RoCE port could not be booted or attached to, for this reason.
+    /// A machine could not be booted as the environment asks, or attached to, for this reason.
     #[cfg(not(windows))]
     Machine(String),
     /// A verb failed.
@@ -115,7 +115,7 @@ impl From<SysError> for Error {
             #[cfg(not(windows))]
             SysError::Boot(path, cause) => Self::Boot(path, cause),
             #[cfg(not(windows))]
-            SysError::Machine(reason) => Self::Machine(reason),
+            SysError::Machine(reason) | SysError::Setting(reason) => Self::Machine(reason),
             SysError::Verb { request, status, cause } => Self::Verb { request, status, cause },
             SysError::Post { posted, status, cause } => Self::Post { posted, status, cause },
             SysError::Request { request, ntstatus } => Self::Request { request, ntstatus },

@@ -8,7 +8,7 @@ use iba::Guid;
 use iba::roce::Condition;
 use ibal_abi::request::QueryRoce;
 use testbed::net::{Impairments, Interface};
-use testbed::{Account, Config, Machine, Report};
+use testbed::{Account, Machine, Report};
 
 use super::Plan;
 use super::reporter::Reporter;
@@ -46,16 +46,13 @@ fn roce_adapter(file: &File, address: Ipv4Addr) -> Result<Guid> {
 }
 
 impl Hosted {
-    /// The machine, which is booted from `plan` if this is the first call to succeed. `adjust` sees its configuration.
-    pub fn get_or_boot(
-        plan: impl FnOnce() -> Result<Plan>,
-        adjust: impl FnOnce(Config) -> Config,
-    ) -> Result<&'static Self> {
+    /// The machine, which is booted from `plan` if this is the first call to succeed.
+    pub fn get_or_boot(plan: impl FnOnce() -> Result<Plan>) -> Result<&'static Self> {
         let _one_at_a_time = os::exit::running();
         match HOSTED.get() {
             Some(hosted) if hosted.host_process == std::process::id() => Ok(hosted),
             Some(hosted) => Err(second_program(hosted.address)),
-            None => Self::boot(&plan()?, adjust).map(|hosted| HOSTED.get_or_init(|| hosted)),
+            None => Self::boot(&plan()?).map(|hosted| HOSTED.get_or_init(|| hosted)),
         }
     }
 
@@ -64,8 +61,8 @@ impl Hosted {
         HOSTED.get().filter(|hosted| hosted.host_process == std::process::id())
     }
 
-    fn boot(plan: &Plan, adjust: impl FnOnce(Config) -> Config) -> Result<Self> {
-        let address = plan.address;
+    fn boot(plan: &Plan) -> Result<Self> {
+        let address = plan.address.ok_or(Error::InvalidArgument("the plan has no address"))?;
         testbed::make_room_for_signal_handlers();
         let failed = |cause| Error::Machine(format!("cannot be the machine on {address}: {cause}"));
         let listener = Service::Machine.listen(address).map_err(|cause| match cause.kind() {
@@ -79,8 +76,7 @@ impl Hosted {
         // The port hears nothing until a capture has begun, so that this misses no packet.
         let deaf = Impairments { loss: 1.0, ..Default::default() };
         let interface = Interface::host(address).map_err(failed)?.impairments(deaf);
-        let machine = Machine::boot(&adjust(plan.config(interface)));
-        let machine = Arc::new(machine.map_err(|cause| Error::Boot(plan.driver.clone(), cause))?);
+        let machine = Arc::new(plan.boot_on(address, interface)?);
 
         let program = machine.spawn(Account::Administrator);
         let file = File::open(&machine.spawn(Account::Administrator).into())?;

@@ -9,7 +9,9 @@ mod machine;
 mod plan;
 mod reporter;
 mod reservation;
+mod values;
 
 pub use machine::Hosted;
-pub use plan::{Plan, Value};
+pub use plan::Plan;
 pub use reservation::{Notice, Notices, Reservation};
+pub use values::Value;

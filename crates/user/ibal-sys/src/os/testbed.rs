@@ -2,12 +2,11 @@
 
 use std::cell::RefCell;
 use std::net::Ipv4Addr;
-use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use ibal_abi::{DEVICE_PATH, ntstatus};
-use testbed::{Account, Config, Handle, Machine, Mode, Status};
+use testbed::{Account, Handle, Machine, Mode, Status};
 
 use super::{FOREVER, exit};
 use crate::hosted::{Hosted, Plan};
@@ -43,18 +42,17 @@ impl From<testbed::Process> for Process {
 impl Process {
     /// A process on the one machine that runs `$IBBUS_SYS`, which is booted if it is not running.
     pub fn current() -> Result<Self, Error> {
-        if Hosted::get().is_some() || Plan::is_in_environment() {
-            let hosted = Hosted::get_or_boot(|| Plan::from_environment(None), |config| config)?;
+        if Hosted::get().is_some() || Plan::has_address_in_environment() {
+            let hosted = Hosted::get_or_boot(|| Plan::from_environment(None))?;
             return Ok(hosted.program().0);
         }
         let mut running = exit::running();
         let machine = match running.upgrade() {
             Some(machine) => machine,
             None => {
-                let path = PathBuf::from(std::env::var_os("IBBUS_SYS").ok_or(Error::NoDriverFile)?);
-                let config = Config::new(&path).echo(true);
+                let plan = Plan::from_environment(None)?;
                 testbed::make_room_for_signal_handlers();
-                Arc::new(Machine::boot(&config).map_err(|cause| Error::Boot(path, cause))?)
+                Arc::new(plan.boot_alone()?)
             }
         };
         *running = Arc::downgrade(&machine);

@@ -3,15 +3,15 @@
 use std::env;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
-use std::sync::mpsc::{self, Receiver};
 
 use anyhow::{Context, Result, bail, ensure};
 use ibal::Instance;
 use ibal::testbed::net::{Interface, Network};
-use ibal::testbed::{Account, Config, Machine, Report};
+use ibal::testbed::{Account, Machine, Report};
 use ibal_sys::hosted::{Hosted, Plan, Value};
 
-use super::{has_ended, settings};
+use super::has_ended;
+use super::settings::{self, blame_options};
 use crate::exit::Usage;
 use crate::parse;
 
@@ -68,7 +68,7 @@ impl DriverOptions {
     }
 
     pub(crate) fn reach(&self) -> Reach {
-        let own = if Plan::is_in_environment() { Reach::Hosted } else { Reach::ThrowAway };
+        let own = if Plan::has_address_in_environment() { Reach::Hosted } else { Reach::ThrowAway };
         self.attach.map_or(own, Reach::Attached)
     }
 
@@ -89,36 +89,24 @@ impl DriverOptions {
         numbers.chain(texts)
     }
 
-    /// Fails if the driver has not taken every setting. It has asked for the values in `queries`.
-    fn check(&self, machine: &Machine, queries: &Receiver<String>) -> Result<()> {
-        let names = Vec::from_iter(self.values().map(|(name, _)| name));
-        let known = queries.try_iter().collect();
-        Ok(settings::check(names.iter().map(String::as_str), known, &machine.debugger_output())?)
+    /// Adds these options to a plan.
+    fn amend(&self, mut plan: Plan) -> Result<Plan> {
+        let sets_address = self.values().any(|(name, _)| name.eq_ignore_ascii_case("RoceAddress"));
+        let advice = "give the address with `ibctl run --address`";
+        ensure!(!sets_address || plan.address.is_none(), Usage(advice.into()));
+        plan.values.extend(self.values());
+        plan.echo &= !self.no_debugger;
+        Ok(plan)
     }
 
-    fn boot_checked(&self, config: Config) -> Result<Machine> {
-        let ((sender, queries), path) = (mpsc::channel(), self.path()?);
-        let machine = Machine::boot(&config.report_registry_queries(sender));
-        let machine = machine.map_err(|cause| ibal::Error::Boot(path, cause))?;
-        self.check(&machine, &queries)?;
-        Ok(machine)
+    /// The tool's own machine.
+    fn plan(&self) -> Result<Plan> {
+        self.amend(Plan::from_environment(Some(self.path()?)).map_err(blame_options)?)
     }
 
     /// Loads the driver and starts its device. Fails if the driver has not taken every setting.
     pub fn boot(&self) -> Result<Machine> {
-        let config = Config::new(self.path()?).echo(!self.no_debugger);
-        self.boot_checked(
-            self.values().fold(config, |config, (name, value)| value.set(config, &name)),
-        )
-    }
-
-    /// Adds these options to a plan.
-    fn amend(&self, mut plan: Plan) -> Result<Plan> {
-        let sets_address = self.values().any(|(name, _)| name.eq_ignore_ascii_case("RoceAddress"));
-        ensure!(!sets_address, Usage("give the address with `ibctl run --address`".into()));
-        plan.values.extend(self.values());
-        plan.echo &= !self.no_debugger;
-        Ok(plan)
+        self.plan()?.boot_alone().map_err(blame_options)
     }
 
     /// The machine for a program of `ibctl run`. Its settings are tried on one that has no way out.
@@ -128,10 +116,12 @@ impl DriverOptions {
         let driver = std::path::absolute(self.path()?)?;
         ensure!(driver.is_file(), "cannot load {}: there is no such file", driver.display());
         let plan =
-            self.amend(Plan { driver, address, values: vec![], capture: false, echo: true })?;
+            Plan { driver, address: Some(address), values: vec![], capture: false, echo: true };
+        let plan = self.amend(plan)?;
         if !plan.values.is_empty() {
-            let config = plan.config(Interface::on(&Network::new(), address, 32));
-            ensure_clean(&self.boot_checked(config.echo(false))?.shutdown())?;
+            let trial = Plan { echo: false, ..plan.clone() };
+            let machine = trial.boot_on(address, Interface::on(&Network::new(), address, 32));
+            ensure_clean(&machine.map_err(blame_options)?.shutdown())?;
         }
         Ok(plan)
     }
@@ -144,11 +134,8 @@ impl DriverOptions {
                 ensure_clean(&machine.shutdown()).and(result)
             }
             Reach::Hosted => {
-                let plan = Plan::from_environment(Some(self.path()?)).map_err(ibal::Error::from)?;
-                let (plan, (sender, queries)) = (self.amend(plan)?, mpsc::channel());
-                let hosted =
-                    Hosted::get_or_boot(|| Ok(plan), |it| it.report_registry_queries(sender))?;
-                self.check(hosted.machine(), &queries)?;
+                let plan = self.plan()?;
+                let hosted = Hosted::get_or_boot(|| Ok(plan)).map_err(blame_options)?;
                 let result = tool(&Instance::open()?);
                 ensure_clean(&hosted.shutdown()).and(result)
             }

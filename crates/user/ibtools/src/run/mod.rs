@@ -30,6 +30,10 @@ use crate::{DriverOptions, parse};
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
+/// Only the loader knows which libraries a program has got, and those that it starts.
+const UNUSED: &str = "note: the program has not opened ibbus. A verbs program gets other libraries under \
+    sudo, with a set-user-ID bit, file capabilities or DT_RPATH, or if it is linked statically";
+
 #[derive(clap::Args)]
 #[group(id = "run")]
 pub struct Options {
@@ -77,9 +81,11 @@ pub fn run(options: &Options, driver: &DriverOptions) -> Result<ExitCode> {
             return Ok(if is_missing { NOT_FOUND } else { NOT_EXECUTABLE }.into());
         }
     };
+    let mut has_booted = false;
     let code = thread::scope(|scope| {
         let mut machines = Vec::<Weak<Notices>>::new();
         let code = supervise(&mut child, &reservation, |notices| {
+            has_booted = true;
             let (notices, log) = (Arc::new(notices), &log);
             machines.retain(|machine| machine.strong_count() > 0);
             machines.push(Arc::downgrade(&notices));
@@ -89,6 +95,9 @@ pub fn run(options: &Options, driver: &DriverOptions) -> Result<ExitCode> {
         machines.iter().filter_map(Weak::upgrade).for_each(|machine| machine.cut_off());
         code
     })?;
+    if !has_booted {
+        writeln!(Stderr, "{UNUSED}")?;
+    }
     match log.finish() {
         Err(error) => {
             writeln!(Stderr, "error: {error:#}")?;

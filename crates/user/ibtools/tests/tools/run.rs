@@ -166,3 +166,27 @@ fn the_tools_find_a_driver_beside_them() {
     );
     fs::remove_dir_all(folder).unwrap();
 }
+
+#[test]
+fn a_program_that_never_opens_ibbus_gets_the_likely_causes() {
+    let options = format!("--address {}", address());
+    let note = |line| text(script(&options, line).output().unwrap().stderr);
+    assert!(note("true").contains("has not opened ibbus") && note("false").contains("DT_RPATH"));
+    assert!(!note("vstat").contains("has not opened ibbus"));
+}
+
+#[test]
+fn values_in_the_environment_are_used_and_checked_with_or_without_an_address() {
+    for address in [String::new(), address().to_string()] {
+        let vstat = |values| {
+            let mut vstat = command("vstat");
+            vstat.env("IBBUS_ADDRESS", &address).env("IBBUS_VALUES", values);
+            vstat
+        };
+        let listing = text(vstat("\r\n softports = 0X3\r\n").output().unwrap().stdout);
+        assert!(listing.contains("num_phys_ports=3"), "{listing}");
+        assert_fails(&mut vstat("SoftPort=3"), 2, "the nearest is SoftPorts");
+        assert_fails(&mut vstat("SoftPorts=9"), 2, "not from 1 to 4");
+        assert_fails(&mut vstat("SoftPorts"), 2, "IBBUS_VALUES has the line `SoftPorts`");
+    }
+}
