@@ -36,7 +36,7 @@ fn package(sh: &Shell, flavour: Flavour, source: &Path, runner: &Path) -> Result
     let imports = files::target("cross/modelled.def");
     let names = cmd!(sh, "{runner} --imports").read()?;
     files::update(&imports, format!("LIBRARY ntoskrnl.exe\nEXPORTS\n{names}\n"))?;
-    let (image, version) = cross.build_client(&staged, flavour, &imports)?;
+    let (image, version) = cross.build_client(&staged, flavour.profile(), &imports)?;
 
     let package = source.join("target").join(flavour.package_folder());
     let driver = package.join(image.file_name().unwrap_or_default()).with_extension("sys");

@@ -10,7 +10,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use xshell::{Cmd, Shell, cmd};
 
-use crate::build::Flavour;
 use crate::toolchain::{TARGET, Toolchain};
 use crate::{bindings, files};
 
@@ -108,7 +107,7 @@ impl Cross {
     pub fn build_client(
         &self,
         folder: &Path,
-        flavour: Flavour,
+        profile: &str,
         imports: &Path,
     ) -> Result<(PathBuf, String)> {
         let patches = STAND_INS.map(|(name, _)| {
@@ -125,10 +124,10 @@ impl Cross {
         else {
             bail!("the client's crate has no library")
         };
-        let cargo = self.cargo("rustc", package, flavour.profile()).args(options);
+        let cargo = self.cargo("rustc", package, profile).args(options);
         let imports = imports.to_str().context("the checkout's path is not UTF-8")?;
         // Cargo puts no hash in a DLL's name, so it would take one crate's image for that of another of the same name.
-        let image = self.image(library, flavour.profile());
+        let image = self.image(library, profile);
         let linked = image.with_file_name(format!("deps/{library}.dll"));
         self.sh.remove_path(&linked)?;
         let built = self.link_driver(

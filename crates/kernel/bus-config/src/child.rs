@@ -6,6 +6,9 @@ use iba::{Guid, PortNumber};
 
 use crate::Partition;
 
+/// How many partition children one bus can have.
+pub const MAX_CHILDREN: usize = 256;
+
 /// A child of a port. KMDF tells children apart by these bytes, so there is no padding.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(C)]

@@ -26,13 +26,13 @@ mod table;
 mod unit;
 
 pub use access::GroupAccess;
-pub use child::Child;
+pub use child::{Child, MAX_CHILDREN};
 pub use identity::{AdapterKind, Identity};
 pub use partition::Partition;
 pub use registry::{Key, Problem, Registry, Value, ValueName};
 pub use roce::roce_settings;
 pub use settings::ChildSettings;
-pub use table::{ChildTable, MAX_CHILDREN, parent_port};
+pub use table::{ChildTable, parent_port};
 pub use unit::UnitChild;
 
 const TAG: complib_kmode::mem::Tag = complib_kmode::mem::Tag::new(b"BCfg");

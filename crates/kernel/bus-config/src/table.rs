@@ -6,10 +6,7 @@ use iba::{Guid, PortNumber};
 use ibal_abi::ntstatus;
 use ibal_abi::request::{PORT_TYPE_EOIB, PORT_TYPE_IPOIB, PkeyArray};
 
-use crate::{Child, ChildSettings, Partition, TAG};
-
-/// How many partition children one bus can have.
-pub const MAX_CHILDREN: usize = 256;
+use crate::{Child, ChildSettings, MAX_CHILDREN, Partition, TAG};
 
 /// The ports of a bus and their children, no two with the same instance ID.
 ///

@@ -11,7 +11,7 @@ use ibal_abi::request::{CloseCa, QueryCa};
 use zerocopy::transmute;
 
 use crate::error::failed;
-use crate::events::Events;
+use crate::events::{Events, event_methods};
 use crate::object::{Links, Object};
 use crate::session::Session;
 use crate::{Attributes, Error, PortInfo, Result, Source};
@@ -24,6 +24,8 @@ pub struct Adapter {
 }
 
 impl Adapter {
+    event_methods!("the adapter or its ports");
+
     pub(crate) fn open(session: &Arc<Session>, guid: Guid) -> Result<Self> {
         let events = Events::new(session, Source::Adapter);
         let handle = session.main.open_ca(guid, events.context())?;

@@ -1,12 +1,13 @@
 //! Completion queues.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use iba::verbs::{Notify, WorkCompletion};
+use iba::verbs::{CompletionStatus, Notify, WorkCompletion};
 use ibal_abi::request::DestroyCq;
 use ibal_sys::Cq;
 
-use crate::events::Events;
+use crate::events::{Events, event_methods};
 use crate::notifier::Notifier;
 use crate::object::Object;
 use crate::{Adapter, Result, Source};
@@ -18,7 +19,7 @@ const POLL_BATCH: usize = 32;
 pub struct CompletionQueue {
     pub(crate) object: Arc<Object>,
     pub(crate) queue: Arc<Cq>,
-    pub(crate) notifier: Notifier,
+    notifier: Notifier,
     pub(crate) events: Events,
 }
 
@@ -60,6 +61,8 @@ impl Adapter {
 }
 
 impl CompletionQueue {
+    event_methods!("the queue, such as its overflow");
+
     /// How many completions the queue can hold.
     pub fn size(&self) -> Result<u32> {
         Ok(self.object.file().query_cq(self.object.handle)?)
@@ -97,6 +100,55 @@ impl CompletionQueue {
     /// Asks for one notification.
     pub fn arm(&self, notify: Notify) -> Result<()> {
         Ok(self.object.file().arm_cq(self.object.handle, notify)?)
+    }
+
+    /// Takes the oldest completion, sleeping until there is one. Gives `None` if `timeout` passes first.
+    ///
+    /// Several threads and futures can wait on one queue, and each completion goes to one of them.
+    pub fn wait(&self, timeout: Duration) -> Result<Option<WorkCompletion>> {
+        let start = Instant::now();
+        loop {
+            let event = self.notifier.shared().map(|event| (event, event.count()));
+            if let Some(completion) = self.poll_or_arm()? {
+                return Ok(Some(completion));
+            }
+            let (event, seen) = event?;
+            if !event.wait(seen, timeout.saturating_sub(start.elapsed()))? {
+                return self.poll();
+            }
+        }
+    }
+
+    /// Like [`Self::wait`], as a future. Dropping that loses no completion. It fails if the adapter goes.
+    pub async fn wait_async(&self) -> Result<WorkCompletion> {
+        self.notifier.shared()?;
+        self.object.session.report_cq_events()?;
+        self.events.notified().until(|| self.poll_or_arm()).await
+    }
+
+    /// Waits for the notification that [`Self::arm`] asked for, and says whether it came within `timeout`.
+    ///
+    /// A notification wakes every thread that is waiting.
+    pub fn notified(&self, timeout: Duration) -> Result<bool> {
+        let event = self.notifier.shared()?;
+        event.wait(event.count(), timeout)
+    }
+
+    fn poll_or_arm(&self) -> Result<Option<WorkCompletion>> {
+        if let Some(completion) = self.poll()? {
+            return Ok(Some(completion));
+        }
+        self.arm(Notify::Next)?;
+        // A completion that came before the queue was armed raises no notification.
+        self.poll()
+    }
+
+    /// Passes on a completion that has been polled. A failed one is the only sign that its queue pair has failed.
+    fn note(&self, completion: &WorkCompletion) {
+        if !matches!(completion.status, CompletionStatus::Success | CompletionStatus::WrFlushedErr)
+        {
+            self.object.session.links.suspect_number(completion.qp);
+        }
     }
 
     /// Destroys the queue now, with every queue pair that uses it.

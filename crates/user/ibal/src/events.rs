@@ -9,26 +9,9 @@ use ibal_sys::MiscRecord;
 use crate::callbacks::{Delivery, Subscription, new_context};
 use crate::cm::Links;
 use crate::monitor::{Monitor, Signal};
+use crate::outlet::{Event, Outlet, Source};
 use crate::session::Session;
-use crate::stream::Outlet;
 use crate::unread::{Lost, Unread};
-use crate::{Adapter, CompletionQueue, Event, QueuePair, SharedReceiveQueue};
-
-/// Names an object in an [`Event`]. The object's `source` method gives it, and no other object ever has the same.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Source {
-    /// An [`Adapter`].
-    Adapter(u64),
-    /// A [`CompletionQueue`].
-    Cq(u64),
-    /// A [`QueuePair`], or its [connection](crate::cm::Connection).
-    Qp(u64),
-    /// A [`SharedReceiveQueue`].
-    Srq(u64),
-    /// A [`Listener`](crate::cm::Listener).
-    Listener(u64),
-}
 
 /// Where the driver's records about one object go.
 pub struct Events {
@@ -73,6 +56,18 @@ impl Events {
     pub fn notified(&self) -> &Signal {
         &self.mailbox.notified
     }
+
+    pub fn source(&self) -> Source {
+        self.mailbox.source
+    }
+
+    pub fn next(&self, timeout: Duration) -> Option<AsyncEvent> {
+        self.mailbox.unread.wait(timeout, pop)
+    }
+
+    pub async fn next_async(&self) -> AsyncEvent {
+        self.mailbox.unread.until(pop).await
+    }
 }
 
 impl Mailbox {
@@ -108,32 +103,26 @@ fn pop<const MAX: usize>(unread: &mut Unread<AsyncEvent, MAX>) -> Option<AsyncEv
     Some(unread.pop()?.unwrap_or_else(|Lost| EventCode::EventsLost.into()))
 }
 
+/// The public methods of an object that has a field `events`.
 macro_rules! event_methods {
-    ($($object:ident, $about:literal;)*) => {$(
-        impl $object {
-            /// What the [event stream](crate::EventStream) calls it.
-            pub fn source(&self) -> Source {
-                self.events.mailbox.source
-            }
-
-            #[doc = concat!("The next event about ", $about, ", or `None` if there is none within `timeout`.")]
-            ///
-            /// It keeps its latest 1,024 unread events. [`EventCode::EventsLost`] stands where any may be missing.
-            pub fn next_event(&self, timeout: Duration) -> Option<AsyncEvent> {
-                self.events.mailbox.unread.wait(timeout, pop)
-            }
-
-            /// Like [`Self::next_event`], as a future. Dropping that loses no event.
-            pub async fn next_event_async(&self) -> AsyncEvent {
-                self.events.mailbox.unread.until(pop).await
-            }
+    ($about:literal) => {
+        /// What the [event stream](crate::EventStream) calls it.
+        pub fn source(&self) -> $crate::Source {
+            self.events.source()
         }
-    )*};
-}
 
-event_methods! {
-    Adapter, "the adapter or its ports";
-    CompletionQueue, "the queue, such as its overflow";
-    QueuePair, "the queue pair";
-    SharedReceiveQueue, "the queue, such as reaching its limit";
+        #[doc = concat!("The next event about ", $about, ", or `None` if there is none within `timeout`.")]
+        ///
+        /// It keeps its latest 1,024 unread events. [`EventsLost`](crate::EventCode::EventsLost) stands where any may
+        /// be missing.
+        pub fn next_event(&self, timeout: std::time::Duration) -> Option<$crate::AsyncEvent> {
+            self.events.next(timeout)
+        }
+
+        /// Like [`Self::next_event`], as a future. Dropping that loses no event.
+        pub async fn next_event_async(&self) -> $crate::AsyncEvent {
+            self.events.next_async().await
+        }
+    };
 }
+pub(crate) use event_methods;

@@ -1,14 +1,12 @@
-//! Waiting for completions.
+//! The notifications of a completion queue.
 
 use std::time::{Duration, Instant};
-
-use iba::verbs::{CompletionStatus, Notify, WorkCompletion};
 
 use crate::callbacks::{Delivery, Subscription};
 use crate::events::Events;
 use crate::monitor::Monitor;
 use crate::object::Object;
-use crate::{CompletionQueue, Error, Result};
+use crate::{Error, Result};
 
 /// Where a completion queue's notifications go.
 pub enum Notifier {
@@ -42,7 +40,7 @@ impl Notifier {
         self.shared().ok().map(|shared| &shared.event)
     }
 
-    fn shared(&self) -> Result<&SharedEvent> {
+    pub fn shared(&self) -> Result<&SharedEvent> {
         match self {
             Self::Event(shared) => Ok(shared),
             Self::Callback(_) => Err(Error::InvalidArgument(
@@ -66,12 +64,12 @@ struct Watch {
 }
 
 impl SharedEvent {
-    fn count(&self) -> u64 {
+    pub fn count(&self) -> u64 {
         self.watch.with(|watch| watch.count)
     }
 
     /// Whether the count has moved on from `seen` within `timeout`.
-    fn wait(&self, seen: u64, timeout: Duration) -> Result<bool> {
+    pub fn wait(&self, seen: u64, timeout: Duration) -> Result<bool> {
         let start = Instant::now();
         let has_moved = self.watch.wait(timeout, |watch| {
             let has_moved = watch.count != seen;
@@ -86,56 +84,5 @@ impl SharedEvent {
             watch.is_watched = false;
         });
         Ok(was_set?)
-    }
-}
-
-impl CompletionQueue {
-    /// Takes the oldest completion, sleeping until there is one. Gives `None` if `timeout` passes first.
-    ///
-    /// Several threads and futures can wait on one queue, and each completion goes to one of them.
-    pub fn wait(&self, timeout: Duration) -> Result<Option<WorkCompletion>> {
-        let start = Instant::now();
-        loop {
-            let event = self.notifier.shared().map(|event| (event, event.count()));
-            if let Some(completion) = self.poll_or_arm()? {
-                return Ok(Some(completion));
-            }
-            let (event, seen) = event?;
-            if !event.wait(seen, timeout.saturating_sub(start.elapsed()))? {
-                return self.poll();
-            }
-        }
-    }
-
-    /// Like [`Self::wait`], as a future. Dropping that loses no completion. It fails if the adapter goes.
-    pub async fn wait_async(&self) -> Result<WorkCompletion> {
-        self.notifier.shared()?;
-        self.object.session.report_cq_events()?;
-        self.events.notified().until(|| self.poll_or_arm()).await
-    }
-
-    /// Waits for the notification that [`Self::arm`] asked for, and says whether it came within `timeout`.
-    ///
-    /// A notification wakes every thread that is waiting.
-    pub fn notified(&self, timeout: Duration) -> Result<bool> {
-        let event = self.notifier.shared()?;
-        event.wait(event.count(), timeout)
-    }
-
-    fn poll_or_arm(&self) -> Result<Option<WorkCompletion>> {
-        if let Some(completion) = self.poll()? {
-            return Ok(Some(completion));
-        }
-        self.arm(Notify::Next)?;
-        // A completion that came before the queue was armed raises no notification.
-        self.poll()
-    }
-
-    /// Passes on a completion that has been polled. A failed one is the only sign that its queue pair has failed.
-    pub(crate) fn note(&self, completion: &WorkCompletion) {
-        if !matches!(completion.status, CompletionStatus::Success | CompletionStatus::WrFlushedErr)
-        {
-            self.object.session.links.suspect_number(completion.qp);
-        }
     }
 }

@@ -7,9 +7,8 @@ use iba::{Gid, Guid};
 use ibal_abi::request::{DestroyQp, DetachMcast};
 use ibal_sys::{Qp, QpQueues};
 
-use crate::events::Events;
+use crate::events::{Events, event_methods};
 use crate::object::{Dependency, Object};
-use crate::work::post_sends;
 use crate::{
     CompletionQueue, Payload, ProtectionDomain, Receive, Result, SharedReceiveQueue, Source, Work,
 };
@@ -111,6 +110,8 @@ pub struct QueuePair {
 }
 
 impl QueuePair {
+    event_methods!("the queue pair");
+
     /// The number by which peers address it.
     pub fn number(&self) -> u32 {
         self.queues.number
@@ -143,7 +144,10 @@ impl QueuePair {
 
     /// Posts requests to the send queue, with at most one call to the driver. [`Error::Post`] says how far it got.
     pub fn post_all(&self, list: &[Work<'_>]) -> Result<()> {
-        post_sends(self, list)
+        for av in list.iter().filter_map(Work::av) {
+            self.object.handle_of(&av.object)?;
+        }
+        Ok(self.object.file().post_send(&self.queues, list.iter().map(|work| work.to_send_wr()))?)
     }
 
     /// Posts a receive.

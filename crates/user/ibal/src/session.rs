@@ -11,7 +11,7 @@ use ibal_sys::{File, MiscRecord, Process, SelfContained};
 use crate::callbacks::Callbacks;
 use crate::cm::Links;
 use crate::io_thread::IoThread;
-use crate::stream::Outlet;
+use crate::outlet::Outlet;
 use crate::{Result, lock};
 
 /// An instance in the driver. It ends when the last object that was made in it is dropped.

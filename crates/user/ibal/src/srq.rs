@@ -6,7 +6,7 @@ use iba::verbs::{SrqAttr, SrqModify};
 use ibal_abi::request::DestroySrq;
 use ibal_sys::Srq;
 
-use crate::events::Events;
+use crate::events::{Events, event_methods};
 use crate::object::Object;
 use crate::{Payload, ProtectionDomain, Receive, Result, Source};
 
@@ -36,6 +36,8 @@ impl ProtectionDomain {
 }
 
 impl SharedReceiveQueue {
+    event_methods!("the queue, such as reaching its limit");
+
     /// The present attributes.
     pub fn query(&self) -> Result<SrqAttr> {
         Ok(self.object.file().query_srq(self.object.handle)?)

@@ -3,7 +3,7 @@
 use iba::verbs::{DatagramTarget, Operation, RemoteAddress, Segment, SendFlags, SendRequest};
 use ibal_sys::SendWr;
 
-use crate::{AddressVector, Payload, QueuePair, Result};
+use crate::{AddressVector, Payload};
 
 /// A request for a send queue. It gives a completion with its `wr_id` unless it is made
 /// [unsignaled](Self::unsignaled).
@@ -100,17 +100,15 @@ impl<'a> Work<'a> {
         self.destination = Some((av, DatagramTarget { remote_qp, remote_qkey, pkey_index: 0 }));
         self
     }
-}
 
-#[inline]
-pub(crate) fn post_sends(qp: &QueuePair, list: &[Work<'_>]) -> Result<()> {
-    for (av, _) in list.iter().filter_map(|work| work.destination) {
-        qp.object.handle_of(&av.object)?;
+    /// The address vector of a datagram.
+    pub(crate) fn av(&self) -> Option<&'a AddressVector> {
+        self.destination.map(|(av, _)| av)
     }
-    let list = list.iter().map(|work| SendWr {
-        request: work.request,
-        payload: work.payload,
-        destination: work.destination.map(|(av, target)| (&av.route, target)),
-    });
-    Ok(qp.object.file().post_send(&qp.queues, list)?)
+
+    #[inline]
+    pub(crate) fn to_send_wr(self) -> SendWr<'a> {
+        let destination = self.destination.map(|(av, target)| (&av.route, target));
+        SendWr { request: self.request, payload: self.payload, destination }
+    }
 }

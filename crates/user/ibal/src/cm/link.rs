@@ -12,8 +12,8 @@ use super::End;
 use super::endpoint::{Endpoint, is_settled, outcome};
 use crate::callbacks::Subscription;
 use crate::monitor::Signal;
+use crate::outlet::{Origin, Outlet};
 use crate::session::Session;
-use crate::stream::{Origin, Outlet};
 use crate::{Error, Event, QueuePair, Result, Source, lock};
 
 /// The handles of a connection. It owns neither them nor the instance, so no other thread delays their end.

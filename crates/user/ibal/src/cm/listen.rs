@@ -7,13 +7,29 @@ use iba::verbs::Status;
 use ibal_abi::request::*;
 use ibal_abi::{HasStatus, raw};
 
-use super::Service;
 use super::endpoint::{Endpoint, put};
 use crate::callbacks::{Subscription, new_context};
 use crate::error::failed;
 use crate::monitor::Signal;
 use crate::session::Session;
 use crate::{Error, Event, Instance, Result, Source};
+
+/// The requests that a [`Listener`](super::Listener) takes. A bare service ID stands for all of that service's.
+#[derive(Clone, Copy, Debug)]
+pub struct Service<'a> {
+    /// The service ID.
+    pub id: u64,
+    /// Only those that arrive on the port with this GUID.
+    pub port: Option<Guid>,
+    /// Only those whose private data has these bytes at this offset.
+    pub compare: Option<(u8, &'a [u8])>,
+}
+
+impl From<u64> for Service<'_> {
+    fn from(id: u64) -> Self {
+        Self { id, port: None, compare: None }
+    }
+}
 
 /// Sends the request that starts a listen.
 pub type Start = fn(&Endpoint, CepListenIn) -> Result<StatusOut>;

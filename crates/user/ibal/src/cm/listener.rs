@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use iba::Guid;
 use iba::mad::cm::Message;
 use iba::mad::cm::ip::PortSpace;
 use iba::verbs::QpState;
@@ -13,7 +12,7 @@ use ibal_abi::request::*;
 
 use super::endpoint::Endpoint;
 use super::ip::{self, Ends};
-use super::listen::{Listen, Start, poll};
+use super::listen::{Listen, Service, Start, poll};
 use super::request::blame_client;
 use super::{Connection, End, Options, Request};
 use crate::session::Session;
@@ -23,23 +22,6 @@ const START: Start = |endpoint, input| endpoint.verb::<CepListen>(&input);
 
 /// How long a slow client may keep others waiting. That is halved for each in a row, so many cost little more than one.
 const PATIENCE: Duration = Duration::from_millis(100);
-
-/// The requests that a [`Listener`] takes. A bare service ID stands for all of that service's.
-#[derive(Clone, Copy, Debug)]
-pub struct Service<'a> {
-    /// The service ID.
-    pub id: u64,
-    /// Only those that arrive on the port with this GUID.
-    pub port: Option<Guid>,
-    /// Only those whose private data has these bytes at this offset.
-    pub compare: Option<(u8, &'a [u8])>,
-}
-
-impl From<u64> for Service<'_> {
-    fn from(id: u64) -> Self {
-        Self { id, port: None, compare: None }
-    }
-}
 
 /// Takes the requests for a service. The driver holds up to 1,024 that have not been taken, and rejects more.
 pub struct Listener {

@@ -40,7 +40,8 @@ use iba::verbs::Access;
 pub use self::connection::Connection;
 pub use self::datagram::{DatagramListener, DatagramRequest, DatagramService};
 pub(crate) use self::link::Links;
-pub use self::listener::{Listener, Service};
+pub use self::listen::Service;
+pub use self::listener::Listener;
 pub use self::request::Request;
 
 /// The choices for one side of a connection. Those marked as the client's apply to both sides.

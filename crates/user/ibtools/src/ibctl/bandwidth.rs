@@ -1,7 +1,6 @@
 //! `ibctl bw`.
 
 use std::net::SocketAddr;
-use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail, ensure};
@@ -9,7 +8,8 @@ use ibal::{RemoteAddress, Work};
 use serde_json::json;
 
 use super::Context;
-use super::remote::{self, Job, Kind, Peer, Signal};
+use super::job::{DEPTHS, Job, Kind, Operation, batch};
+use super::remote::{self, Peer, Signal};
 use super::side::Side;
 use super::traffic;
 use crate::table::{self, Column};
@@ -23,17 +23,6 @@ const COLUMNS: [Column; 5] = [
     ("million_messages_per_s", "MsgRate[Mpps]"),
 ];
 
-/// Each message in flight has its own slot, and the slots together are at most this large.
-const MAX_IN_FLIGHT: usize = 16 << 20;
-pub const DEPTHS: RangeInclusive<u32> = 1..=4096;
-
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-pub enum Operation {
-    Write,
-    Read,
-    Send,
-}
-
 #[derive(clap::Args)]
 pub struct Options {
     /// How the data moves
@@ -45,11 +34,6 @@ pub struct Options {
     depth: u32,
     #[command(flatten)]
     pub traffic: traffic::Options,
-}
-
-/// How many messages of `size` bytes are posted together.
-pub fn batch(depth: u32, size: usize) -> usize {
-    (depth as usize).min(MAX_IN_FLIGHT / size).max(1)
 }
 
 /// Messages that are posted together, each for its own slot.

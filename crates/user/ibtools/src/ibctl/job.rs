@@ -1,16 +1,24 @@
-//! What a client asks of a server.
+//! What `pingpong` or `bw` is to measure, and the form in which a client asks a server for it.
 
 use std::ops::RangeInclusive;
 
 use zerocopy::big_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::ibctl::bandwidth::{self, Operation};
-use crate::ibctl::traffic;
-
 const MAGIC: [u8; 6] = *b"ibctl1";
 /// Anyone who reaches a server chooses this, and so how much memory it takes.
 const MAX_SIZE: usize = 16 << 20;
+pub const ITERATIONS: RangeInclusive<u32> = 1..=100_000_000;
+/// Each message in flight has its own slot, and the slots together are at most this large.
+const MAX_IN_FLIGHT: usize = 16 << 20;
+pub const DEPTHS: RangeInclusive<u32> = 1..=4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Operation {
+    Write,
+    Read,
+    Send,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -53,9 +61,16 @@ struct Wire {
     numbers: [U32; 4],
 }
 
+/// How many messages of `size` bytes are posted together.
+pub fn batch(depth: u32, size: usize) -> usize {
+    (depth as usize).min(MAX_IN_FLIGHT / size).max(1)
+}
+
 impl Job {
+    /// Smallest first.
     pub fn sizes(&self) -> impl Iterator<Item = usize> {
-        traffic::doubling(self.sizes.clone())
+        let all = std::iter::successors(Some(*self.sizes.start()), |size| Some(2 * size));
+        all.take_while(|size| self.sizes.contains(size))
     }
 
     /// The most messages that a side holds at once, and the most bytes.
@@ -63,7 +78,7 @@ impl Job {
         let slots = |size| match self.kind {
             // The server receives the next message while it echoes one.
             Kind::Pingpong => 2,
-            Kind::Bandwidth(_) => bandwidth::batch(self.depth, size),
+            Kind::Bandwidth(_) => batch(self.depth, size),
         };
         let bytes = self.sizes().map(|size| size * slots(size)).max();
         (slots(*self.sizes.start()), bytes.unwrap_or(0))
@@ -89,8 +104,8 @@ impl Job {
         for (name, value, limits) in [
             ("size", last, 1..=MAX_SIZE as u32),
             ("first size", first, 1..=last),
-            ("number of messages", iters, traffic::ITERATIONS),
-            ("depth", depth, bandwidth::DEPTHS),
+            ("number of messages", iters, ITERATIONS),
+            ("depth", depth, DEPTHS),
         ] {
             if !limits.contains(&value) {
                 let (least, most) = limits.into_inner();

@@ -6,6 +6,7 @@ mod bridge;
 mod capture;
 mod diagnostics;
 mod fabric;
+mod job;
 mod objects;
 mod partition;
 mod pingpong;

@@ -8,7 +8,8 @@ use ibal::{CompletionType, Segment, Work};
 use serde_json::{Value, json};
 
 use super::Context;
-use super::remote::{self, Kind, Peer};
+use super::job::Kind;
+use super::remote::{self, Peer};
 use super::side::Side;
 use super::traffic;
 use crate::stop;

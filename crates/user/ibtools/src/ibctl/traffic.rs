@@ -1,20 +1,18 @@
 //! What `pingpong` and `bw` share: their options, and two queue pairs that are connected within the program.
 
 use std::net::SocketAddr;
-use std::ops::RangeInclusive;
 
 use anyhow::{Context as _, Result, ensure};
 use ibal::mad::sa::PathRecord;
 use ibal::{Connection, GlobalRoute, Instance, cm};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::remote::{self, Job, Kind};
+use super::job::{ITERATIONS, Job, Kind};
+use super::remote;
 use super::side::Side;
 use crate::port::{self, FoundPort, PortName};
 use crate::stop::Stopped;
 use crate::{parse, stop};
-
-pub const ITERATIONS: RangeInclusive<u32> = 1..=100_000_000;
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
@@ -117,12 +115,6 @@ impl Options {
         }
         Ok([near, far])
     }
-}
-
-/// The message sizes to run, smallest first.
-pub fn doubling(sizes: RangeInclusive<usize>) -> impl Iterator<Item = usize> {
-    let all = std::iter::successors(Some(*sizes.start()), |size| Some(2 * size));
-    all.take_while(move |size| sizes.contains(size))
 }
 
 /// Whether a run that ended so has results to print: it is complete, or was stopped after it had `rows`.

@@ -10,9 +10,10 @@ use ibal::diagnostics::text;
 use ibal::{Error, Instance, RemoteAddress};
 use serde_json::json;
 
-use super::{Job, Peer};
+use super::Peer;
 use crate::exit::Stderr;
 use crate::ibctl::Context;
+use crate::ibctl::job::Job;
 use crate::ibctl::side::Side;
 use crate::parse::{self, Parsed};
 use crate::port::{FoundPort, PortName};

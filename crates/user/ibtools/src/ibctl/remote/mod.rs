@@ -1,9 +1,7 @@
 //! `pingpong` and `bw` between two programs, which find each other by IP address.
 
-mod job;
 mod meeting;
 mod peer;
 
-pub use self::job::{Job, Kind};
 pub use self::meeting::{accept, connect, listen_address, peer_address};
 pub use self::peer::{Peer, Signal};
