@@ -144,7 +144,6 @@ impl File {
 
     /// Sends a request, and returns once the driver has seen it. The end of this thread cancels a local one.
     pub fn start(&self, code: u32, input: &[u8], output_size: usize) -> Result<Pending, i32> {
-        thread_local!(static STARTED: RefCell<Started> = RefCell::default());
         let process = match &self.0.process {
             Process::Local { inner, .. } => inner,
             Process::Attached(client) => {
@@ -153,10 +152,8 @@ impl File {
                     .map(Pending::Attached);
             }
         };
-        let request = Arc::new(process.start_ioctl(self.0.handle, code, input, output_size));
-        // A thread-local value's destructor may get here after the list's.
-        let _ = STARTED.try_with(|started| started.borrow_mut().add(&request));
-        Ok(Pending::Local(request))
+        let request = process.start_ioctl(self.0.handle, code, input, output_size);
+        Ok(Pending::Local(until_thread_ends(request)))
     }
 
     /// Cancels every request that is waiting on this file. There may be none.
@@ -168,7 +165,16 @@ impl File {
     }
 }
 
-/// The requests that one thread has started. Windows cancels them when it ends.
+/// Has the end of this thread cancel `request`, as Windows does.
+pub(super) fn until_thread_ends(request: testbed::Pending) -> Arc<testbed::Pending> {
+    thread_local!(static STARTED: RefCell<Started> = RefCell::default());
+    let request = Arc::new(request);
+    // A thread-local value's destructor may get here after the list's.
+    let _ = STARTED.try_with(|started| started.borrow_mut().add(&request));
+    request
+}
+
+/// The requests that one thread has started.
 #[derive(Default)]
 struct Started(Vec<Weak<testbed::Pending>>);
 

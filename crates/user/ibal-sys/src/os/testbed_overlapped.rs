@@ -1,12 +1,14 @@
 //! A caller's `OVERLAPPED` in the testbed, which has no status blocks. Its `information` owns the request until the
-//! caller has learnt of the end. No event is set.
+//! caller has learnt of the end. No event is set, and there is no completion port that would let a request outlive its thread.
 
 use std::ptr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ibal_abi::ntstatus;
 use testbed::{Handle, Pending};
 
+use super::testbed::until_thread_ends;
 use super::{FOREVER, Process};
 use crate::Overlapped;
 
@@ -24,7 +26,8 @@ impl Process {
         let request = self.local().map(|process| process.start_ioctl(Handle(file), code, input, 0));
         let status = request.as_ref().map_or_else(|status| *status, |it| it.start_status().0);
         let waiting = request.ok().filter(|_| status == ntstatus::PENDING);
-        let owned = waiting.map_or(0, |it| Box::into_raw(Box::new(it)).expose_provenance());
+        let owned =
+            waiting.map_or(0, |it| Arc::into_raw(until_thread_ends(it)).expose_provenance());
         // SAFETY: as the caller promises.
         unsafe { ((*overlapped).status, (*overlapped).information) = (status as usize, owned) };
         status
@@ -37,13 +40,13 @@ impl Process {
 pub unsafe fn overlapped_status(overlapped: *mut Overlapped, waits: bool) -> i32 {
     // SAFETY: nothing else uses it.
     let overlapped = unsafe { &mut *overlapped };
-    let request = ptr::with_exposed_provenance_mut::<Pending>(overlapped.information);
+    let request = ptr::with_exposed_provenance::<Pending>(overlapped.information);
     let patience = if waits { FOREVER } else { Duration::ZERO };
-    // SAFETY: it is null, or the box that the start has left.
+    // SAFETY: it is null, or the reference that the start has left.
     if let Some(done) = unsafe { request.as_ref() }.and_then(|it| it.wait_timeout(patience)) {
         (overlapped.status, overlapped.information) = (done.status.0 as usize, 0);
-        // SAFETY: nothing refers to the box any more.
-        drop(unsafe { Box::from_raw(request) });
+        // SAFETY: the `OVERLAPPED` has given that reference up.
+        drop(unsafe { Arc::from_raw(request) });
     }
     overlapped.status as i32
 }
