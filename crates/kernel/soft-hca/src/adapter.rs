@@ -12,9 +12,10 @@ use verbs::{
     OrNoMemory, PortModify, PortNumber, Result, Status, Strict, Vendor,
 };
 
-use crate::fabric::{Subnet, VENDOR_ID};
+use crate::config::VENDOR_ID;
 use crate::management::{DEVICE_ID, REVISION, manage};
 use crate::network::{Count, LinkId, Totals};
+use crate::subnet::Subnet;
 use crate::{TAG, limits};
 
 pub struct Hca {

@@ -24,13 +24,15 @@
 )]
 
 mod adapter;
+mod config;
 mod fabric;
 pub mod limits;
 mod management;
 mod network;
+mod subnet;
 
-pub use fabric::{Config, Fabric};
-pub use limits::{MAX_ADAPTERS, MAX_PORTS};
+pub use config::Config;
+pub use fabric::Fabric;
 
 /// The pool tag of everything that this crate allocates.
 const TAG: complib_kmode::mem::Tag = complib_kmode::mem::Tag::new(b"SHca");

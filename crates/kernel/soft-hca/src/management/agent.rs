@@ -12,7 +12,7 @@ use verbs::{EventCode, PortNumber};
 
 use super::Agents;
 use super::port::Side;
-use crate::fabric::VENDOR_ID;
+use crate::config::VENDOR_ID;
 use crate::limits::MAX_PKEYS;
 use crate::network::LinkId;
 

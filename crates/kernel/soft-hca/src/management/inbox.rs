@@ -9,8 +9,8 @@ use zerocopy::IntoBytes;
 
 use super::Sender;
 use crate::TAG;
-use crate::fabric::Subnet;
 use crate::network::LinkId;
+use crate::subnet::Subnet;
 
 pub const INBOX_DEPTH: usize = 512;
 

@@ -20,9 +20,10 @@ use verbs::{AsyncEvent, EventCode};
 pub use agent::{DEVICE_ID, REVISION};
 
 use crate::TAG;
-use crate::fabric::{Config, Subnet};
+use crate::config::Config;
 use crate::limits::{MAX_ADAPTERS, MAX_PORTS};
 use crate::network::{LinkId, PerLink};
+use crate::subnet::Subnet;
 use administrator::Administrator;
 use inbox::{INBOX_DEPTH, Inbox, ReceivedMad};
 use port::Cable;
@@ -82,7 +83,7 @@ impl Management {
     #[inline(never)]
     pub fn new(config: &Config) -> Result<Box<Self>, AllocError> {
         let state = State {
-            cables: PerLink::new(config, Cable::new)?,
+            cables: PerLink::new(config.cables(), Cable::new)?,
             switch: switch_agent::initial_info(),
             administrator: config.subnet_manager.then(Administrator::new).transpose()?,
             changed: false,

@@ -8,8 +8,8 @@ use zerocopy::IntoBytes;
 
 use super::agent::{ArrivalPort, wants_answer};
 use super::{Agents, Sender};
-use crate::fabric::Subnet;
 use crate::network::{Count, LinkId, Transit};
+use crate::subnet::Subnet;
 
 /// What a switch does with a directed-route SMP.
 #[derive(Debug, PartialEq, Eq)]

@@ -8,7 +8,7 @@ use complib_kmode::mem::AllocError;
 use soft_transport::{Packet, PerProcessor};
 
 use super::{LinkId, PerLink};
-use crate::fabric::Config;
+use crate::config::Config;
 
 /// Directions are those of the end port.
 #[derive(Clone, Copy)]
@@ -100,7 +100,7 @@ pub struct Counters(PerLink<PerCount<AtomicU64>>);
 
 impl Counters {
     pub fn new(config: &Config) -> Result<Self, AllocError> {
-        PerLink::new(config, |_| PerCount::default()).map(Self)
+        PerLink::new(config.cables(), |_| PerCount::default()).map(Self)
     }
 
     #[inline]

@@ -8,7 +8,6 @@ use complib_kmode::mem::{AllocError, Box, Vec};
 use soft_transport::PortId;
 
 use crate::TAG;
-use crate::fabric::Config;
 
 /// In the forwarding table, a LID with no route.
 pub const NO_PORT: u8 = 0xff;
@@ -44,8 +43,8 @@ pub struct PerLink<T> {
 
 impl<T> PerLink<T> {
     #[inline(never)]
-    pub fn new(config: &Config, make: impl Fn(LinkId) -> T) -> Result<Self, AllocError> {
-        let present = Vec::try_from_iter(TAG, (0..=config.cables()).map(LinkId).map(&make))?;
+    pub fn new(cables: u8, make: impl Fn(LinkId) -> T) -> Result<Self, AllocError> {
+        let present = Vec::try_from_iter(TAG, (0..=cables).map(LinkId).map(&make))?;
         Ok(Self { present, absent: Box::try_new(TAG, make(LinkId(NO_PORT)))? })
     }
 

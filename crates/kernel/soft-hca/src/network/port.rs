@@ -5,7 +5,7 @@ use soft_transport::{Ingress, Origin, Packet, PkeyTable, Port, Transmitted};
 use verbs::Gid;
 
 use super::{Link, LinkId, Transit};
-use crate::fabric::Subnet;
+use crate::subnet::Subnet;
 
 /// A burst is copied under spin locks, in 4 us from a cache and in 16 us at 8 GB/s.
 const MAX_BURST_BYTES: u32 = 128 * 1024;

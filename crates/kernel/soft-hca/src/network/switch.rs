@@ -11,7 +11,7 @@ use verbs::{Gid, Guid, LinkState};
 
 use super::{LinkId, NO_PORT, PerLink};
 use crate::TAG;
-use crate::fabric::Config;
+use crate::config::Config;
 use crate::limits::MAX_GROUPS;
 
 /// An end port, and the state of the switch port that it is cabled to.
@@ -92,7 +92,7 @@ impl Switch {
             pkeys: PkeyTable::default(),
         };
         Ok(Self {
-            links: PerLink::new(config, link)?,
+            links: PerLink::new(config.cables(), link)?,
             unicast: Vec::try_from_iter(
                 TAG,
                 (0..FIRST_MULTICAST_LID).map(|_| AtomicU8::new(NO_PORT)),

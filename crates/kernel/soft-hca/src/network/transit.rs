@@ -8,8 +8,8 @@ use soft_transport::{Ingress, Origin, Packet, Recipient, Transmitted};
 use verbs::{Cause, LinkState};
 
 use super::{Count, Counters, LinkId};
-use crate::fabric::Subnet;
 use crate::management::Management;
+use crate::subnet::Subnet;
 
 /// How many attachments one transmit of a multicast packet looks at.
 const MEMBERS_PER_TRANSMIT: usize = 8;
