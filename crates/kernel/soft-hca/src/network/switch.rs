@@ -91,15 +91,11 @@ impl Switch {
             switch_state: AtomicU8::new(0),
             pkeys: PkeyTable::default(),
         };
-        Ok(Self {
-            links: PerLink::new(config.cables(), link)?,
-            unicast: Vec::try_from_iter(
-                TAG,
-                (0..FIRST_MULTICAST_LID).map(|_| AtomicU8::new(NO_PORT)),
-            )?,
-            unicast_top: AtomicU16::new(0),
-            multicast: Vec::try_from_iter(TAG, (0..MAX_GROUPS).map(|_| AtomicU64::new(0)))?,
-        })
+        let links = PerLink::new(config.cables(), link)?;
+        let (mut unicast, mut multicast) = (Vec::new(TAG), Vec::new(TAG));
+        unicast.try_resize_with(FIRST_MULTICAST_LID.into(), || AtomicU8::new(NO_PORT))?;
+        multicast.try_resize_with(MAX_GROUPS, AtomicU64::default)?;
+        Ok(Self { links, unicast, unicast_top: AtomicU16::new(0), multicast })
     }
 
     #[inline]
