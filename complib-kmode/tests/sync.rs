@@ -22,7 +22,7 @@ fn locks_exclude_and_keep_their_levels() {
             });
         }
     });
-    assert_eq!((spin.into_inner(), *mutex.lock(passive())), (20_000, 20_000));
+    assert_eq!((spin.with(|count| *count), *mutex.lock(passive())), (20_000, 20_000));
 }
 
 #[test]

@@ -47,11 +47,6 @@ impl<T> SpinLock<T> {
     pub fn get_mut(&mut self) -> &mut T {
         self.data.get_mut()
     }
-
-    /// Takes the data out.
-    pub fn into_inner(self) -> T {
-        self.data.into_inner()
-    }
 }
 
 impl<T: Default> Default for SpinLock<T> {
