@@ -1,5 +1,7 @@
 //! The InfiniBand Architecture (volume 1, release 1.2.1) as Rust types: identifiers, wire formats, and the
 //! values that verbs take and give.
+//!
+//! [`packet::roce`] is the wire format of RoCEv2, and [`roce`] has the settings and counters of our port for it.
 
 #![no_std]
 #![deny(missing_docs)]

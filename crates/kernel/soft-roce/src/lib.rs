@@ -6,6 +6,7 @@
 //! | File | Its part |
 //! |---|---|
 //! | `adapter` | What the access layer and an administrator see |
+//! | `network`, `port` | What the host lends it; what its parts share |
 //! | `link` | Follows the address and the interface, on a thread |
 //! | `groups` | Keeps the socket in the groups that QPs are attached to |
 //! | `transmit` | The way out |

@@ -21,7 +21,7 @@ pub struct Interface {
     pub is_connected: bool,
 }
 
-/// Why the port cannot be up.
+/// Why the port cannot be up. As the outcome of an attempt, it may also say that it is.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct OpenError {
     /// As users are told.

@@ -9,7 +9,7 @@ use crate::{Ingress, Packet, PkeyTable};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PortId(pub u8);
 
-/// One end of a wire. Every method may be called at dispatch level, on several processors at once.
+/// One end of a wire. A method that takes no [`Passive`] may be called at dispatch level, on several processors at once.
 pub trait Port: Send + Sync {
     /// The source LID of a packet that is sent with these path bits.
     fn lid(&self, path_bits: u8) -> u16;

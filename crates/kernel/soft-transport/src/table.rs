@@ -36,7 +36,7 @@ impl<A: MapAdapter<Value: Send + Sync>> Table<A> {
         self.map.with(|map| map.insert(key, entry)).map_err(|_| Status::ResourceBusy)
     }
 
-    /// Caches may still hold the object: see [`SoftTransport::for_each_processor`](crate::SoftTransport).
+    /// Caches still hold the object, until it is [evicted](Cache::evict) from each.
     pub fn remove(&self, key: u64) {
         drop(self.map.with(|map| map.remove(key)));
     }

@@ -37,7 +37,7 @@ pub(crate) struct PortEntry {
 /// Locked from the making of a packet until its port has returned, so its payload may be borrowed from `keys`.
 pub(crate) struct TxState {
     pub keys: KeyCache,
-    /// Holds a payload that cannot be borrowed: inline data, or bytes from several segments.
+    /// Holds a payload that cannot be borrowed: inline data, or bytes from several segments or through a window.
     pub scratch: Vec<u8>,
     /// The most payload that this step may move.
     pub step_bytes: u32,

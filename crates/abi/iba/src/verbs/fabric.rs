@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::Guid;
 
-/// Faults that the switch injects. Each rate counts packets per million.
+/// Faults that the software switch or the RoCE port injects. Each rate counts packets per million.
 ///
 /// `port`, `qp` and `nth` each narrow the packets that the rates and the delay apply to.
 ///
@@ -48,7 +48,8 @@ impl Faults {
     pub const MAX_QP: u32 = 0xff_ffff;
 }
 
-/// What precedes each captured packet. The packet follows, from its LRH to its VCRC, with no padding.
+/// What precedes each captured packet. The packet follows, with no padding: from its LRH to its VCRC, or on a RoCE port
+/// from its IP header to its ICRC.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct CaptureHeader {
