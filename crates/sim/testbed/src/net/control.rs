@@ -1,10 +1,10 @@
 //! What a test does to the network of a running machine.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::sync::Arc;
 
 use super::impairment::{Impairments, Path};
-use super::tables::{ADAPTER, Address, DadState, Link, Neighbour};
+use super::tables::{ADAPTER, Address, DadState, Link, Neighbour, Unresolved};
 use crate::netio::notify::{self, Change, Subject};
 use crate::netio::{client, send, socket};
 use crate::nt::Kernel;
@@ -34,28 +34,29 @@ const NO_INTERFACE: &str = "the machine has no network interface";
 
 impl Control<'_> {
     /// Adds an address to the interface, or changes one that it has.
-    pub fn set_address(self, ip: Ipv4Addr, prefix: u8, state: DadState) {
-        let address = Address { ip, prefix, state, interface: ADAPTER };
+    pub fn set_address(self, ip: impl Into<IpAddr>, prefix: u8, state: DadState) {
+        let address = Address { ip: ip.into(), prefix, state, interface: ADAPTER };
         let mut tables = self.0.net.tables.write();
         assert!(tables.adapter.is_some(), "{NO_INTERFACE}");
-        let last = tables.addresses.len() - 1;
-        let change = if let Some(old) = tables.addresses[..last].iter_mut().find(|it| it.ip == ip) {
+        let count = tables.addresses.partition_point(|it| it.interface == ADAPTER);
+        let old = tables.addresses[..count].iter_mut().find(|it| it.ip == address.ip);
+        let change = if let Some(old) = old {
             *old = address;
             Change::Parameter
         } else {
-            tables.addresses.insert(last, address);
+            tables.addresses.insert(count, address);
             Change::Add
         };
         drop(tables);
-        self.announce(Subject::Address(ip), change);
+        self.announce(Subject::Address(address), change);
     }
 
-    /// Removes an address, if the interface has it. Sockets stay bound to it, but cannot use it.
-    pub fn remove_address(self, ip: Ipv4Addr) {
-        let is_it = |it: &mut Address| (it.ip, it.interface) == (ip, ADAPTER);
-        let removed = self.0.net.tables.write().addresses.extract_if(.., is_it).count();
-        if removed > 0 {
-            self.announce(Subject::Address(ip), Change::Delete);
+    /// Removes an address from the interface, or else from loopback. Sockets stay bound to it, but cannot use it.
+    pub fn remove_address(self, ip: impl Into<IpAddr>) {
+        let ip = ip.into();
+        let removed = self.0.net.tables.write().addresses.extract_if(.., |it| it.ip == ip).next();
+        if let Some(address) = removed {
+            self.announce(Subject::Address(address), Change::Delete);
         }
     }
 
@@ -78,13 +79,18 @@ impl Control<'_> {
         _ = self.0.enter_system(|thread| notify::announce(thread, subject, change));
     }
 
-    /// Sets who answers ARP requests for `ip`, on either back end. It does not affect sends.
-    pub fn set_neighbour(self, ip: Ipv4Addr, neighbour: Option<Neighbour>) {
-        let neighbours = &mut self.0.net.tables.write().neighbours;
+    /// Sets who answers ARP or neighbour discovery for `ip`, on either back end. It does not affect sends.
+    pub fn set_neighbour(self, ip: impl Into<IpAddr>, neighbour: Option<Neighbour>) {
+        let (ip, neighbours) = (ip.into(), &mut self.0.net.tables.write().neighbours);
         match neighbour {
             Some(neighbour) => neighbours.insert(ip, neighbour),
             None => neighbours.remove(&ip),
         };
+    }
+
+    /// Lists a neighbour that is not cached as incomplete, as when another program has just sent to it.
+    pub fn begin_resolving(self, ip: impl Into<IpAddr>) {
+        self.0.net.tables.write().unresolved.insert(ip.into(), Unresolved::Incomplete);
     }
 
     /// Replaces the impairments, for the packets that arrive from now on.

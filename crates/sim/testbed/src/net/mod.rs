@@ -1,4 +1,4 @@
-//! A machine's IPv4 network: in memory, or through the host's sockets.
+//! A machine's network: in memory, or through the host's sockets. It carries only IPv4.
 //!
 //! ```no_run
 //! use testbed::net::{Interface, Network};

@@ -1,7 +1,7 @@
 //! A machine's interfaces, addresses and neighbours, and the routes that follow from them.
 
 use std::collections::HashMap;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use super::{Interface, Target};
 use crate::Status;
@@ -24,7 +24,7 @@ pub enum DadState {
     Preferred = 4,
 }
 
-/// A machine on the interface's link that answers ARP requests.
+/// A machine on the interface's link that answers ARP or neighbour discovery.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Neighbour {
     /// Its physical address.
@@ -33,9 +33,16 @@ pub struct Neighbour {
     pub cached: bool,
 }
 
+/// The values of `NL_NEIGHBOR_STATE` that come with no physical address.
+#[derive(Clone, Copy)]
+pub(crate) enum Unresolved {
+    Unreachable = 0,
+    Incomplete = 1,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Address {
-    pub ip: Ipv4Addr,
+    pub ip: IpAddr,
     pub prefix: u8,
     pub state: DadState,
     pub interface: u32,
@@ -55,26 +62,30 @@ pub(crate) struct Route {
 }
 
 pub(crate) struct Tables {
-    /// The loopback interface's comes last, so that an adapter with the same address hides it.
+    /// The loopback interface's come last, so that an adapter with the same address hides it.
     pub addresses: Vec<Address>,
     pub adapter: Option<Link>,
-    pub neighbours: HashMap<Ipv4Addr, Neighbour>,
+    pub neighbours: HashMap<IpAddr, Neighbour>,
+    /// The adapter's other entries in the table of neighbours.
+    pub unresolved: HashMap<IpAddr, Unresolved>,
 }
 
 impl Tables {
     pub(super) fn new(adapter: Option<&Interface>) -> Self {
         let state = DadState::Preferred;
-        let loopback = Address { ip: Ipv4Addr::LOCALHOST, prefix: 8, state, interface: LOOPBACK };
+        let loopback = [(Ipv4Addr::LOCALHOST.into(), 8), (Ipv6Addr::LOCALHOST.into(), 128)]
+            .map(|(ip, prefix)| Address { ip, prefix, state, interface: LOOPBACK });
         let address = adapter.map(|it| Address {
-            ip: it.address,
+            ip: it.address.into(),
             prefix: it.prefix,
             state,
             interface: ADAPTER,
         });
         Self {
-            addresses: address.into_iter().chain([loopback]).collect(),
+            addresses: address.into_iter().chain(loopback).collect(),
             adapter: adapter.map(|it| Link { mtu: it.mtu, is_up: true }),
             neighbours: HashMap::new(),
+            unresolved: HashMap::new(),
         }
     }
 
@@ -95,7 +106,8 @@ impl Tables {
         self.addresses.iter().filter(|address| address.state == DadState::Preferred)
     }
 
-    pub fn interface_of(&self, ip: Ipv4Addr) -> Option<u32> {
+    pub fn interface_of(&self, ip: impl Into<IpAddr>) -> Option<u32> {
+        let ip = ip.into();
         self.in_service().find(|address| address.ip == ip).map(|address| address.interface)
     }
 
@@ -105,7 +117,7 @@ impl Tables {
 
     pub fn accepts(&self, target: &Target) -> bool {
         let ip = *target.destination.ip();
-        let is_it = |address: &Address| (address.ip, address.interface) == (ip, target.interface);
+        let is_it = |address: &Address| address.ip == ip && address.interface == target.interface;
         self.link(target.interface).is_some_and(|link| link.is_up)
             && (ip.is_multicast() || self.in_service().any(is_it))
     }
@@ -124,7 +136,10 @@ impl Tables {
         let best_source = || {
             let interface = required.or(destination.is_loopback().then_some(LOOPBACK));
             let interface = interface.unwrap_or(self.default_interface());
-            self.preferred().find(|address| address.interface == interface).map(|it| it.ip)
+            self.preferred().find_map(|address| match address.ip {
+                IpAddr::V4(ip) if address.interface == interface => Some(ip),
+                _ => None,
+            })
         };
         let source = source.or_else(best_source).ok_or(Status::NETWORK_UNREACHABLE)?;
         let interface = self.interface_of(source).ok_or(Status::INVALID_ADDRESS_COMPONENT)?;

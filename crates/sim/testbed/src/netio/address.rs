@@ -1,9 +1,9 @@
 //! Addresses and control data as Winsock lays them out.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddrV4};
 
 use zerocopy::network_endian::U16;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::Status;
 use crate::flow::{Flow, require};
@@ -18,7 +18,7 @@ pub(super) const IP_PKTINFO: u32 = 19;
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct SocketAddress {
-    pub family: u16,
+    family: u16,
     port: U16,
     address: [u8; 4],
     _zero: [u8; 8],
@@ -38,9 +38,42 @@ impl From<SocketAddrV4> for SocketAddress {
     }
 }
 
-impl From<Ipv4Addr> for SocketAddress {
-    fn from(address: Ipv4Addr) -> Self {
-        SocketAddrV4::new(address, 0).into()
+pub(super) fn family_of(ip: IpAddr) -> u16 {
+    if ip.is_ipv4() { AF_INET } else { AF_INET6 }
+}
+
+/// `SOCKADDR_INET`.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct InetAddress {
+    family: u16,
+    _port: u16,
+    ipv4: [u8; 4],
+    ipv6: [u8; 16],
+    zone: u32,
+}
+
+impl InetAddress {
+    /// The zone of a link-local IPv6 address is its interface.
+    pub fn new(ip: IpAddr, interface: u32) -> Self {
+        let blank = Self { family: family_of(ip), ..Self::new_zeroed() };
+        match ip {
+            IpAddr::V4(ip) => Self { ipv4: ip.octets(), ..blank },
+            IpAddr::V6(ip) => {
+                let zone = if ip.is_unicast_link_local() { interface } else { 0 };
+                Self { ipv6: ip.octets(), zone, ..blank }
+            }
+        }
+    }
+
+    /// Fails if it has a zone that it could not have on `interface`.
+    pub fn on(self, interface: u32) -> Flow<IpAddr> {
+        if self.family == AF_INET {
+            return Ok(self.ipv4.into());
+        }
+        let ip = self.ipv6.into();
+        let is_in_zone = [0, Self::new(ip, interface).zone].contains(&self.zone);
+        require(self.family == AF_INET6 && is_in_zone, Status::INVALID_PARAMETER).map(|()| ip)
     }
 }
 

@@ -1,13 +1,13 @@
-//! The IP helper's queries, on a machine without IPv6.
+//! The IP helper's queries.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::address::{AF_INET, AF_INET6, AF_UNSPEC, SocketAddress};
+use super::address::{AF_INET, AF_INET6, AF_UNSPEC, InetAddress, family_of};
 use super::rows::{AddressRow, InterfaceRow, NeighbourRow, luid};
 use crate::flow::{Flow, Ptr, require};
-use crate::net::tables::{ADAPTER, Address, LOOPBACK, Link, Tables};
+use crate::net::tables::{ADAPTER, Address, LOOPBACK, Link, Tables, Unresolved};
 use crate::nt::Thread;
 use crate::nt::pool::Purpose;
 use crate::routine::{Routine, routines};
@@ -28,7 +28,7 @@ const ORIGIN_WELL_KNOWN: u32 = 2;
 const REACHABLE: u32 = 5;
 
 fn address_row(address: &Address) -> AddressRow {
-    let mut row = AddressRow::key(address.ip, address.interface);
+    let mut row = AddressRow::key(address);
     row.origins =
         [if address.interface == LOOPBACK { ORIGIN_WELL_KNOWN } else { ORIGIN_MANUAL }; 2];
     row.lifetimes = [u32::MAX; 2];
@@ -37,12 +37,12 @@ fn address_row(address: &Address) -> AddressRow {
 }
 
 fn address_table(thread: &Thread<'_>, family: u16, result: Ptr<u64>) -> Flow<Status> {
-    require(family != AF_INET6, Status::NOT_SUPPORTED)?;
-    require(
-        [AF_INET, AF_UNSPEC].contains(&family) && !result.is_null(),
-        Status::INVALID_PARAMETER,
-    )?;
-    let rows = Vec::from_iter(thread.kernel.net.tables.read().addresses.iter().map(address_row));
+    let is_known = [AF_UNSPEC, AF_INET, AF_INET6].contains(&family);
+    require(is_known && !result.is_null(), Status::INVALID_PARAMETER)?;
+    let mut addresses = thread.kernel.net.tables.read().addresses.clone();
+    addresses.retain(|it| [AF_UNSPEC, family_of(it.ip)].contains(&family));
+    require(!addresses.is_empty(), Status::NOT_FOUND)?;
+    let rows = Vec::from_iter(addresses.iter().map(address_row));
     let size = FIRST_ROW + rows.as_bytes().len();
     let table = Ptr::at(thread.allocate_pool(size, 16, UNINITIALIZED, Purpose::MibTable)?);
     table.write(rows.len() as u32)?;
@@ -64,54 +64,62 @@ fn find_interface(tables: &Tables, wanted: u64, index: u32) -> Flow<(u32, Link)>
 
 fn interface_entry(thread: &Thread<'_>, pointer: Ptr<InterfaceRow>) -> Flow<Status> {
     let asked = pointer.read_optional()?.ok_or(Status::INVALID_PARAMETER)?;
-    require(asked.family != AF_INET6, Status::NOT_FOUND)?;
-    require(asked.family == AF_INET, Status::INVALID_PARAMETER)?;
+    require([AF_INET, AF_INET6].contains(&asked.family), Status::INVALID_PARAMETER)?;
     let (index, link) = find_interface(&thread.kernel.net.tables.read(), asked.luid, asked.index)?;
-    let mut row = InterfaceRow::key(index);
+    let mut row = InterfaceRow::key(asked.family, index);
     (row.mtu, row.connected) = (link.mtu, link.is_up.into());
     pointer.write(row).map(|()| Status::SUCCESS)
 }
 
 /// The neighbour's address, and the interface that it is sought on.
-fn asked_neighbour(tables: &Tables, pointer: Ptr<NeighbourRow>) -> Flow<(Ipv4Addr, u32, Link)> {
+fn asked_neighbour(tables: &Tables, pointer: Ptr<NeighbourRow>) -> Flow<(IpAddr, u32, Link)> {
     let asked = pointer.read_optional()?.ok_or(Status::INVALID_PARAMETER)?;
-    require(asked.address.family != AF_INET6, Status::NOT_SUPPORTED)?;
-    let ip = *asked.address.get()?.ip();
-    require(!ip.is_unspecified(), Status::INVALID_PARAMETER)?;
-    find_interface(tables, asked.luid, asked.index).map(|(index, link)| (ip, index, link))
+    let (index, link) = find_interface(tables, asked.luid, asked.index)?;
+    let ip = asked.address.on(index)?;
+    require(!ip.is_unspecified(), Status::INVALID_PARAMETER).map(|()| (ip, index, link))
 }
 
-fn answer(pointer: Ptr<NeighbourRow>, ip: Ipv4Addr, mac: [u8; 6]) -> Flow<Status> {
+fn answer(pointer: Ptr<NeighbourRow>, ip: IpAddr, mac: [u8; 6], state: u32) -> Flow<Status> {
     let mut row = NeighbourRow::new_zeroed();
-    (row.address, row.index, row.luid) = (ip.into(), ADAPTER, luid(ADAPTER));
+    (row.address, row.index, row.luid) = (InetAddress::new(ip, ADAPTER), ADAPTER, luid(ADAPTER));
     row.physical_address[..mac.len()].copy_from_slice(&mac);
-    (row.physical_address_length, row.state) = (mac.len() as u32, REACHABLE);
+    (row.physical_address_length, row.state) = (mac.len() as u32, state);
     pointer.write(row).map(|()| Status::SUCCESS)
 }
 
 fn neighbour_entry(thread: &Thread<'_>, pointer: Ptr<NeighbourRow>) -> Flow<Status> {
     let tables = thread.kernel.net.tables.read();
     let (ip, index, _) = asked_neighbour(&tables, pointer)?;
-    let neighbour = tables.neighbours.get(&ip).filter(|it| it.cached && index == ADAPTER);
-    answer(pointer, ip, neighbour.ok_or(Status::NOT_FOUND)?.mac)
+    require(index == ADAPTER, Status::NOT_FOUND)?;
+    if let Some(neighbour) = tables.neighbours.get(&ip).filter(|it| it.cached) {
+        return answer(pointer, ip, neighbour.mac, REACHABLE);
+    }
+    answer(pointer, ip, [0; 6], *tables.unresolved.get(&ip).ok_or(Status::NOT_FOUND)? as u32)
 }
 
 fn resolve_neighbour(
     thread: &Thread<'_>,
     pointer: Ptr<NeighbourRow>,
-    source: Ptr<SocketAddress>,
+    source: Ptr<InetAddress>,
 ) -> Flow<Status> {
     thread.check_may_block();
-    let mut tables = thread.kernel.net.tables.write();
-    let (ip, index, link) = asked_neighbour(&tables, pointer)?;
+    let tables = &mut *thread.kernel.net.tables.write();
+    let (ip, index, link) = asked_neighbour(tables, pointer)?;
     require(!ip.is_loopback(), Status::INVALID_PARAMETER)?;
     if let Some(source) = source.read_optional()? {
-        require(tables.interface_of(*source.get()?.ip()) == Some(index), Status::NOT_FOUND)?;
+        let source = source.on(index)?;
+        require(source.is_ipv4() == ip.is_ipv4(), Status::INVALID_PARAMETER)?;
+        require(tables.interface_of(source) == Some(index), Status::NOT_FOUND)?;
     }
-    let neighbour = tables.neighbours.get_mut(&ip).filter(|_| index == ADAPTER);
-    let neighbour = neighbour.ok_or(Status::BAD_NETWORK_NAME)?;
+    require(index == ADAPTER, Status::BAD_NETWORK_NAME)?;
     // The old entry is flushed first.
-    neighbour.cached = link.is_up;
-    require(link.is_up, Status::BAD_NETWORK_NAME)?;
-    answer(pointer, ip, neighbour.mac)
+    tables.unresolved.remove(&ip);
+    if let Some(neighbour) = tables.neighbours.get_mut(&ip) {
+        neighbour.cached = link.is_up;
+        if link.is_up {
+            return answer(pointer, ip, neighbour.mac, REACHABLE);
+        }
+    }
+    tables.unresolved.insert(ip, Unresolved::Unreachable);
+    Ok(Status::BAD_NETWORK_NAME)
 }

@@ -1,18 +1,17 @@
 //! The IP helper's change notifications.
 
-use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
-use super::address::{AF_INET, AF_INET6, AF_UNSPEC};
+use super::address::{AF_INET, AF_INET6, AF_UNSPEC, family_of};
 use super::completion::resources;
 use super::rows::{AddressRow, InterfaceRow};
 use crate::Status;
 use crate::flow::{Flow, Ptr, bug_check, require};
-use crate::net::tables::ADAPTER;
+use crate::net::tables::{ADAPTER, Address};
 use crate::nt::{Kernel, Patience, Thread, key};
 use crate::routine::{Routine, routines};
 
@@ -36,7 +35,7 @@ pub(crate) enum Change {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Subject {
-    Address(Ipv4Addr),
+    Address(Address),
     Interface,
 }
 
@@ -137,16 +136,21 @@ fn cancel(thread: &Thread<'_>, handle: u64) -> Flow<Status> {
 /// A callback's row says only what has changed. The driver must ask for the rest.
 pub(crate) fn announce(thread: &Thread<'_>, subject: Subject, change: Change) -> Flow {
     let kernel = thread.kernel;
-    let (is_address, key) = match subject {
-        Subject::Address(ip) => (true, AddressRow::key(ip, ADAPTER).as_bytes().to_vec()),
-        Subject::Interface => (false, InterfaceRow::key(ADAPTER).as_bytes().to_vec()),
+    let rows = match subject {
+        Subject::Address(it) => vec![(family_of(it.ip), AddressRow::key(&it).as_bytes().to_vec())],
+        Subject::Interface => [AF_INET, AF_INET6]
+            .map(|family| (family, InterfaceRow::key(family, ADAPTER).as_bytes().to_vec()))
+            .into(),
     };
-    let all = kernel.netio.subscriptions.all.lock().clone();
-    for it in all.iter().filter(|it| it.is_for_addresses == is_address && it.family != AF_INET6) {
-        let row = kernel.pool.allocate_system(key.len())?;
-        Ptr::<u8>::at(row).write_bytes(&key)?;
-        it.notify(thread, row, change)?;
-        kernel.pool.free_system(kernel, row)?;
+    let mut all = kernel.netio.subscriptions.all.lock().clone();
+    all.retain(|it| it.is_for_addresses == matches!(subject, Subject::Address(_)));
+    for (family, key) in rows {
+        for it in all.iter().filter(|it| [AF_UNSPEC, family].contains(&it.family)) {
+            let row = kernel.pool.allocate_system(key.len())?;
+            Ptr::<u8>::at(row).write_bytes(&key)?;
+            it.notify(thread, row, change)?;
+            kernel.pool.free_system(kernel, row)?;
+        }
     }
     Ok(())
 }

@@ -144,7 +144,7 @@ fn interface(kernel: &Kernel, address: [u8; 4]) -> Flow<Option<u32>> {
     let found = match address {
         [0, 0, 0, 0] => return Ok(None),
         [0, ..] => tables.link(index).map(|_| index),
-        _ => tables.interface_of(address.into()),
+        _ => tables.interface_of(address),
     };
     Ok(Some(found.ok_or(Status::INVALID_ADDRESS_COMPONENT)?))
 }

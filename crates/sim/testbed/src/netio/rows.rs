@@ -1,11 +1,9 @@
 //! The x64 layouts of the IP helper's rows.
 
-use std::net::Ipv4Addr;
-
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::address::{AF_INET, SocketAddress};
-use crate::net::tables::LOOPBACK;
+use super::address::InetAddress;
+use crate::net::tables::{Address, LOOPBACK};
 
 /// `NET_LUID`, with the type of a loopback or an Ethernet interface.
 pub(super) fn luid(interface: u32) -> u64 {
@@ -16,8 +14,8 @@ pub(super) fn luid(interface: u32) -> u64 {
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct AddressRow {
-    address: SocketAddress,
-    _rest_of_address: [u32; 4],
+    address: InetAddress,
+    _padding: u32,
     luid: u64,
     index: u32,
     /// Of the prefix and of the suffix.
@@ -33,8 +31,13 @@ pub(super) struct AddressRow {
 
 impl AddressRow {
     /// With only the members that say which row it is.
-    pub fn key(ip: Ipv4Addr, index: u32) -> Self {
-        Self { address: ip.into(), luid: luid(index), index, ..Self::new_zeroed() }
+    pub fn key(&Address { ip, interface: index, .. }: &Address) -> Self {
+        Self {
+            address: InetAddress::new(ip, index),
+            luid: luid(index),
+            index,
+            ..Self::new_zeroed()
+        }
     }
 }
 
@@ -54,8 +57,8 @@ pub(super) struct InterfaceRow {
 
 impl InterfaceRow {
     /// With only the members that say which row it is.
-    pub fn key(index: u32) -> Self {
-        Self { family: AF_INET, luid: luid(index), index, ..Self::new_zeroed() }
+    pub fn key(family: u16, index: u32) -> Self {
+        Self { family, luid: luid(index), index, ..Self::new_zeroed() }
     }
 }
 
@@ -63,8 +66,7 @@ impl InterfaceRow {
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct NeighbourRow {
-    pub address: SocketAddress,
-    _rest_of_address: [u32; 3],
+    pub address: InetAddress,
     pub index: u32,
     pub luid: u64,
     pub physical_address: [u8; 32],

@@ -6,6 +6,7 @@ extern crate system_tests;
 mod interface;
 mod ioctls;
 mod library;
+mod neighbours;
 mod races;
 mod slots;
 
