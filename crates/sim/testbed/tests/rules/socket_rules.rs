@@ -4,7 +4,7 @@ use std::sync::{Mutex, mpsc};
 use std::thread;
 
 use testbed::native::Cpu;
-use testbed::net::Network;
+use testbed::net::{Network, Variety};
 use testbed::{Config, Machine, Report, Rule, Status};
 
 use crate::planted::*;
@@ -131,6 +131,9 @@ fn a_registration_is_balanced_and_stays_in_place() {
         client.socket(cpu, UDP, 0).map(drop)
     });
     assert_broke(released, Rule::Socket, "not captured");
+    let forged = with_client(|cpu, it| Client { handle: 8, ..it }.socket(cpu, UDP, 0).map(drop));
+    assert_broke(forged, Rule::Socket, "no WSK client");
+    assert_broke(run(|cpu| register(cpu, 0x1_0100).map(drop)), Rule::Parameter, "Reserved");
 }
 
 #[test]
@@ -207,6 +210,11 @@ fn options_and_sends_have_their_place_around_the_bind() {
     assert_broke(with_output, Rule::Socket, "no output");
     let flags = with_unbound(|cpu, it| it.perform(cpu, Socket::BIND, &[sockaddr(ANY), 1]));
     assert_broke(flags, Rule::Parameter, "Flags");
+    for [flags, to, control_size] in [[1, sockaddr(ANY), 0], [0; 3], [0, sockaddr(ANY), 24]] {
+        let arguments = [zeroed(3), flags, to, control_size, 0];
+        let sent = with_socket(|cpu, it| it.perform(cpu, Socket::SEND_TO, &arguments));
+        assert_broke(sent, Rule::Parameter, "Flags");
+    }
 }
 
 #[test]
@@ -216,6 +224,29 @@ fn the_rest_of_wsk_is_unmodelled() {
     assert_broke(with_socket(|cpu, it| it.set(cpu, [0, 4], 1)), Rule::Unmodelled, "option");
     assert_broke(with_socket(|cpu, it| it.call(cpu, 56, &[])), Rule::Unmodelled, "WskSendMessages");
     assert_broke(receiving(|_| Ok(code(Status::PENDING))), Rule::Unmodelled, "keep datagrams");
+    let send = |buffer, size| [buffer, 0, sockaddr(node(2)), size, zeroed(3)];
+    let owned = with_client(|cpu, it| {
+        cpu.call("WskSocket", &[it.handle, 2, 2, 17, 4, 0, 0, 8, 0, 0, 0]).map(drop)
+    });
+    let endless = with_socket(|cpu, it| {
+        let mdl = Buffer::new(cpu, b"x")?.mdl;
+        cpu.write(mdl, &mdl)?;
+        it.perform(cpu, Socket::SEND_TO, &send(memory(&[mdl, 0, 17]), 0))
+    });
+    let headless = with_client(|cpu, client| {
+        let raw = client.socket(cpu, RAW, 0)?;
+        raw.bind(cpu, node(1)).and_then(|_| raw.send(cpu, node(2), b"x")).map(drop)
+    });
+    let cases = [
+        (owned, "no owner"),
+        (endless, "at most 16 MDLs"),
+        (headless, "IP_HDRINCL"),
+        (with_client(|cpu, it| it.control(cpu, 2, 0, 0, 0).map(drop)), "control code 2"),
+        (with_socket(|cpu, it| it.call(cpu, Socket::CONTROL, &[1])), "only sets"),
+        (with_socket(|cpu, it| it.perform(cpu, Socket::SEND_TO, &send(zeroed(3), 16))), "PKTINFO"),
+        (with_socket(|cpu, it| it.perform(cpu, Socket::SEND_TO, &send(zeroed(3), 24))), "PKTINFO"),
+    ];
+    cases.into_iter().for_each(|(report, words)| assert_broke(report, Rule::Unmodelled, words));
 }
 
 #[test]
@@ -273,6 +304,52 @@ fn what_is_in_flight_is_left_alone() {
         (in_flight(|cpu, _, it, _| cpu.write(it.mdl + 40, &2_u32)), "MDL was changed"),
     ];
     cases.into_iter().for_each(|(report, words)| assert_broke(report, Rule::Irp, words));
+}
+
+/// Changes the word at `address` while the IRP of `call` is pending.
+fn changing(address: u64, call: impl Fn(Cpu<'_>, Socket, u64) -> Step<Status>) -> Report {
+    let Node { machine, socket, .. } =
+        Node::new(config().socket_variety(Variety::seeded(1)), node(1));
+    let ((entered, has_entered), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
+    let released = Mutex::new(released);
+    machine.system().run(|cpu| {
+        // One thread completes all that is late, and this send's completion routine holds it up.
+        let stall = cpu.routine(move |_, _| {
+            entered.send(()).unwrap();
+            _ = released.lock().unwrap().recv();
+            Ok(KEEP_IRP)
+        });
+        let irp = cpu.call("IoAllocateIrp", &[1, 0])?;
+        set_completion(cpu, irp, stall, 0, 0xE0)?;
+        machine.network().hold_sends(true);
+        socket.start_send(cpu, node(2), zeroed(3), irp)?;
+        machine.network().hold_sends(false);
+        has_entered.recv_timeout(LONG).unwrap();
+        loop {
+            let request = socket.client.request(cpu)?;
+            call(cpu, socket, request.irp)?;
+            if !request.is_done(cpu)? {
+                cpu.write(address, &0_u32)?;
+                drop(release);
+                return request.wait(cpu);
+            }
+        }
+    });
+    machine.shutdown()
+}
+
+#[test]
+fn an_options_value_and_control_data_last_until_the_completion() {
+    let value = memory(&[1]);
+    let option = changing(value, |cpu, socket, irp| {
+        socket.call(cpu, Socket::CONTROL, &[0, 19, 0, 4, value, 0, 0, 0, irp])
+    });
+    assert_broke(option, Rule::Irp, "value was changed");
+    let info = memory(&[24, 19 << 32, word(*node(1).ip())]);
+    let control = changing(info + 16, |cpu, socket, irp| {
+        socket.call(cpu, Socket::SEND_TO, &[zeroed(3), 0, sockaddr(node(2)), 24, info, irp])
+    });
+    assert_broke(control, Rule::Irp, "control data was changed");
 }
 
 #[test]
