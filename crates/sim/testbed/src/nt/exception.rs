@@ -39,9 +39,13 @@ pub(crate) fn raise(thread: &Thread<'_>, frame: Frame<'_>, status: Status) -> Fl
     Ok(status.register())
 }
 
+pub(super) fn has_handler(thread: &Thread<'_>) -> Flow<bool> {
+    Ok(thread.native_handler.get().is_some() || callers_handler(thread)?.is_some())
+}
+
 /// For a call that could raise an exception, whether or not it does this time.
 pub(super) fn require_handler(thread: &Thread<'_>) -> Flow {
-    if thread.native_handler.get().is_none() && callers_handler(thread)?.is_none() {
+    if !has_handler(thread)? {
         bug_check!(UserPointer, "user memory is used outside a __try block")
     }
     Ok(())

@@ -8,7 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::pool::{FREED, Purpose};
-use super::{KERNEL_MODE, Kernel, SHARDS, Sharded, Thread, physical};
+use super::{APC, KERNEL_MODE, Kernel, SHARDS, Sharded, Thread, exception, physical};
 use crate::flow::{Exit, Flow, Ptr, bug_check, require};
 use crate::host::{Access, Mapping, PAGE, guarded};
 use crate::remote::Mirror;
@@ -19,7 +19,7 @@ pub(super) const EXPORTS: &[Routine] = routines! {
     IoAllocateMdl: DISPATCH => allocate [fallible],
     IoFreeMdl: DISPATCH => free,
     MmBuildMdlForNonPagedPool: DISPATCH => build_for_pool,
-    MmProbeAndLockPages: APC => probe_and_lock,
+    MmProbeAndLockPages: DISPATCH => probe_and_lock,
     MmUnlockPages: DISPATCH => unlock,
     MmMapLockedPagesSpecifyCache: DISPATCH => map [fallible],
     MmUnmapLockedPages: DISPATCH => unmap,
@@ -32,6 +32,7 @@ const WRITE_OPERATION: u16 = 0x80;
 const IO_READ_ACCESS: u32 = 0;
 const MAPPING_NO_WRITE: u32 = 0x8000_0000;
 const MAX_LENGTH: u32 = u32::MAX - (PAGE as u32 - 1);
+const SYSTEM_RANGE_START: u64 = 0xFFFF_8000_0000_0000;
 
 /// `MDL`, without the page frame numbers that follow it.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -137,10 +138,11 @@ impl LockedPages {
         self.any(|lock| lock.kernel_bytes.contains(&address))
     }
 
-    /// Whether a page with any of `bytes` is mapped by its frame.
-    pub(super) fn shows(&self, bytes: Range<u64>) -> bool {
-        let overlaps = |&page: &u64| page < bytes.end && bytes.start < page + PAGE as u64;
-        self.any(|lock| lock.shown.iter().any(overlaps))
+    /// Whether a page with any of `bytes` is mapped by its frame, or any of them is locked.
+    pub(super) fn pins(&self, bytes: Range<u64>) -> bool {
+        let overlaps = |it: &Range<u64>| it.start < bytes.end && bytes.start < it.end;
+        let is_shown = |&page: &u64| overlaps(&(page..page + PAGE as u64));
+        self.any(|lock| overlaps(&lock.kernel_bytes) || lock.shown.iter().any(is_shown))
     }
 
     pub fn of_process(&self, process: u64) -> u64 {
@@ -225,16 +227,35 @@ fn build_for_pool(thread: &Thread<'_>, pointer: Ptr<Mdl>) -> Flow {
     pointer.write(Mdl { flags, system_address: address, ..mdl })
 }
 
+/// Returns whether the address is pageable. A fault on a system address raises no exception.
+fn check_system_address(kernel: &Kernel, address: u64) -> Flow<bool> {
+    if kernel.processes.own_memory(address) {
+        bug_check!(UserPointer, "a user address is probed as KernelMode")
+    }
+    let block = kernel.pool.block_at(address);
+    if address >= SYSTEM_RANGE_START || (block.is_none() && kernel.physical.is_in_arena(address)) {
+        bug_check!(Mdl, "bug check 0x50: {address:#x} is freed pool, or not memory")
+    }
+    Ok(matches!(block, Some((_, Purpose::Driver { paged: true, .. }))))
+}
+
 fn probe_and_lock(thread: &Thread<'_>, pointer: Ptr<Mdl>, mode: u8, operation: u32) -> Flow {
     let (kernel, mdl) = (thread.kernel, pointer.read()?);
     if mdl.flags & (PAGES_LOCKED | MAPPED_TO_SYSTEM_VA | SOURCE_IS_NONPAGED_POOL) != 0 {
         bug_check!(Mdl, "the MDL is already locked, or has been freed")
     }
     let (address, length) = (mdl.address(), mdl.byte_count as usize);
-    if mode == KERNEL_MODE && kernel.processes.own_memory(address) {
-        bug_check!(UserPointer, "a user address is probed as KernelMode")
+    let (process, is_pageable) = if mode == KERNEL_MODE {
+        (&kernel.processes.system, check_system_address(kernel, address)?)
+    } else {
+        (thread.caller()?, true)
+    };
+    if mode != KERNEL_MODE && !exception::has_handler(thread)? {
+        thread.report(Rule::UserPointer, "user memory is probed outside a __try block");
     }
-    let process = if mode == KERNEL_MODE { &kernel.processes.system } else { thread.caller()? };
+    if is_pageable && thread.irql() > APC {
+        thread.report(Rule::Irql, format!("pageable memory is locked at IRQL {}", thread.irql()));
+    }
     if thread.must_fail("MmProbeAndLockPages") {
         return Err(Exit::Raised(Status::INSUFFICIENT_RESOURCES));
     }

@@ -200,8 +200,9 @@ impl Pool {
             }
         };
         kernel.loans.check_release(allocation.bytes())?;
-        if kernel.physical.is_in_arena(address) && kernel.locked_pages.shows(allocation.bytes()) {
-            bug_check!(Pool, "{} is freed while its pages are mapped", allocation.describe(kernel))
+        if kernel.physical.is_in_arena(address) && kernel.locked_pages.pins(allocation.bytes()) {
+            let block = allocation.describe(kernel);
+            bug_check!(Pool, "{block} is freed while its pages are mapped or locked")
         }
         if !allocation.is_intact() {
             bug_check!(Pool, "overrun of {}", allocation.describe(kernel))

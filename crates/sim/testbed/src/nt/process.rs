@@ -28,6 +28,8 @@ pub(super) const EXPORTS: &[Routine] = routines! {
 
 const SYSTEM_ID: u64 = 4;
 const ATTRIBUTES_OFFSET: u64 = 24;
+/// `OBJ_PERMANENT`, `OBJ_EXCLUSIVE` and `OBJ_OPENIF`.
+const NOT_FOR_THREADS: u32 = 0x10 | 0x20 | 0x80;
 
 pub(crate) struct Process {
     pub id: u64,
@@ -275,9 +277,10 @@ fn create_thread(
     if process != 0 || client_id != 0 {
         bug_check!(Parameter, "a driver must pass NULL for ProcessHandle and ClientId")
     }
-    let flags =
+    let flags: u32 =
         if attributes.is_null() { 0 } else { attributes.field(ATTRIBUTES_OFFSET).read()? };
-    if flags & OBJ_KERNEL_HANDLE == 0u32 && !thread.process.is_system() {
+    require(flags & NOT_FOR_THREADS == 0, Status::INVALID_PARAMETER)?;
+    if flags & OBJ_KERNEL_HANDLE == 0 && !thread.process.is_system() {
         thread.report(Rule::KernelObject, "the thread's handle lands in a user's process");
     }
     let kernel = thread.kernel;
@@ -305,6 +308,9 @@ fn terminate_thread(thread: &Thread<'_>) -> Flow {
     }
     if thread.held().count() > 0 || thread.critical_regions.get() > 0 {
         bug_check!(Lock, "the thread ends holding a lock, or in a critical region")
+    }
+    if thread.attached.get() != 0 {
+        bug_check!(KernelObject, "bug check 0x05: the thread ends attached to a process")
     }
     Err(Exit::Halted)
 }

@@ -275,6 +275,9 @@ fn complete(thread: &Thread<'_>, address: u64, _boost: u8) -> Flow {
     if status == Status::PENDING {
         bug_check!(Request, "completed with STATUS_PENDING")
     }
+    if thread.holds_spin_lock() {
+        bug_check!(Lock, "the IRP is completed under a spin lock")
+    }
     match &irp.work {
         Work::Ioctl { request, .. } => request::complete_irp(thread, request, status, information)?,
         Work::Query(answer) if attached_device(thread, irp.device)? == 0 => {

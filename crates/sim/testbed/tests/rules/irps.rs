@@ -69,8 +69,16 @@ fn an_irp_that_the_driver_completes_is_not_pending() {
 
 #[test]
 fn misuse_of_an_irp_is_named() {
-    let cases: [(Callback, Rule, &str); 7] = [
+    let cases: [(Callback, Rule, &str); 8] = [
         (|_, _, _| Ok(0), Rule::RequestNeverCompleted, "neither"),
+        (
+            |cpu, _, irp| {
+                cpu.call("KeAcquireSpinLockRaiseToDpc", &[zeroed(1)])?;
+                complete(cpu, irp, REFUSED, 0)
+            },
+            Rule::Lock,
+            "under a spin lock",
+        ),
         (|cpu, _, irp| complete(cpu, irp, REFUSED, 0).map(|_| 0), Rule::Request, "returns"),
         (|cpu, device, irp| to_framework(cpu, device, irp).map(|_| 0), Rule::Request, "returns"),
         (|cpu, _, irp| complete(cpu, irp, Status::SUCCESS, 9), Rule::Request, "9 bytes"),

@@ -294,3 +294,30 @@ fn attaching_needs_a_reference_and_a_detach() {
     assert_broke(play(&STEPS[..2]), Rule::KernelObject, "returned attached");
     assert_broke(play(&STEPS[..3]), Rule::Leak, "a process");
 }
+
+#[test]
+fn a_thread_does_not_end_in_another_process() {
+    let report = run(|cpu| {
+        let start = cpu.routine(|cpu, _| {
+            let process = cpu.call("IoGetCurrentProcess", &[])?;
+            cpu.call("ObfReferenceObject", &[process])?;
+            cpu.call("KeStackAttachProcess", &[process, zeroed(6)])?;
+            cpu.call("PsTerminateSystemThread", &[0])
+        });
+        cpu.call("ZwWaitForSingleObject", &[start_thread(cpu, start)?, 0, 0]).map(drop)
+    });
+    assert_broke(report, Rule::KernelObject, "ends attached");
+}
+
+#[test]
+fn a_thread_is_not_permanent_exclusive_or_opened() {
+    assert_clean(run(|cpu| {
+        for flag in [0x10, 0x20, 0x80] {
+            let (attributes, start) = (memory(&[48, 0, 0, flag, 0, 0]), cpu.routine(|_, _| Ok(0)));
+            let status =
+                cpu.call("PsCreateSystemThread", &[zeroed(1), 0, attributes, 0, 0, start, 0])?;
+            assert_eq!(status, code(Status::INVALID_PARAMETER));
+        }
+        Ok(())
+    }));
+}

@@ -11,6 +11,7 @@ use crate::planted::*;
 
 pub const READ: u64 = 0;
 pub const WRITE: u64 = 1;
+const KERNEL_MODE: u64 = 0;
 const USER_MODE: u64 = 1;
 
 fn allocate(cpu: Cpu<'_>, size: u64) -> Step<u64> {
@@ -85,7 +86,7 @@ fn paged_pool_is_out_of_bounds_at_dispatch_level() {
 /// Returns the MDL and the system address.
 pub fn lock(cpu: Cpu<'_>, address: u64, operation: u64) -> Step<(u64, u64)> {
     let mdl = cpu.call("IoAllocateMdl", &[address, 8, 0, 0, 0])?;
-    cpu.call("MmProbeAndLockPages", &[mdl, USER_MODE, operation])?;
+    assert_eq!(cpu.try_call("MmProbeAndLockPages", &[mdl, USER_MODE, operation])?, Status::SUCCESS);
     Ok((mdl, cpu.call("MmMapLockedPagesSpecifyCache", &[mdl, 0, 1, 0, 0, 16])?))
 }
 
@@ -150,44 +151,68 @@ fn misuse_of_an_mdl_is_named() {
     assert_broke(misuse(|_, _, _| Ok(())), Rule::LockedPages, "2 pages");
 }
 
+/// What a probe of eight bytes raises, in a `__try` block.
+fn probe(cpu: Cpu<'_>, address: u64, mode: u64, operation: u64) -> Step<Status> {
+    let mdl = cpu.call("IoAllocateMdl", &[address, 8, 0, 0, 0])?;
+    let status = cpu.try_call("MmProbeAndLockPages", &[mdl, mode, operation])?;
+    if status.is_success() {
+        cpu.call("MmUnlockPages", &[mdl])?;
+    }
+    cpu.call("IoFreeMdl", &[mdl]).map(|_| status)
+}
+
 #[test]
 fn pool_is_refused_as_user_memory() {
-    let probe = |mode, offset: u64| {
-        serve(move |io| {
-            let block = io.cpu.call("ExAllocatePool2", &[NON_PAGED, 64, TAG])?;
-            let mdl = io.cpu.call("IoAllocateMdl", &[block + offset - 4, 8, 0, 0, 0])?;
-            io.cpu.call("MmProbeAndLockPages", &[mdl, mode, READ])?;
-            unlock(io.cpu, mdl)?;
-            io.cpu.call("ExFreePool", &[block]).and_then(|_| io.complete(0))
-        })
-    };
-    assert_clean(probe(0, 4));
-    for offset in [0, 4, 64] {
-        assert_broke(probe(USER_MODE, offset), Rule::Exception, "STATUS_ACCESS_VIOLATION");
-    }
+    assert_clean(serve(|io| {
+        let block = allocate(io.cpu, 64)?;
+        assert_eq!(probe(io.cpu, block, KERNEL_MODE, READ)?, Status::SUCCESS);
+        for address in [block - 4, block, block + 60] {
+            assert_eq!(probe(io.cpu, address, USER_MODE, READ)?, Status::ACCESS_VIOLATION);
+        }
+        free(io.cpu, block).and_then(|()| io.complete(0))
+    }));
 }
 
 #[test]
 fn a_bad_range_raises_an_exception() {
     static READ_ONLY: [u8; 8] = [1; 8];
-    let probe = |address, operation| {
-        serve_with(
-            move |io| {
-                unlock(io.cpu, lock(io.cpu, io.word()?, operation)?.0).and_then(|()| io.complete(0))
-            },
-            |_| address,
-        )
+    assert_clean(serve(|io| {
+        let constant = READ_ONLY.as_ptr() as u64;
+        assert_eq!(probe(io.cpu, constant, USER_MODE, READ)?, Status::SUCCESS);
+        for (address, access) in
+            [(constant, WRITE), (0, READ), (u64::MAX - 3, READ), (1 << 63, READ)]
+        {
+            assert_eq!(probe(io.cpu, address, USER_MODE, access)?, Status::ACCESS_VIOLATION);
+        }
+        io.complete(0)
+    }));
+}
+
+#[test]
+fn a_probe_needs_a_handler() {
+    let unguarded = |address, mode| {
+        serve(move |io| {
+            let mdl = io.cpu.call("IoAllocateMdl", &[address, 8, 0, 0, 0])?;
+            io.cpu.call("MmProbeAndLockPages", &[mdl, mode, READ])?;
+            unlock(io.cpu, mdl).and_then(|()| io.complete(0))
+        })
     };
-    assert_clean(probe(READ_ONLY.as_ptr() as u64, READ));
-    for (address, operation) in
-        [(READ_ONLY.as_ptr() as u64, WRITE), (0, READ), (u64::MAX - 3, READ), (1 << 63, READ)]
-    {
-        assert_broke(
-            probe(address, operation),
-            Rule::Exception,
-            "STATUS_ACCESS_VIOLATION is raised",
-        );
-    }
+    assert_broke(unguarded(zeroed(1), USER_MODE), Rule::UserPointer, "__try");
+    assert_broke(unguarded(0, KERNEL_MODE), Rule::Exception, "STATUS_ACCESS_VIOLATION is raised");
+}
+
+#[test]
+fn only_nonpaged_memory_is_locked_at_dispatch_level() {
+    let at_dispatch = |flags| {
+        run(|cpu| {
+            let block = cpu.call("ExAllocatePool2", &[flags, 8, TAG])?;
+            cpu.call("KfRaiseIrql", &[2])?;
+            probe(cpu, block, KERNEL_MODE, READ)?;
+            cpu.call("KeLowerIrql", &[0]).and_then(|_| free(cpu, block))
+        })
+    };
+    assert_clean(at_dispatch(NON_PAGED));
+    assert_broke(at_dispatch(0x100), Rule::Irql, "pageable memory");
 }
 
 #[test]

@@ -20,6 +20,11 @@ fn frame(cpu: Cpu<'_>, address: u64) -> Step<u64> {
     Ok(physical / 4096)
 }
 
+fn probe(cpu: Cpu<'_>, address: u64) -> Step {
+    let mdl = cpu.call("IoAllocateMdl", &[address, 8, 0, 0, 0])?;
+    cpu.try_call("MmProbeAndLockPages", &[mdl, 0, 0]).map(drop)
+}
+
 /// Runs `body` with the address at which two frames meet in a mapping.
 fn mapped(cpu: Cpu<'_>, frames: [u64; 2], body: impl FnOnce(u64) -> Step) -> Step {
     let mdl = cpu.call("IoAllocateMdl", &[0, 8192, 0, 0, 0])?;
@@ -83,9 +88,10 @@ fn pages_that_do_not_stay_are_named() {
     fn free(cpu: Cpu<'_>, block: u64) -> Step {
         cpu.call("ExFreePool", &[block]).map(drop)
     }
-    let faults: [(Fault, Rule, &str); 6] = [
+    let faults: [(Fault, Rule, &str); 7] = [
         (|cpu, _, first| mapped(cpu, [first, first + 1], |_| Ok(())), Rule::Mdl, "not memory"),
         (|cpu, at, first| mapped(cpu, [first; 2], |_| free(cpu, at)), Rule::Pool, "are mapped"),
+        (|cpu, at, _| probe(cpu, at + 4096).and(free(cpu, at)), Rule::Pool, "or locked"),
         (
             |cpu, at, first| free(cpu, at).and(mapped(cpu, [first; 2], |_| Ok(()))),
             Rule::Mdl,
@@ -102,4 +108,14 @@ fn pages_that_do_not_stay_are_named() {
         });
         assert_broke(report, rule, words);
     }
+}
+
+#[test]
+fn no_handler_catches_a_probe_of_missing_system_memory() {
+    assert_broke(run(|cpu| probe(cpu, 0xFFFF_A000_0000_0000)), Rule::Mdl, "0x50");
+    let freed = run_as_client(|cpu| {
+        let block = pool(cpu, 0, 8192)?;
+        cpu.call("ExFreePool", &[block]).and_then(|_| probe(cpu, block))
+    });
+    assert_broke(freed, Rule::Mdl, "0x50");
 }
