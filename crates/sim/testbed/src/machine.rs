@@ -202,16 +202,6 @@ impl Machine {
         net::Control(&self.kernel)
     }
 
-    /// See [`Process::poll_network`].
-    pub fn poll_network(&self) -> usize {
-        net::poll(&self.kernel)
-    }
-
-    /// See [`Process::stop_polling_network`].
-    pub fn stop_polling_network(&self) {
-        net::stop_polling(&self.kernel);
-    }
-
     /// A way to run native code in the kernel.
     pub fn system(&self) -> System {
         System(Arc::downgrade(&self.kernel))

@@ -50,7 +50,8 @@ use crate::image::Image;
 use crate::native::NativeRoutine;
 use crate::routine::Routine;
 use crate::{Config, Rule, Violation, net, netio, pnp, wdf, wdm};
-pub(crate) use sleep::Patience;
+pub(crate) use clock::HAL_EXPORTS;
+pub(crate) use sleep::{Backoff, Patience, key};
 pub(crate) use thread::{Callout, Thread, shard};
 
 pub(crate) type Irql = u8;
@@ -89,7 +90,6 @@ pub(crate) const EXPORTS: &[&[Routine]] = &[
     wdf::IRP_EXPORTS,
     HAL_EXPORTS,
 ];
-pub(crate) use clock::HAL_EXPORTS;
 
 /// State on a hot path is split this many ways, so that threads seldom share a cache line.
 pub(crate) const SHARDS: usize = 16;
@@ -254,7 +254,7 @@ impl Kernel {
         self.spawn("worker", |thread| {
             work(thread)?;
             thread.kernel.deferred.fetch_sub(1, Ordering::SeqCst);
-            thread.kernel.sleepers.wake(sleep::key(&thread.kernel.deferred));
+            thread.kernel.sleepers.wake(key(&thread.kernel.deferred));
             Ok(())
         });
     }
@@ -262,7 +262,7 @@ impl Kernel {
     /// Waits until all deferred work is done.
     pub fn settle(&self) -> Flow {
         let idle = || Ok(self.deferred.load(Ordering::SeqCst) == 0);
-        self.wait(sleep::key(&self.deferred), Patience::MustEnd("deferred work"), idle).map(drop)
+        self.wait(key(&self.deferred), Patience::MustEnd("deferred work"), idle).map(drop)
     }
 
     /// Records everything that the unloaded driver left behind in the kernel.
@@ -289,5 +289,3 @@ impl Kernel {
         threads.into_iter().for_each(|thread| _ = thread.join());
     }
 }
-
-pub(crate) use sleep::{Backoff, key};

@@ -227,16 +227,17 @@ fn impairments_are_seeded_and_never_early() {
 /// Checks that polls and the receive thread share the arrivals of `send` and keep their order.
 pub fn assert_polls_take_part(receiver: &Node, send: impl Fn(&[u8])) {
     let (start, mut index, mut polled) = (Instant::now(), 0_u32, 0);
+    let process = receiver.machine.spawn(testbed::Account::User);
     while polled < 100 {
         assert!(start.elapsed() < LONG);
         for next in index..index + 8 {
             send(&next.to_le_bytes());
-            polled += receiver.machine.poll_network();
+            polled += process.poll_network();
         }
         assert!((index..index + 8).all(|next| receiver.next().payload == next.to_le_bytes()));
         index += 8;
     }
-    receiver.machine.stop_polling_network();
+    process.stop_polling_network();
     send(b"unpolled");
     assert_ne!(receiver.next().thread, thread::current().id());
 }
