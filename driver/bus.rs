@@ -127,7 +127,7 @@ impl Bus {
                 // It comes first, since programs take the first adapter that they find.
                 if number.0 == 0 {
                     let Buses { roce, owners, .. } = &*driver.buses;
-                    roce.power_up(passive, owners, self.child_list.parent())?;
+                    roce.power_up(passive, owners, self.child_list.parent());
                 }
                 let config = soft_hca::Config { instance: number.0, ..driver.parameters.fabric };
                 let fabric = fabric.insert(soft_hca::Fabric::start(passive, config)?);

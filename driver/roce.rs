@@ -4,6 +4,7 @@ use access_layer::{AccessLayer, Device};
 use complib_kmode::Passive;
 use complib_kmode::mem::{AllocError, Arc, Box, unsize};
 use complib_kmode::sync::Mutex;
+use complib_kmode::trace::{AL_DBG_PNP, trace_error};
 use iba::roce::{Condition, Counter, Prefix, Settings};
 use ibal_abi::request::{QueryRoceOut, RoceSettings};
 use soft_roce::{Network, RoceAdapter};
@@ -29,6 +30,13 @@ struct State {
     running: Option<(Arc<RoceAdapter>, Arc<Device>)>,
 }
 
+impl State {
+    /// Whether an adapter is due, and could not be started.
+    fn has_failed(&self) -> bool {
+        self.settings.is_some() && self.bus.is_some() && self.running.is_none()
+    }
+}
+
 fn copy(settings: Option<&Settings>) -> Result<Option<Box<Settings>>, AllocError> {
     settings.map(|settings| Box::try_new(TAG, *settings)).transpose()
 }
@@ -40,11 +48,13 @@ impl Roce {
         Ok(Self { layer: layer.clone(), strict: parameters.strict, state: Mutex::new(state) })
     }
 
-    /// [`Self::power_down`] must follow, even after a failure.
-    pub fn power_up(&self, passive: Passive, owners: &Owners, bus: WDFDEVICE) -> Result<()> {
+    /// The bus runs without an adapter that cannot start. [`Self::power_down`] must follow.
+    pub fn power_up(&self, passive: Passive, owners: &Owners, bus: WDFDEVICE) {
         let state = &mut *self.state.lock(passive);
         state.bus = Some(Handle(bus));
-        self.start(passive, owners, state)
+        if let Err(status) = self.start(passive, owners, state) {
+            trace_error!(AL_DBG_PNP, "the RoCE port cannot start: {}", status.name());
+        }
     }
 
     /// Does nothing for another bus than its own.
@@ -55,10 +65,10 @@ impl Roce {
         }
     }
 
-    /// Replaces the adapter, unless it has these settings. After a failure there is none.
+    /// Replaces the adapter, unless it runs with these settings. After a failure there is none.
     pub fn set(&self, passive: Passive, owners: &Owners, new: Option<&Settings>) -> Result<()> {
         let state = &mut *self.state.lock(passive);
-        if state.settings.as_deref() == new {
+        if state.settings.as_deref() == new && !state.has_failed() {
             return Ok(());
         }
         state.settings = copy(new).or_no_memory()?;
@@ -69,7 +79,8 @@ impl Roce {
     pub fn describe(&self, passive: Passive, output: &mut QueryRoceOut) {
         let state = self.state.lock(passive);
         output.settings = state.settings.as_deref().map(RoceSettings::from).unwrap_or_default();
-        output.condition = Condition::NoBus.to_raw();
+        let absence = if state.has_failed() { Condition::NoMemory } else { Condition::NoBus };
+        output.condition = absence.to_raw();
         let Some((adapter, _)) = &state.running else { return };
         let outcome = adapter.condition();
         (output.condition, output.ntstatus) = (outcome.condition.to_raw(), outcome.status);

@@ -7,6 +7,7 @@ mod link;
 mod loss;
 mod safety;
 mod settings;
+mod shortage;
 
 use ibal::roce::{Counter, Report};
 use ibal::{Instance, QueuePair, Work};
