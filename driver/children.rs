@@ -236,7 +236,7 @@ pub unsafe fn create_device(
     // SAFETY: `init` is valid until `WdfDeviceCreate` takes it, and this is passive level.
     unsafe {
         wdf!(WdfDeviceInitSetDeviceType(init, FILE_DEVICE_CONTROLLER));
-        clients::configure(init, if port.is_some() { Place::Child } else { Place::Unit })?;
+        crate::queries::configure(init, if port.is_some() { Place::Child } else { Place::Unit })?;
         check(wdf!(WdfDeviceCreate(&raw mut init, &raw mut attributes, &raw mut device)))?;
         wdf!(WdfDeviceSetPnpCapabilities(device, &raw mut pnp));
         wdf!(WdfDeviceSetPowerCapabilities(device, &raw mut power));

@@ -13,14 +13,13 @@ use complib_kmode::Passive;
 use complib_kmode::mem::Arc;
 use complib_kmode::trace::{AL_DBG_PNP, trace_error};
 use wdk_sys::{
-    INTERFACE, IRP_MJ_PNP, LPGUID, NTSTATUS, PINTERFACE, PIRP, PWDFDEVICE_INIT,
-    STATUS_BUFFER_TOO_SMALL, STATUS_DEVICE_NOT_READY, STATUS_INVALID_PARAMETER,
-    STATUS_NOT_SUPPORTED, WDF_QUERY_INTERFACE_CONFIG, WDFDEVICE,
+    INTERFACE, LPGUID, NTSTATUS, PINTERFACE, STATUS_BUFFER_TOO_SMALL, STATUS_DEVICE_NOT_READY,
+    STATUS_INVALID_PARAMETER, STATUS_NOT_SUPPORTED, WDF_QUERY_INTERFACE_CONFIG, WDFDEVICE,
 };
 
 use crate::client_services::{Services, dereference, reference};
 use crate::entry::Driver;
-use crate::irp::{self, Irp};
+use crate::irp::Irp;
 use crate::status::{Failure, Result, check, status_of};
 use crate::wdf::Context;
 
@@ -95,36 +94,13 @@ const OF_THE_ADAPTER: [[u8; 16]; 4] = [
     al_abi::CM_GUID,
 ];
 
-/// Has queries checked before the framework answers them.
-///
-/// # Safety
-///
-/// `init` is a device's of that kind, before `WdfDeviceCreate`.
-pub unsafe fn configure(init: PWDFDEVICE_INIT, place: Place) -> Result {
-    macro_rules! for_place {
-        ($($place:ident),*) => {
-            match place {$(Place::$place => {
-                unsafe extern "C" fn callback(device: WDFDEVICE, irp: PIRP) -> NTSTATUS {
-                    // SAFETY: these are the callback's arguments.
-                    unsafe { crate::units::preprocess(Place::$place, device, irp) }
-                }
-                callback as irp::Preprocess
-            })*}
-        };
-    }
-    let callback = for_place!(SoftwareBus, Filter, Child, Unit);
-    // SAFETY: as the caller promises.
-    unsafe { irp::preprocess(init, callback, IRP_MJ_PNP, &crate::units::QUERIES) }
-}
-
 /// The framework would hand our table to a driver that asks for any later version, and does not
 /// tell its callback which was asked for. Such a driver would call through another layout.
-pub unsafe fn check_query(place: Place, device: WDFDEVICE, irp: PIRP) -> NTSTATUS {
-    // SAFETY: these are the callback's arguments, and the IRP is a query, which names a GUID.
-    let (irp, query, guid) = unsafe {
-        let irp = Irp::new(device, irp);
+pub unsafe fn check_query(place: Place, device: WDFDEVICE, irp: Irp) -> NTSTATUS {
+    // SAFETY: the caller's IRP is a query, which names a GUID.
+    let (query, guid) = unsafe {
         let query = irp.location().Parameters.QueryInterface;
-        (irp, query, query.InterfaceType.cast::<[u8; 16]>().read())
+        (query, query.InterfaceType.cast::<[u8; 16]>().read())
     };
     let Some(offer) = place.offer(guid) else {
         // With another status, a driver above the child has answered.

@@ -29,7 +29,7 @@ use crate::entry::Driver;
 use crate::lower::{FilterStack, NtProcesses};
 use crate::status::{Failure, Result, check, status_of};
 use crate::wdf::Context;
-use crate::{clients, event_log};
+use crate::{clients, event_log, queries};
 
 const ROOT_ID: &[u8] = br"root\ibbus";
 
@@ -63,7 +63,7 @@ unsafe fn create(mut init: PWDFDEVICE_INIT) -> Result {
         wdf!(WdfDeviceInitSetPnpPowerEventCallbacks(init, &raw mut callbacks));
         children::configure(init);
         let place = if is_root { Place::SoftwareBus } else { Place::Filter };
-        clients::configure(init, place)?;
+        queries::configure(init, place)?;
         check(wdf!(WdfDeviceCreate(&raw mut init, &raw mut attributes, &raw mut device)))?;
 
         let source = if is_root {

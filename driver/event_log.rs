@@ -6,7 +6,7 @@ use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::Relaxed;
 
 use wdk_sys::ntddk::{IoAllocateErrorLogEntry, IoWriteErrorLogEntry};
-use wdk_sys::{DRIVER_OBJECT, IO_ERROR_LOG_PACKET, PDRIVER_OBJECT, STATUS_INSUFFICIENT_RESOURCES};
+use wdk_sys::{DRIVER_OBJECT, IO_ERROR_LOG_PACKET, PDRIVER_OBJECT};
 
 use crate::status::Failure;
 
@@ -44,8 +44,7 @@ pub(crate) use refuse;
 
 /// Logs the step of a start that has failed.
 pub fn could_not(action: &str, failure: Failure) {
-    let cause =
-        if failure.0 == STATUS_INSUFFICIENT_RESOURCES { ", for lack of resources" } else { "" };
+    let cause = if failure.is_shortage() { ", for lack of resources" } else { "" };
     write(failure, format_args!("it could not {action}{cause} (status {:#010x})", failure.code()));
 }
 

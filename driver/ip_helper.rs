@@ -7,7 +7,7 @@ use core::ptr::null_mut;
 use access_layer::ibat::{self, IpStack, LookupError, Mac, OwnAddress};
 use complib_kmode::Passive;
 use ibal_abi::request::SockaddrInet;
-use wdk_sys::{NTSTATUS, STATUS_INSUFFICIENT_RESOURCES, STATUS_NO_MEMORY, STATUS_NOT_FOUND};
+use wdk_sys::{NTSTATUS, STATUS_NOT_FOUND};
 use windows_sys::Win32::NetworkManagement::IpHelper::{
     MIB_IPINTERFACE_ROW, MIB_IPNET_ROW2, MIB_UNICASTIPADDRESS_ROW, MIB_UNICASTIPADDRESS_TABLE,
 };
@@ -113,9 +113,7 @@ impl IpStack for Stack {
             // SAFETY: as above.
             match check(unsafe { ResolveIpNetEntry2(&raw mut row, &raw const source) }) {
                 Ok(()) if row.State > NlnsIncomplete => {}
-                Err(Failure(STATUS_INSUFFICIENT_RESOURCES | STATUS_NO_MEMORY)) => {
-                    return Err(LookupError::NoResources);
-                }
+                Err(failure) if failure.is_shortage() => return Err(LookupError::NoResources),
                 _ => return Err(LookupError::NoNeighbour),
             }
         }

@@ -3,15 +3,15 @@
 //!
 //! | Module | Faces |
 //! |---|---|
-//! | `entry`, `registry`, `parameters` | Load, unload and the `Parameters` key |
-//! | `device`, `bus`, `children` | The PnP and power managers |
+//! | `entry`, `registry`, `parameters`, `machine` | Load, unload and the settings |
+//! | `device`, `bus`, `children`, `units`, `queries` | The PnP and power managers |
 //! | `event_log` | The administrator, when a start fails |
-//! | `control`, `file`, `request`, `pended`, `process` | Programs, through `\\.\ibal` |
-//! | `clients` | Other drivers, through `GUID_IB_AL_INTERFACE` and `GUID_IBAT_INTERFACE` |
-//! | `ip_helper` | The IP stack, for the machine's addresses and neighbours |
-//! | `pages`, `guarded` | The memory that either kind of client registers, and copies from and to a program |
-//! | `roce`, `wsk`, `ip_helper` | The network stack, for `soft-roce` |
+//! | `control`, `security`, `file`, `request`, `pended`, `process` | Programs, through `\\.\ibal` |
+//! | `clients`, `client_services` | Other drivers, through the interfaces that they query for |
+//! | `pages`, `secured`, `guarded` | The memory that either kind of client registers, and copies from and to a program |
+//! | `roce`, `wsk`, `ip_helper` | The network stack: sockets for `soft-roce`, and the machine's addresses and neighbours |
 //! | `lower` | An adapter's own driver, for `ci-adapter`, when this one is its upper filter |
+//! | `wdf`, `irp`, `status`, `wide` | The other modules, with what C has as macros |
 
 #![cfg(windows)]
 #![no_std]
@@ -67,6 +67,8 @@ mod parameters;
 mod pended;
 #[allow(unsafe_code)]
 mod process;
+#[allow(unsafe_code)]
+mod queries;
 #[allow(unsafe_code)]
 mod registry;
 #[allow(unsafe_code)]

@@ -3,7 +3,8 @@
 use complib_kmode::mem::AllocError;
 use verbs::Status;
 use wdk_sys::{
-    NTSTATUS, STATUS_DEVICE_CONFIGURATION_ERROR, STATUS_INSUFFICIENT_RESOURCES, STATUS_SUCCESS,
+    NTSTATUS, STATUS_DEVICE_CONFIGURATION_ERROR, STATUS_INSUFFICIENT_RESOURCES, STATUS_NO_MEMORY,
+    STATUS_SUCCESS,
 };
 
 /// An `NTSTATUS` that is not a success.
@@ -16,6 +17,10 @@ impl Failure {
     /// The status as documentation writes it, for traces.
     pub fn code(self) -> u32 {
         self.0.cast_unsigned()
+    }
+
+    pub fn is_shortage(self) -> bool {
+        matches!(self.0, STATUS_INSUFFICIENT_RESOURCES | STATUS_NO_MEMORY)
     }
 }
 

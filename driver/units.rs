@@ -10,31 +10,17 @@ use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Vec};
 use complib_kmode::sync::Mutex;
 use verbs::Guid;
-use wdk_sys::_DEVICE_RELATION_TYPE::BusRelations;
-use wdk_sys::_INTERFACE_TYPE::PNPBus;
-use wdk_sys::ntddk::ExAllocatePool2;
 use wdk_sys::{
-    GUID, IRP_MN_QUERY_BUS_INFORMATION, IRP_MN_QUERY_DEVICE_RELATIONS, IRP_MN_QUERY_INTERFACE,
-    LPGUID, NTSTATUS, PINTERFACE, PIRP, PNP_BUS_INFORMATION, POOL_FLAG_PAGED, PWDFDEVICE_INIT,
-    STATUS_BUFFER_TOO_SMALL, STATUS_DEVICE_NOT_READY, STATUS_INSUFFICIENT_RESOURCES,
-    STATUS_INVALID_PARAMETER, STATUS_NOT_SUPPORTED, STATUS_SUCCESS, WDFDEVICE,
+    LPGUID, NTSTATUS, PINTERFACE, PWDFDEVICE_INIT, STATUS_BUFFER_TOO_SMALL,
+    STATUS_DEVICE_NOT_READY, STATUS_INVALID_PARAMETER, STATUS_NOT_SUPPORTED, WDFDEVICE,
 };
 
+use crate::TAG;
 use crate::children::{self, ChildList, ENGLISH};
-use crate::clients::{Offer, Place};
-use crate::entry::Driver;
-use crate::irp::Irp;
+use crate::clients::{self, Offer, Place};
 use crate::status::{Failure, Result, check};
 use crate::wdf::Context;
 use crate::wide::Wide;
-use crate::{TAG, clients};
-
-/// The PnP requests that [`preprocess`] takes.
-pub const QUERIES: [u8; 3] = [
-    IRP_MN_QUERY_DEVICE_RELATIONS as u8,
-    IRP_MN_QUERY_INTERFACE as u8,
-    IRP_MN_QUERY_BUS_INFORMATION as u8,
-];
 
 static UNIT: Context<UnitChild> = Context::new(c"Unit");
 
@@ -96,47 +82,6 @@ pub unsafe fn create_child(init: PWDFDEVICE_INIT, child: &UnitChild) -> Result {
         let device = children::create_device(init, UNIT.attributes(None), None)?;
         UNIT.put(device, *child);
         clients::offer(device, Place::Unit, query)
-    }
-}
-
-/// `EvtDeviceWdmIrpPreprocess` of a bus or a child, for the [`QUERIES`].
-pub unsafe fn preprocess(place: Place, device: WDFDEVICE, raw: PIRP) -> NTSTATUS {
-    // SAFETY: these are the callback's arguments, and the minor function says which parameters the IRP has.
-    unsafe {
-        let irp = Irp::new(device, raw);
-        match (u32::from(irp.location().MinorFunction), place) {
-            (IRP_MN_QUERY_INTERFACE, _) => clients::check_query(place, device, raw),
-            (IRP_MN_QUERY_BUS_INFORMATION, Place::Unit) => tell_bus_type(irp),
-            (IRP_MN_QUERY_DEVICE_RELATIONS, Place::SoftwareBus | Place::Filter) => {
-                // That is how "Scan for hardware changes" reaches a bus.
-                if irp.location().Parameters.QueryDeviceRelations.Type == BusRelations
-                    && let Ok(driver) = Driver::get()
-                {
-                    driver.layer.rescan_units();
-                }
-                irp.pass_to_framework()
-            }
-            _ => irp.pass_to_framework(),
-        }
-    }
-}
-
-/// The framework has one bus type for all children of a device, and the ports' children have another.
-fn tell_bus_type(irp: Irp) -> NTSTATUS {
-    let size = size_of::<PNP_BUS_INFORMATION>() as u64;
-    // SAFETY: a PnP IRP comes at passive level. The PnP manager frees the block, so it cannot be complib's. A GUID is
-    // any 16 bytes.
-    unsafe {
-        let block = ExAllocatePool2(POOL_FLAG_PAGED, size, u32::from_le_bytes(*b"IbBt"));
-        if block.is_null() {
-            return irp.complete(STATUS_INSUFFICIENT_RESOURCES, 0);
-        }
-        block.cast::<PNP_BUS_INFORMATION>().write(PNP_BUS_INFORMATION {
-            BusTypeGuid: core::mem::transmute::<[u8; 16], GUID>(al_abi::BUS_TYPE_GUID),
-            LegacyBusType: PNPBus,
-            BusNumber: 0,
-        });
-        irp.complete(STATUS_SUCCESS, block.expose_provenance())
     }
 }
 

@@ -21,10 +21,7 @@ use iba::packet::roce::UDP_PORT;
 use iba::roce::Condition;
 use soft_roce::{Interface, Listener, Network, OpenError, SendError};
 use verbs::Status;
-use wdk_sys::{
-    STATUS_ACCESS_DENIED, STATUS_ADDRESS_ALREADY_EXISTS, STATUS_INSUFFICIENT_RESOURCES,
-    STATUS_SHARING_VIOLATION,
-};
+use wdk_sys::{STATUS_ACCESS_DENIED, STATUS_ADDRESS_ALREADY_EXISTS, STATUS_SHARING_VIOLATION};
 use windows_sys::Win32::NetworkManagement::IpHelper::MIB_UNICASTIPADDRESS_ROW;
 use windows_sys::Win32::Networking::WinSock::*;
 
@@ -69,12 +66,9 @@ struct Control {
 }
 
 fn because(condition: Condition) -> impl Fn(Failure) -> OpenError {
-    move |failure| {
-        let is_short = failure.code() == STATUS_INSUFFICIENT_RESOURCES.cast_unsigned();
-        OpenError {
-            condition: if is_short { Condition::NoMemory } else { condition },
-            status: failure.code(),
-        }
+    move |failure| OpenError {
+        condition: if failure.is_shortage() { Condition::NoMemory } else { condition },
+        status: failure.code(),
     }
 }
 
