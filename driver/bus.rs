@@ -12,7 +12,7 @@ use complib_kmode::sync::Mutex;
 use complib_kmode::{OrBug, Passive};
 use iba::roce::Settings;
 use ibal_abi::request::{PkeyArray, QueryRoceOut};
-use verbs::{Adapter, Guid};
+use verbs::{Adapter, Guid, Strict};
 use wdk_sys::{
     NTSTATUS, STATUS_INSUFFICIENT_RESOURCES, STATUS_NO_SUCH_DEVICE, WDFDEVICE, WDFDEVICE__,
 };
@@ -58,6 +58,8 @@ impl Drop for FabricNumber {
 
 /// What exists while the device is in D0.
 struct Powered {
+    /// Strict mode as the last fabric had it, so that an administrator's choice holds across sleep.
+    last_strict: Option<Option<Strict>>,
     devices: Vec<Arc<Device>>,
     fabric: Option<soft_hca::Fabric>,
     channel: Option<ChannelInterface>,
@@ -76,7 +78,12 @@ pub struct Bus {
 
 impl Bus {
     pub fn new(source: Source, child_list: ChildList) -> Self {
-        let powered = Mutex::new(Powered { devices: Vec::new(TAG), fabric: None, channel: None });
+        let powered = Mutex::new(Powered {
+            last_strict: None,
+            devices: Vec::new(TAG),
+            fabric: None,
+            channel: None,
+        });
         Self { source, powered, child_list, children: Mutex::default(), units: UnitChildren::new() }
     }
 
@@ -100,6 +107,7 @@ impl Bus {
         driver.buses.roce.power_down(passive, &driver.buses.owners, own);
         driver.buses.owners.remove(passive, |_, bus| bus == own);
         if let Some(fabric) = powered.fabric.take() {
+            powered.last_strict = Some(fabric.transport().strict.settings());
             fabric.stop(passive);
         }
         if let Some(channel) = powered.channel.take() {
@@ -108,7 +116,7 @@ impl Bus {
     }
 
     fn add_adapters(&self, passive: Passive, driver: &Driver) -> Result {
-        let Powered { devices, fabric, channel } = &mut *self.powered.lock(passive);
+        let Powered { last_strict, devices, fabric, channel } = &mut *self.powered.lock(passive);
         let mut add = |adapter: Arc<dyn Adapter>| -> Result {
             // Room first, so that an adapter which has been added is never forgotten.
             devices.try_reserve(1)?;
@@ -131,7 +139,9 @@ impl Bus {
                 }
                 let config = soft_hca::Config { instance: number.0, ..driver.parameters.fabric };
                 let fabric = fabric.insert(soft_hca::Fabric::start(passive, config)?);
-                fabric.transport().set_strict(passive, driver.parameters.strict)?;
+                fabric
+                    .transport()
+                    .set_strict(passive, last_strict.unwrap_or(driver.parameters.strict))?;
                 fabric.adapters().try_for_each(add)
             }
             Source::Lower(lower) => {

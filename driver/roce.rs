@@ -19,13 +19,14 @@ use crate::wsk::Winsock;
 
 pub struct Roce {
     layer: Arc<AccessLayer>,
-    strict: Option<Strict>,
     state: Mutex<State>,
 }
 
 struct State {
     /// They outlast D0, so that an administrator's choice holds across sleep.
     settings: Option<Box<Settings>>,
+    /// Likewise, for the next adapter.
+    strict: Option<Strict>,
     bus: Option<Handle<WDFDEVICE__>>,
     running: Option<(Arc<RoceAdapter>, Arc<Device>)>,
 }
@@ -44,8 +45,13 @@ fn copy(settings: Option<&Settings>) -> Result<Option<Box<Settings>>, AllocError
 impl Roce {
     #[inline(never)]
     pub fn try_new(layer: &Arc<AccessLayer>, parameters: &Parameters) -> Result<Self, AllocError> {
-        let state = State { settings: copy(parameters.roce.as_deref())?, bus: None, running: None };
-        Ok(Self { layer: layer.clone(), strict: parameters.strict, state: Mutex::new(state) })
+        let state = State {
+            settings: copy(parameters.roce.as_deref())?,
+            strict: parameters.strict,
+            bus: None,
+            running: None,
+        };
+        Ok(Self { layer: layer.clone(), state: Mutex::new(state) })
     }
 
     /// The bus runs without an adapter that cannot start. [`Self::power_down`] must follow.
@@ -95,7 +101,7 @@ impl Roce {
         let (Some(settings), Some(bus)) = (&state.settings, &state.bus) else { return Ok(()) };
         let network = unsize!(Winsock::try_new().or_no_memory()? => dyn Network);
         let adapter = RoceAdapter::start(passive, settings, network)?;
-        let device = (adapter.set_strict(passive, self.strict))
+        let device = (adapter.set_strict(passive, state.strict))
             .and_then(|()| owners.add(passive, adapter.guid(), bus.0).or_no_memory())
             .and_then(|()| self.layer.add_adapter(passive, unsize!(adapter.clone() => dyn Adapter)))
             .inspect_err(|_| release(passive, owners, &adapter))?;
@@ -105,6 +111,7 @@ impl Roce {
 
     fn stop(&self, passive: Passive, owners: &Owners, state: &mut State) {
         if let Some((adapter, device)) = state.running.take() {
+            state.strict = adapter.strict();
             self.layer.remove_adapter(passive, &device);
             release(passive, owners, &adapter);
         }

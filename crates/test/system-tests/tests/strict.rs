@@ -7,6 +7,8 @@ use std::time::Duration;
 use ibal::CompletionStatus::{LocalProtectionErr, RemInvalidReqErr};
 use ibal::{Access, Connection, MemoryRegion, QpType, QueuePair, Strict, Work};
 use system_tests::{ALL_ACCESS, Bed, Node, connect, connect_with, eventually, pattern};
+use testbed::Pnp;
+use testbed::net::Network;
 
 /// Around one packet, one burst, and what a post moves by itself.
 const SIZES: [usize; 5] = [1, 64, 4097, 1 << 20, 5 << 20];
@@ -238,4 +240,20 @@ fn the_seed_decides_whether_reads_are_outstanding_together() {
     let first = outcomes();
     assert!(first.contains(&true) && first.contains(&false), "{first:?}");
     assert_eq!(outcomes(), first);
+}
+
+#[test]
+fn an_administrators_choice_holds_across_sleep_on_the_switch_and_the_roce_port() {
+    let chosen = Strict { seed: 7, hold: Duration::from_secs(3) };
+    for (at_load, choice) in [(0, Some(chosen)), (1, None)] {
+        let bed = Bed::on_network(&Network::new(), 1, |config| config.dword("SoftStrict", at_load));
+        let instance = bed.instance();
+        let adapters = || {
+            let guids = instance.adapters().unwrap();
+            Vec::from_iter(guids.into_iter().map(|guid| instance.open_adapter(guid).unwrap()))
+        };
+        adapters().iter().for_each(|adapter| adapter.set_strict(choice).unwrap());
+        assert!(bed.pnp(Pnp::Sleep).is_success() && bed.pnp(Pnp::Resume).is_success());
+        assert_eq!(Vec::from_iter(adapters().iter().map(|it| it.strict().unwrap())), [choice; 2]);
+    }
 }
