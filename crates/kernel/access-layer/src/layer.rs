@@ -2,8 +2,8 @@
 
 use core::time::Duration;
 
-use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Tag};
+use complib_kmode::{Passive, Work, Worker};
 use verbs::{Adapter, Guid, OrNoMemory, PortNumber, Result};
 
 use crate::ibat::Ibat;
@@ -11,7 +11,6 @@ use crate::mad::{Port, Ports};
 use crate::object::Accounts;
 use crate::pnp::Pnp;
 use crate::stable_list::StableList;
-use crate::thread::Thread;
 use crate::{Device, cm, ioc};
 
 /// The settings that the registry can change.
@@ -68,30 +67,32 @@ pub struct AccessLayer {
     /// Unlike PnP's list, this has an adapter until its last object has ended.
     attached: StableList<(Arc<Device>, Arc<dyn Adapter>)>,
     /// Finishes asynchronous destroys. It is not the PnP thread, since a destroy may wait for a PnP callback.
-    pub(crate) destroyer: Thread,
+    pub(crate) destroyer: Worker,
+    /// Takes the events of connectors whose front end has no thread of its own.
+    cm_thread: Worker,
 }
 
 impl AccessLayer {
     /// Starts the threads. [`stop`](Self::stop) must follow.
     pub fn start(passive: Passive, config: Config) -> Result<Arc<Self>> {
-        let pnp = Pnp::try_new(config.poll_interval, ioc::Discovery::try_new(config.discovery)?)?;
+        let thread = |name| Worker::start(passive, name, 1).or_no_memory();
+        let sweeps = config.discovery.sweeps != ioc::Sweeps::Never;
+        let sweeper = sweeps.then(|| thread("AL_IOC")).transpose()?;
+        let discovery = ioc::Discovery::try_new(config.discovery, sweeper)?;
         let accounts = Accounts::try_new(config)?;
         let layer = Self {
-            ports: Ports::try_new(accounts.for_peers()?)?,
+            ports: Ports::try_new(thread("AL_MAD")?, accounts.for_peers()?)?,
             accounts,
             ibat: Ibat::new(),
-            pnp,
+            pnp: Pnp::try_new(thread("AL_PNP")?, config.poll_interval, discovery)?,
             cm: cm::Manager::try_new()?,
             attached: StableList::new(),
-            destroyer: Thread::new(),
+            destroyer: thread("AL_OBJ")?,
+            cm_thread: thread("AL_CM")?,
         };
         let layer = Arc::try_new(Tag::new(b"IbAl"), layer).or_no_memory()?;
-        layer.destroyer.start(passive, "AL_OBJ")?;
-        (layer.cm.thread.start(passive, "AL_CM"))
-            .and_then(|()| layer.ports.start(passive))
-            .and_then(|()| Pnp::start(&layer.pnp, passive))
-            .and_then(|()| layer.pnp.discovery.start(passive, &layer))
-            .inspect_err(|_| layer.stop(passive))?;
+        Pnp::schedule_poll(&layer.pnp);
+        layer.pnp.discovery.start(&layer);
         Ok(layer)
     }
 
@@ -100,8 +101,8 @@ impl AccessLayer {
         self.pnp.discovery.stop(passive);
         self.ibat.stop(passive);
         self.destroyer.stop(passive);
-        self.cm.thread.stop(passive);
-        self.ports.stop(passive);
+        self.cm_thread.stop(passive);
+        self.ports.thread.stop(passive);
         self.pnp.stop(passive);
     }
 
@@ -134,6 +135,12 @@ impl AccessLayer {
         self.ports.remove(passive, device);
         device.detach(passive);
         self.attached.sweep(passive, |(other, _)| !Arc::ptr_eq(other, device));
+    }
+
+    /// Has `work` run on the connection manager's thread, at passive level. All processes share that thread, so
+    /// `work` may wait for an adapter but never for a process or a peer. This works at dispatch level.
+    pub fn queue_cm_work<W: Work>(&self, work: &Arc<W>) {
+        self.cm_thread.queue(work);
     }
 
     /// Whether an adapter still locks pages of the process with this ID, for an object that it refused to destroy.

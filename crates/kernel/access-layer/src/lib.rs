@@ -30,7 +30,6 @@ pub mod pnp;
 pub mod resource;
 pub mod sa;
 mod stable_list;
-mod thread;
 
 pub use device::Device;
 pub use layer::{AccessLayer, Config};

@@ -6,7 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use complib_kmode::map::{MapItem, QMap};
 use complib_kmode::mem::Arc;
 use complib_kmode::sync::SpinLock;
-use complib_kmode::{OrBug, Passive, Work, map_adapter, random};
+use complib_kmode::{OrBug, Passive, map_adapter, random};
 use iba::mad::Mad;
 use iba::mad::cm::RejectReason;
 use verbs::{Attributes, Guid, OrNoMemory, Result, Status};
@@ -16,9 +16,7 @@ use super::listen::Listens;
 use super::machine::Input;
 use super::peers::{Peers, insert_new};
 use super::{PeerAddress, TAG, Wake};
-use crate::AccessLayer;
 use crate::object::Shared;
-use crate::thread::Thread;
 
 /// The MAD agents of one adapter, through which the connection manager sends.
 pub(super) trait CmAgent: Send + Sync {
@@ -58,8 +56,6 @@ pub(crate) struct Manager {
     tables: SpinLock<Tables>,
     /// The endpoints that exist, with or without an owner.
     pub(super) endpoints: Shared,
-    /// Takes the events of connectors whose front end has no thread of its own.
-    pub(crate) thread: Thread,
 }
 
 /// What is under the manager's lock.
@@ -91,11 +87,7 @@ impl Manager {
             by_local_id: QMap::try_new(TAG).or_no_memory()?,
             peers: Peers::try_new()?,
         };
-        let manager = Self {
-            tables: SpinLock::new(tables),
-            endpoints: Shared::new(MAX_ENDPOINTS),
-            thread: Thread::new(),
-        };
+        let manager = Self { tables: SpinLock::new(tables), endpoints: Shared::new(MAX_ENDPOINTS) };
         Arc::try_new(TAG, manager).or_no_memory()
     }
 
@@ -161,14 +153,6 @@ impl Manager {
                 });
             }
         });
-    }
-}
-
-impl AccessLayer {
-    /// Has `work` run on the connection manager's thread, at passive level. All processes share that thread, so
-    /// `work` may wait for an adapter but never for a process or a peer. This works at dispatch level.
-    pub fn queue_cm_work<W: Work>(&self, work: &Arc<W>) {
-        self.cm.thread.queue(work);
     }
 }
 

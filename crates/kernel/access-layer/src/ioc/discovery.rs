@@ -10,7 +10,7 @@ use complib_kmode::mem::{Arc, Vec};
 use complib_kmode::sync::{Once, SpinLock};
 use complib_kmode::trace::{AL_DBG_ERROR, AL_DBG_PNP};
 use complib_kmode::{
-    Passive, Progress, Timeout, Timer, Work, WorkItem, bug_on, trace_error, trace_warn,
+    Passive, Progress, Timeout, Timer, Work, WorkItem, Worker, bug_on, trace_error, trace_warn,
 };
 use verbs::{LinkState, OrNoMemory, PortInfo, Result, Status};
 
@@ -19,7 +19,6 @@ use super::sweep::sweep;
 use super::{TAG, Unit};
 use crate::mad::Retry;
 use crate::pnp::Pnp;
-use crate::thread::Thread;
 use crate::{AccessLayer, Device};
 
 /// Of the delay, while sweeps fail.
@@ -114,7 +113,8 @@ pub(crate) struct Discovery {
     config: Config,
     /// From the start to the stop, which ends the cycle of references.
     layer: SpinLock<Option<Arc<AccessLayer>>>,
-    thread: Thread,
+    /// There is none if nothing is ever swept.
+    thread: Option<Worker>,
     item: WorkItem,
     timer: Timer,
     /// The PnP registrations of the two classes.
@@ -124,11 +124,11 @@ pub(crate) struct Discovery {
 }
 
 impl Discovery {
-    pub(crate) fn try_new(config: Config) -> Result<Arc<Self>> {
+    pub(crate) fn try_new(config: Config, thread: Option<Worker>) -> Result<Arc<Self>> {
         let discovery = Self {
             config,
             layer: SpinLock::new(None),
-            thread: Thread::new(),
+            thread,
             item: WorkItem::new(),
             timer: Timer::new(),
             listeners: AtomicU32::new(0),
@@ -138,18 +138,13 @@ impl Discovery {
         Arc::try_new(TAG, discovery).or_no_memory()
     }
 
-    pub(crate) fn start(&self, passive: Passive, layer: &Arc<AccessLayer>) -> Result<()> {
-        if self.config.sweeps == Sweeps::Never {
-            return Ok(());
-        }
-        self.thread.start(passive, "AL_IOC")?;
-        self.layer.with(|place| *place = Some(layer.clone()));
-        Ok(())
+    pub(crate) fn start(&self, layer: &Arc<AccessLayer>) {
+        self.layer.with(|place| *place = self.thread.is_some().then(|| layer.clone()));
     }
 
     pub(crate) fn stop(&self, passive: Passive) {
         self.timer.close();
-        self.thread.stop(passive);
+        self.thread.as_ref().inspect(|thread| thread.stop(passive));
         drop(self.layer.with(Option::take));
     }
 
@@ -240,7 +235,7 @@ impl Timeout for Discovery {
     }
 
     fn step(this: &Arc<Self>) -> Progress {
-        this.thread.queue(this);
+        this.thread.as_ref().inspect(|thread| _ = thread.queue(this));
         Progress::Done
     }
 }

@@ -76,7 +76,7 @@ impl SpecialQp {
     /// Queues a datagram from the link for the adapter's agents.
     pub(super) fn queue_for_adapter(this: &Arc<Self>, incoming: Incoming) {
         match this.local.push(LocalMad { incoming, origin: Origin::Link }) {
-            Ok(()) => this.thread.queue(this),
+            Ok(()) => _ = this.thread.queue(this),
             Err(_) => this.discard(DropCause::AgentsBehind),
         }
     }

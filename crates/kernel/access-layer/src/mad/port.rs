@@ -2,13 +2,12 @@
 
 use complib_kmode::mem::{Arc, Vec};
 use complib_kmode::sync::{Once, SpinLock};
-use complib_kmode::{OrBug, Passive};
+use complib_kmode::{OrBug, Passive, Worker};
 use verbs::{Guid, OrNoMemory, PortAttr, PortNumber, Result, Status, Transport};
 
 use super::special_qp::SpecialQp;
 use super::{Agent, Claim, DropCause, Incoming, Interface, Mode, Owner, TAG};
 use crate::object::Quotas;
-use crate::thread::Thread;
 use crate::{Device, sa};
 
 /// A port's management. It is there before PnP reports the port, and until PnP has reported its removal.
@@ -101,23 +100,15 @@ impl Port {
 /// The ports of all adapters.
 pub(crate) struct Ports {
     /// The `AL_MAD` thread. Nothing that runs on it waits for a client.
-    pub(crate) thread: Arc<Thread>,
+    pub(crate) thread: Arc<Worker>,
     pub(super) peers: Arc<Quotas>,
     ports: SpinLock<Vec<Arc<Port>>>,
 }
 
 impl Ports {
-    pub(crate) fn try_new(peers: Arc<Quotas>) -> Result<Self> {
-        let thread = Arc::try_new(TAG, Thread::new()).or_no_memory()?;
+    pub(crate) fn try_new(thread: Worker, peers: Arc<Quotas>) -> Result<Self> {
+        let thread = Arc::try_new(TAG, thread).or_no_memory()?;
         Ok(Self { thread, peers, ports: SpinLock::new(Vec::new(TAG)) })
-    }
-
-    pub(crate) fn start(&self, passive: Passive) -> Result<()> {
-        self.thread.start(passive, "AL_MAD")
-    }
-
-    pub(crate) fn stop(&self, passive: Passive) {
-        self.thread.stop(passive);
     }
 
     /// Starts the adapter's ports. [`remove`](Self::remove) must follow, even after a failure.

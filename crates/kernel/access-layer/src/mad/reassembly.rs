@@ -60,7 +60,7 @@ impl Agent {
                 })
             });
         match queued {
-            Ok(()) => this.special_qp.thread.queue::<(), _>(this),
+            Ok(()) => _ = this.special_qp.thread.queue::<(), _>(this),
             Err(cause) => this.discard(cause),
         }
     }

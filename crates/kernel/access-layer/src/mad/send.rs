@@ -344,7 +344,7 @@ impl SendWr {
         match is_long {
             // Whoever closes the agent reports what is left.
             _ if state.closed => {}
-            true => this.agent.special_qp.thread.queue::<LongReports, _>(&this.agent),
+            true => _ = this.agent.special_qp.thread.queue::<LongReports, _>(&this.agent),
             false => Dpc::schedule(&this.agent),
         }
     }

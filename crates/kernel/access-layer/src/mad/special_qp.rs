@@ -8,7 +8,7 @@ use complib_kmode::mem::{Arc, Vec};
 use complib_kmode::sync::{Mutex, Rundown, SpinLock};
 use complib_kmode::trace::{AL_DBG_ERROR, AL_DBG_MAD, AL_DBG_SMI};
 use complib_kmode::{Deferred, Dpc, OrBug, Passive, Progress, Timeout, Timer, Work, WorkItem};
-use complib_kmode::{trace_error, trace_info, trace_verbose, unsize};
+use complib_kmode::{Worker, trace_error, trace_info, trace_verbose, unsize};
 use iba::mad::Header;
 use verbs::{
     AsyncEvent, CompletionStatus, EventCode, EventSink, OrNoMemory, PortInfo, PortNumber, QpAttr,
@@ -24,7 +24,6 @@ use super::send::SendWr;
 use super::{DropCause, Interface, Ports, TAG};
 use crate::Device;
 use crate::object::Quotas;
-use crate::thread::Thread;
 
 const RESTART_DELAY: Duration = Duration::from_secs(1);
 /// The RMPP control packets that all agents together may have waiting.
@@ -39,7 +38,7 @@ pub(super) struct SpecialQp {
     pub(super) interface: Interface,
     /// The QP, if it is a client's own and not the port's.
     pub(super) lent: Option<Lent>,
-    pub(super) thread: Arc<Thread>,
+    pub(super) thread: Arc<Worker>,
     /// Pays for what peers make the driver's own agents keep.
     pub(super) peers: Arc<Quotas>,
     pub(super) local: LocalQueue,

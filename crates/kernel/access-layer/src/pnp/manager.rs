@@ -10,7 +10,7 @@ use complib_kmode::mem::Arc;
 use complib_kmode::sync::Event;
 use complib_kmode::trace::{AL_DBG_ERROR, AL_DBG_PNP};
 use complib_kmode::{Passive, trace_error, trace_info, trace_scope};
-use complib_kmode::{Progress, Timeout, Timer, Work, WorkItem};
+use complib_kmode::{Progress, Timeout, Timer, Work, WorkItem, Worker};
 use verbs::{Attributes, LinkState, OrNoMemory, PnpEvent, PortNumber, Result, Status};
 
 use super::async_events::PortChanges;
@@ -21,7 +21,6 @@ use crate::Device;
 use crate::ioc::{Discovery, Findings, Target};
 use crate::object::Ref;
 use crate::stable_list::StableList;
-use crate::thread::Thread;
 
 /// The original's limit.
 const MAX_ADAPTERS: usize = 64;
@@ -32,7 +31,7 @@ const LONGEST_RETRY_MS: u32 = 20_000;
 
 pub(crate) struct Pnp {
     item: WorkItem,
-    worker: Thread,
+    worker: Worker,
     pub(crate) devices: StableList<Arc<Device>>,
     pub(super) registrations: Registrations,
     pub(super) removal_guards: RemovalGuards,
@@ -79,10 +78,14 @@ impl PnpState {
 }
 
 impl Pnp {
-    pub(crate) fn try_new(poll_interval: Duration, discovery: Arc<Discovery>) -> Result<Arc<Self>> {
+    pub(crate) fn try_new(
+        worker: Worker,
+        poll_interval: Duration,
+        discovery: Arc<Discovery>,
+    ) -> Result<Arc<Self>> {
         let pnp = Self {
             item: WorkItem::new(),
-            worker: Thread::new(),
+            worker,
             devices: StableList::new(),
             registrations: Registrations::try_new()?,
             removal_guards: RemovalGuards::new(),
@@ -94,13 +97,7 @@ impl Pnp {
         Arc::try_new(TAG, pnp).or_no_memory()
     }
 
-    pub(crate) fn start(this: &Arc<Self>, passive: Passive) -> Result<()> {
-        this.worker.start(passive, "AL_PNP")?;
-        Self::schedule_poll(this);
-        Ok(())
-    }
-
-    fn schedule_poll(this: &Arc<Self>) {
+    pub(crate) fn schedule_poll(this: &Arc<Self>) {
         if !this.poll_interval.is_zero() {
             Timer::trim(this, this.poll_interval);
         }

@@ -11,7 +11,7 @@ use al_abi::CmEventType;
 use complib_kmode::list::ListArc;
 use complib_kmode::map::{MapItem, QMap};
 use complib_kmode::mem::{Arc, Weak, unsize};
-use complib_kmode::sync::{Once, Rundown, SpinLock};
+use complib_kmode::sync::{Rundown, SpinLock};
 use complib_kmode::{Passive, Work, WorkItem, Worker, map_adapter};
 use verbs::{OrNoMemory, Result, Status};
 
@@ -48,7 +48,7 @@ map_adapter!(ByAddress = Id { by_address });
 
 struct Shared {
     ids: SpinLock<QMap<ByAddress>>,
-    thread: Once<Worker>,
+    thread: Worker,
     created: AtomicU32,
 }
 
@@ -58,24 +58,15 @@ pub(super) struct Ids {
 }
 
 impl Ids {
-    pub(super) fn try_new(quotas: Arc<Quotas>) -> Result<Self> {
+    pub(super) fn try_new(passive: Passive, quotas: Arc<Quotas>) -> Result<Self> {
         let ids = SpinLock::new(QMap::try_new(TAG).or_no_memory()?);
-        let shared = Shared { ids, thread: Once::new(), created: AtomicU32::new(0) };
+        let thread = Worker::start(passive, "filters' CM", 1).or_no_memory()?;
+        let shared = Shared { ids, thread, created: AtomicU32::new(0) };
         Ok(Self { shared: Arc::try_new(TAG, shared).or_no_memory()?, quotas })
     }
 
-    pub(super) fn start(&self, passive: Passive) -> Result<()> {
-        let thread = Worker::start(passive, "filters' CM", 1).or_no_memory()?;
-        self.shared.thread.set(thread).map_err(|second| {
-            second.stop(passive);
-            Status::InvalidState
-        })
-    }
-
     pub(super) fn stop(&self, passive: Passive) {
-        if let Some(thread) = self.shared.thread.get() {
-            thread.stop(passive);
-        }
+        self.shared.thread.stop(passive);
     }
 
     /// The ID at an address that a filter has passed.
@@ -181,8 +172,8 @@ impl Id {
 
 impl Wake for Id {
     fn wake(&self) {
-        if let (Some(this), Some(thread)) = (self.this.upgrade(), self.shared.thread.get()) {
-            thread.queue(&this);
+        if let Some(this) = self.this.upgrade() {
+            self.shared.thread.queue(&this);
         }
     }
 }

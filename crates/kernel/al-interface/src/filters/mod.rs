@@ -41,11 +41,8 @@ impl Filters {
     pub(crate) fn open(passive: Passive, layer: &Arc<AccessLayer>) -> Result<Self> {
         // A filter serves many processes, and does not say which one an ID is for.
         let quotas = layer.accounts.for_peers()?;
-        let (ids, watches) = (Ids::try_new(quotas.clone())?, Watches::try_new()?);
-        let root = Instance::open(layer, quotas)?;
-        let filters = Self { root, watches, ids };
-        filters.ids.start(passive).inspect_err(|_| filters.close(passive))?;
-        Ok(filters)
+        let (ids, watches) = (Ids::try_new(passive, quotas.clone())?, Watches::try_new()?);
+        Ok(Self { root: Instance::open(layer, quotas)?, watches, ids })
     }
 
     pub(crate) fn close(&self, passive: Passive) {
