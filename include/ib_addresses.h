@@ -28,7 +28,7 @@ typedef void FN_IBAT_QUERY_PATH_CALLBACK(void *context, NTSTATUS status, ib_path
 /* For the driver of a network interface. */
 typedef NTSTATUS FN_IBAT_REGISTER(uint64_t mac, uint64_t luid, const GUID *driver, const IBAT_PORT_RECORD *port,
     BOOLEAN is_roce, IBAT_ROUTING_CONTEXT *routing); /* D */
-typedef void FN_IBAT_DEREGISTER(IBAT_ROUTING_CONTEXT routing); /* D, but only at PASSIVE_LEVEL does it await callbacks. */
+typedef void FN_IBAT_DEREGISTER(IBAT_ROUTING_CONTEXT routing); /* D, but it awaits callbacks only below that. */
 typedef NTSTATUS FN_IBAT_UPDATE_REGISTRATION(uint64_t mac, uint64_t luid); /* D */
 typedef NTSTATUS FN_IBAT_UPDATE_ROUTE(IBAT_ROUTING_CONTEXT routing, uint64_t remote_mac, const ib_gid_t *gid); /* D */
 typedef void FN_IBAT_CLEAR_ALL_ROUTES(IBAT_ROUTING_CONTEXT routing); /* D */

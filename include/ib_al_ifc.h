@@ -39,7 +39,7 @@ typedef ib_api_status_t (*ib_pfn_unsupported_t)(void);
 typedef NTSTATUS (*ib_pfn_not_supported_t)(void);
 
 typedef struct {
-    GUID driver_id; /* Zeros. */
+    GUID driver_id; /* That of the adapter's driver. */
     ib_net64_t ca_guid;
     port_guid_pkey_t port_guid;
     uint8_t port_num;

@@ -276,7 +276,7 @@ typedef struct {
     ib_net32_t remote_qp, remote_qkey;
     void *rsvd;
     uint16_t pkey_index;
-    void *header; /* This and the rest are for large sends, which are not served. */
+    void *header; /* This and the rest are for large sends, which only a real adapter takes. */
     int hlen, mss;
 } ib_send_ud_t;
 

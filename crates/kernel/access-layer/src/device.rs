@@ -9,7 +9,7 @@ use verbs::{
     Status,
 };
 
-use crate::AccessLayer;
+use crate::ioc::{Findings, Target};
 use crate::object::Ref;
 use crate::pnp::{AsyncEvents, Pnp, PnpState};
 use crate::resource::{Ca, Places};
@@ -28,6 +28,10 @@ pub struct Device {
     pub(crate) opens: StableList<Ref<Ca>>,
     pub(crate) async_events: Arc<AsyncEvents>,
     pub(crate) pnp_state: PnpState,
+    /// The I/O units that it reaches.
+    pub(crate) findings: Findings,
+    /// Its own controllers.
+    pub(crate) target: Target,
 }
 
 impl Device {
@@ -49,6 +53,8 @@ impl Device {
                 opens: StableList::new(),
                 async_events,
                 pnp_state: PnpState::new(),
+                findings: Findings::new(),
+                target: Target::new(),
             };
             Arc::try_new(TAG, device).or_no_memory()
         });
@@ -122,17 +128,6 @@ impl Device {
         }
         self.snapshot.with(|snapshot| *snapshot = new.clone());
         Ok((old, new))
-    }
-}
-
-impl AccessLayer {
-    /// The first answer that `test` gives, trying the adapters in the order that they were added.
-    pub fn find_device<R>(
-        &self,
-        passive: Passive,
-        test: impl FnMut(&Arc<Device>) -> Option<R>,
-    ) -> Option<R> {
-        self.pnp.devices.find(passive, test)
     }
 }
 

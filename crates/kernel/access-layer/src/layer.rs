@@ -149,9 +149,18 @@ impl AccessLayer {
         self.attached.find(passive, |(_, adapter)| locks(&**adapter).then_some(())).is_some()
     }
 
+    /// The first answer that `test` gives, trying the adapters in the order that they were added.
+    pub fn find_device<R>(
+        &self,
+        passive: Passive,
+        test: impl FnMut(&Arc<Device>) -> Option<R>,
+    ) -> Option<R> {
+        self.pnp.devices.find(passive, test)
+    }
+
     /// The adapter with this node GUID.
     pub fn device(&self, passive: Passive, guid: Guid) -> Option<Arc<Device>> {
-        self.pnp.devices.find(passive, |device| (device.guid() == guid).then(|| device.clone()))
+        self.find_device(passive, |device| (device.guid() == guid).then(|| device.clone()))
     }
 
     /// The management of the port with this GUID. This works at dispatch level.
@@ -166,7 +175,7 @@ impl AccessLayer {
 
     /// The adapter that has the port with this GUID, and the port's number.
     pub fn port(&self, passive: Passive, guid: Guid) -> Option<(Arc<Device>, PortNumber)> {
-        self.pnp.devices.find(passive, |device| {
+        self.find_device(passive, |device| {
             let number =
                 device.attributes().ports.iter().find(|port| port.attr.guid == guid)?.attr.number;
             Some((device.clone(), number))

@@ -1,5 +1,5 @@
-//! The InfiniBand access layer: objects and handles, PnP registration, management datagrams, connections and
-//! the lookup of IP addresses.
+//! The InfiniBand access layer: objects and handles, PnP registration, management datagrams, connections,
+//! I/O units and the lookup of IP addresses.
 //!
 //! Its front ends are `al-ioctl`, for processes, and `al-interface`, for other drivers. It knows adapters only
 //! through [`verbs`], and the operating system only through complib, so it runs unchanged in the driver and in

@@ -8,6 +8,7 @@
 //! | `node` | What is kept for each object, and how a destroy waits for callbacks |
 //! | `slots` | The calls of the AL and IBAT interfaces, by group |
 //! | `filters` | The verbs and CM interfaces |
+//! | `proposals` | The paths of a REQ or LAP, for those two |
 //!
 //! A slot has no argument for its interface, so all clients' instances lie within one, and share its checked
 //! handles. A callback that may block runs on a thread of its own client, and holds no object meanwhile. So a
@@ -37,6 +38,7 @@ mod filters;
 #[doc(hidden)]
 pub mod foreign;
 mod node;
+mod proposals;
 mod slots;
 #[allow(unsafe_code)]
 mod table;

@@ -1,16 +1,13 @@
 //! A message that waits for its process to fetch it.
 
-use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
-
-use access_layer::mad::{DropCause, Incoming};
+use access_layer::mad::{Allotment, Incoming};
 use access_layer::object::{Body, Charge, Held, Kind, ObjectType, Resource};
 use complib_kmode::Passive;
-use complib_kmode::mem::Arc;
 use complib_kmode::sync::SpinLock;
 use verbs::{Result, Status};
 
 /// How many requests a service may leave unfetched. Any peer can send them, so the quota alone is too much.
-const MAX_UNSOLICITED: u32 = 16_384;
+pub(super) const MAX_UNSOLICITED: u32 = 16_384;
 /// About what the kernel keeps besides the message, for the quota.
 const RECORD_BYTES: u64 = 512;
 
@@ -20,7 +17,7 @@ pub(super) struct Received {
     pub(super) incoming: Incoming,
     /// The element of the send that it answers, and that element's second context.
     pub(super) send: (u64, u64),
-    _slot: Option<BacklogSlot>,
+    _slot: Option<Allotment>,
     _charge: Charge,
 }
 
@@ -40,7 +37,7 @@ impl ReceivedMad {
         parent: &Held<'_, P>,
         incoming: Incoming,
         send: (u64, u64),
-        slot: Option<BacklogSlot>,
+        slot: Option<Allotment>,
     ) -> Result<(u64, u32)> {
         let size = incoming.bytes().len();
         let bytes = incoming.memory() as u64 + RECORD_BYTES;
@@ -53,23 +50,5 @@ impl ReceivedMad {
     /// The message, for the first to ask.
     pub(super) fn take(&self) -> Option<Received> {
         self.0.with(Option::take)
-    }
-}
-
-/// Counts one unfetched request against its service's backlog.
-pub(super) struct BacklogSlot(Arc<AtomicU32>);
-
-impl BacklogSlot {
-    pub(super) fn take(count: &Arc<AtomicU32>) -> Result<Self, DropCause> {
-        let before = count.fetch_add(1, Relaxed);
-        // Its drop lowers the count again, also after a refusal.
-        let slot = Self(count.clone());
-        if before < MAX_UNSOLICITED { Ok(slot) } else { Err(DropCause::Backlog) }
-    }
-}
-
-impl Drop for BacklogSlot {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
     }
 }

@@ -5,8 +5,8 @@ use complib_kmode::mem::{Arc, Box, Vec};
 use iba::mad::DropCause;
 
 use crate::{
-    AsyncEvent, Ca, CaAttr, DatagramSource, Faults, Gid, Guid, Port, PortModify, PortNumber,
-    Result, Status, Strict, Vendor,
+    Ca, CaAttr, DatagramSource, EventSink, Faults, Gid, Guid, Port, PortModify, PortNumber, Result,
+    Status, Strict, Vendor,
 };
 
 /// A port with its GID and P_Key tables.
@@ -29,18 +29,6 @@ impl Attributes {
     pub fn port(&self, number: PortNumber) -> Result<&PortInfo> {
         self.ports.get(number.index()).ok_or(Status::InvalidPort)
     }
-}
-
-/// Receives the events of an adapter, CQ, QP or SRQ.
-///
-/// The adapter calls it at up to dispatch level with none of its own locks held, so the sink may call verbs.
-/// It makes no call, and has dropped the sink, once the object's `destroy` or the adapter's `detach` returns.
-pub trait EventSink: Send + Sync {
-    /// Reports an asynchronous event.
-    fn event(&self, event: AsyncEvent);
-
-    /// Reports that an armed CQ has its completion. Other objects never call this.
-    fn completion(&self) {}
 }
 
 /// A channel adapter.

@@ -6,10 +6,22 @@ use complib_kmode::mem::{Arc, Box};
 use complib_kmode::{Passive, Share};
 
 use crate::{
-    Access, AvAttr, BindRequest, Cause, DatagramTarget, EventSink, Gid, Memory, MrAttr, MrKeys,
+    Access, AsyncEvent, AvAttr, BindRequest, Cause, DatagramTarget, Gid, Memory, MrAttr, MrKeys,
     Notify, PayloadSize, PdType, PortNumber, QpAttr, QpCreate, QpModify, QueueFill, Region, Result,
     Segment, SendRequest, SrqAttr, SrqModify, Status, Vendor, VendorCall, WorkCompletion,
 };
+
+/// Receives the events of an adapter, CQ, QP or SRQ.
+///
+/// The adapter calls it at up to dispatch level with none of its own locks held, so the sink may call verbs.
+/// It makes no call, and has dropped the sink, once the object's `destroy` or the adapter's `detach` returns.
+pub trait EventSink: Send + Sync {
+    /// Reports an asynchronous event.
+    fn event(&self, event: AsyncEvent);
+
+    /// Reports that an armed CQ has its completion. Other objects never call this.
+    fn completion(&self) {}
+}
 
 /// Any object of an adapter. The adapter finds its own type again through [`Any`].
 pub trait Resource: Any + Send + Sync {

@@ -2,7 +2,8 @@
 //!
 //! An [`Endpoint`] listens, or is one end of a connection. It exchanges the messages and works out the QP's
 //! transitions, and its owner applies those. Every call on it works at dispatch level and none waits for a peer.
-//! A [`Connector`] is such an owner, which front ends share. Only WinOFED's endpoint ioctls take the steps singly:
+//! A [`Connector`] is such an owner, which front ends share. WinOFED's endpoint ioctls and its filters
+//! take the steps singly:
 //!
 //! | Step | Active side | Passive side |
 //! |---|---|---|

@@ -59,7 +59,7 @@ pub trait UnitObserver: Send + Sync {
     fn found(&self, passive: Passive, device: &Device, units: &[Arc<Unit>]) -> Result<()>;
 }
 
-type Units = Option<Arc<Vec<Arc<Unit>>>>;
+pub(crate) type Units = Option<Arc<Vec<Arc<Unit>>>>;
 
 /// One adapter's part.
 pub(crate) struct Findings {
@@ -150,13 +150,13 @@ impl Discovery {
 
     fn is_wanted(&self, device: &Device) -> bool {
         self.config.sweeps != Sweeps::Never
-            && (self.listeners.load(SeqCst) != 0 || device.findings().observer.get().is_some())
+            && (self.listeners.load(SeqCst) != 0 || device.findings.observer.get().is_some())
     }
 
     /// Has one adapter swept soon.
     pub(crate) fn request(this: &Arc<Self>, device: &Device) {
         if this.is_wanted(device) {
-            device.findings().due.store(true, SeqCst);
+            device.findings.due.store(true, SeqCst);
             Timer::trim(this, this.config.delay);
         }
     }
@@ -164,7 +164,7 @@ impl Discovery {
     /// Has those swept whose findings nobody has kept up to date. So no process can make a real subnet be swept.
     pub(crate) fn request_unobserved(this: &Arc<Self>, passive: Passive, layer: &AccessLayer) {
         layer.find_device(passive, |device| {
-            device.findings().observer.get().is_none().then(|| Self::request(this, device));
+            device.findings.observer.get().is_none().then(|| Self::request(this, device));
             None::<()>
         });
     }
@@ -179,7 +179,7 @@ impl Discovery {
 
     /// First forgets the paths of ports that are down, so that their users need not wait for the other ports' sweeps.
     fn update(&self, passive: Passive, layer: &AccessLayer, device: &Arc<Device>) -> Result<()> {
-        let (attributes, findings) = (device.attributes(), device.findings());
+        let (attributes, findings) = (device.attributes(), &device.findings);
         let is_active = |port: &&PortInfo| port.attr.link_state >= LinkState::Active;
         let active = || attributes.ports.iter().filter(is_active);
         let old = findings.latest.with(|latest| latest.clone());
@@ -250,7 +250,7 @@ impl Work for Discovery {
         let is_periodic = matches!(this.config.sweeps, Sweeps::Every(_));
         if this.all_due.swap(false, SeqCst) || is_periodic {
             layer.find_device(passive, |device| {
-                device.findings().due.fetch_or(this.is_wanted(device), SeqCst);
+                device.findings.due.fetch_or(this.is_wanted(device), SeqCst);
                 None::<()>
             });
         }
@@ -259,13 +259,13 @@ impl Work for Discovery {
         while let Some(device) = next_device(passive, &layer, after) {
             after = device.guid().get();
             is_wanted |= this.is_wanted(&device);
-            if device.findings().due.swap(false, SeqCst)
+            if device.findings.due.swap(false, SeqCst)
                 && this.is_wanted(&device)
                 && let Err(status) = this.update(passive, &layer, &device)
             {
                 let name = status.name();
                 trace_warn!(AL_DBG_PNP, "the sweep of adapter {:016x} gives {}", after, name);
-                device.findings().due.store(true, SeqCst);
+                device.findings.due.store(true, SeqCst);
                 has_failed = true;
             }
         }
@@ -295,7 +295,7 @@ fn next_device(passive: Passive, layer: &AccessLayer, after: u64) -> Option<Arc<
 impl AccessLayer {
     /// Has `observer` told of the units that `device` reaches, until that is removed.
     pub fn observe_units(&self, device: &Device, observer: Arc<dyn UnitObserver>) {
-        bug_on!(device.findings().observer.set(observer).is_err(), "units have two observers");
+        bug_on!(device.findings.observer.set(observer).is_err(), "units have two observers");
         Discovery::request(&self.pnp.discovery, device);
     }
 

@@ -17,10 +17,10 @@ mod target;
 use complib_kmode::mem::Tag;
 
 pub use self::discovery::{Config, Sweeps, UnitObserver};
-pub(crate) use self::discovery::{Discovery, Findings};
+pub(crate) use self::discovery::{Discovery, Findings, Units};
 pub(crate) use self::inventory::changes;
 pub use self::inventory::{Controller, IoSubject, Path, Unit};
 pub(crate) use self::target::Target;
 pub use self::target::{Ioc, Service};
 
-const TAG: Tag = Tag::new(b"IbIo");
+const TAG: Tag = Tag::new(b"IbIu");

@@ -1,8 +1,5 @@
 //! An adapter as an I/O unit: the controllers that its clients offer.
 
-use core::sync::atomic::AtomicU32;
-use core::sync::atomic::Ordering::Relaxed;
-
 use complib_kmode::Passive;
 use complib_kmode::mem::{Arc, Vec};
 use complib_kmode::sync::{Mutex, SpinLock};
@@ -13,7 +10,9 @@ use verbs::{OrNoMemory, PortCapabilities, PortModify, PortModifyMask, PortNumber
 
 use super::TAG;
 use super::agent::{Entry, Table};
-use crate::mad::{Agent, Claim, Destination, DropCause, Incoming, Interface, Mode, Outgoing};
+use crate::mad::{
+    Agent, Allowance, Claim, Destination, DropCause, Incoming, Interface, Mode, Outgoing,
+};
 use crate::object::{Body, Handle, Instance, Kind, ObjectType, Ref};
 use crate::resource::Ca;
 use crate::{AccessLayer, Device};
@@ -44,7 +43,7 @@ struct Place {
 
 impl Place {
     fn change(&self, change: impl FnOnce(&mut Entry) -> Result<()> + Send) -> Result<()> {
-        self.device.target().table.with(|table| {
+        self.device.target.table.with(|table| {
             change(table.slot(self.ioc).and_then(Option::as_mut).ok_or(Ioc::INVALID)?)
         })?;
         self.layer.rescan_units();
@@ -62,9 +61,9 @@ impl Place {
             let port = self.layer.mad_port(info.attr.guid).filter(|it| it.sa.get().is_some());
             let Some(port) = port else { continue };
             agents.try_reserve(1).or_no_memory()?;
-            let waiting = Arc::try_new(TAG, AtomicU32::new(0)).or_no_memory()?;
+            let room = Allowance::try_new(MAX_ANSWERS)?;
             let device = self.device.clone();
-            let receive = move |agent: &_, request| answer(&device, agent, &waiting, &request);
+            let receive = move |agent: &_, request| answer(&device, agent, &room, &request);
             let agent = port.open(Interface::General, Mode::Default, Some(claim), receive)?;
             agents.push_within_capacity((port.number, agent)).or(Err(Status::Error))?;
             self.advertise(passive, port.number, PortCapabilities::DEV_MGMT)?;
@@ -96,24 +95,14 @@ impl Place {
     }
 }
 
-/// Counts an answer until it has left.
-struct Waiting(Arc<AtomicU32>);
-
-impl Drop for Waiting {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
-    }
-}
-
-fn answer(device: &Device, agent: &Arc<Agent>, waiting: &Arc<AtomicU32>, request: &Incoming) {
-    let (others, place) = (waiting.fetch_add(1, Relaxed), Waiting(waiting.clone()));
-    let send = || {
+fn answer(device: &Device, agent: &Arc<Agent>, room: &Allowance, request: &Incoming) {
+    let send = |place| {
         let mut mad = *request.mad();
-        device.target().table.with(|table| table.answer(mad.view_mut()));
+        device.target.table.with(|table| table.answer(mad.view_mut()));
         let outgoing = Outgoing::new(&mad, Destination::Port(request.reply_address()))?;
         Agent::send(agent, outgoing, move |_| drop(place))
     };
-    if others >= MAX_ANSWERS || send().is_err() {
+    if room.take(1).is_none_or(|place| send(place).is_err()) {
         agent.discard(DropCause::Unsent);
     }
 }
@@ -123,7 +112,7 @@ pub struct Ioc(Place);
 
 impl Body for Ioc {
     fn release(&self, passive: Passive) {
-        let (place, target) = (&self.0, self.0.device.target());
+        let (place, target) = (&self.0, &self.0.device.target);
         let mut agents = target.agents.lock(passive);
         drop(target.table.with(|table| table.slot(place.ioc).map(Option::take)));
         if !target.table.with(|table| table.has_registered()) {
@@ -169,7 +158,7 @@ impl Ref<Ca> {
         }
         ca.create(|ioc| {
             let (ioc, device) = (ioc.handle(), ca.device.clone());
-            device.target().table.with(|table| table.add(ioc, profile))?;
+            device.target.table.with(|table| table.add(ioc, profile))?;
             Ok(Ioc(Place { layer, device, ioc }))
         })
     }
@@ -179,7 +168,7 @@ impl Ref<Ioc> {
     /// Shows the controller to peers. If a client is the device management agent of a port, this gives `ResourceBusy`.
     pub fn register_ioc(&self, passive: Passive) -> Result<()> {
         let ioc = self.hold()?;
-        let (place, mut agents) = (&ioc.0, ioc.0.device.target().agents.lock(passive));
+        let (place, mut agents) = (&ioc.0, ioc.0.device.target.agents.lock(passive));
         if agents.is_empty() {
             let opened = place.open_agents(passive, &mut agents);
             opened.inspect_err(|_| place.close_agents(passive, &mut agents))?;

@@ -1,4 +1,4 @@
-//! An amount that the agents of one special QP share.
+//! An amount whose parts are held by datagrams on their way, so that a flood of them stays bounded.
 
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -8,21 +8,22 @@ use verbs::{OrNoMemory, Result};
 use super::TAG;
 
 /// What is left of the amount.
-pub(super) struct Allowance(Arc<AtomicU32>);
+pub struct Allowance(Arc<AtomicU32>);
 
 /// A part of an [`Allowance`], which gets it back when this is dropped.
-pub(super) struct Allotment {
+pub struct Allotment {
     left: Arc<AtomicU32>,
     amount: u32,
 }
 
 impl Allowance {
-    pub(super) fn try_new(amount: u32) -> Result<Self> {
+    /// With all of `amount` left.
+    pub fn try_new(amount: u32) -> Result<Self> {
         Arc::try_new(TAG, AtomicU32::new(amount)).map(Self).or_no_memory()
     }
 
     /// Takes as much of `wanted` as is left, unless that is nothing.
-    pub(super) fn take(&self, wanted: u32) -> Option<Allotment> {
+    pub fn take(&self, wanted: u32) -> Option<Allotment> {
         let lower = |left: u32| (left > 0).then(|| left.saturating_sub(wanted));
         let before = self.0.fetch_update(Relaxed, Relaxed, lower).ok()?;
         Some(Allotment { left: self.0.clone(), amount: before.min(wanted) })

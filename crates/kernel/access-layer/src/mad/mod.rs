@@ -42,6 +42,7 @@ use complib_kmode::mem::Tag;
 
 pub use self::agent::Agent;
 pub(crate) use self::agent::Owner;
+pub use self::allowance::{Allotment, Allowance};
 pub use self::message::{Destination, Finished, Incoming, MAX_MESSAGE, Outgoing, Retry, SendId};
 pub use self::objects::{Alias, PoolKey, Service};
 pub use self::port::Port;

@@ -18,7 +18,7 @@ use super::registrations::Registrations;
 use super::removal_guard::RemovalGuards;
 use super::{Notice, Registration, Subject, TAG, order, units};
 use crate::Device;
-use crate::ioc::{Discovery, Findings, Target};
+use crate::ioc::Discovery;
 use crate::object::Ref;
 use crate::stable_list::StableList;
 
@@ -48,20 +48,6 @@ pub(crate) struct PnpState {
     withdrawn: Event,
     /// The wait after its next failed query. Only the PnP thread uses it.
     retry_ms: AtomicU32,
-    findings: Findings,
-    target: Target,
-}
-
-impl Device {
-    /// The I/O units that it reaches.
-    pub(crate) fn findings(&self) -> &Findings {
-        &self.pnp_state.findings
-    }
-
-    /// Its own controllers.
-    pub(crate) fn target(&self) -> &Target {
-        &self.pnp_state.target
-    }
 }
 
 impl PnpState {
@@ -71,8 +57,6 @@ impl PnpState {
             leaving: AtomicBool::new(false),
             withdrawn: Event::new(),
             retry_ms: AtomicU32::new(FIRST_RETRY_MS),
-            findings: Findings::new(),
-            target: Target::new(),
         }
     }
 }

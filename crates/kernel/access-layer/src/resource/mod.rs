@@ -13,7 +13,6 @@ mod av;
 mod ca;
 mod capture;
 mod cq;
-mod fill;
 mod fmr;
 mod fmr_pool;
 mod memory;

@@ -5,7 +5,7 @@ use complib_kmode::trace::{AL_DBG_MCAST, AL_DBG_QP};
 use complib_kmode::{Passive, trace_info, trace_scope, unsize};
 use verbs::{
     Cause, EventSink, Field, Gid, MAX_INLINE, OrRefuse, QpAttr, QpCreate, QpModify, QpQueues,
-    QpType, Result, Status, Vendor, queue_bytes, refuse,
+    QpType, QueueFill, Result, Status, Vendor, queue_bytes, refuse,
 };
 
 use super::places::Place;
@@ -162,6 +162,11 @@ impl Ref<Qp> {
     /// What last went wrong on it, if the adapter can tell.
     pub fn cause(&self) -> Result<Option<Cause>> {
         Ok(self.hold_ordinary()?.hardware.cause())
+    }
+
+    /// How full its queues are, if the adapter can tell.
+    pub fn fill(&self) -> Result<Option<QueueFill>> {
+        Ok(self.hold()?.hardware.fill())
     }
 
     /// Makes a state transition.

@@ -3,13 +3,12 @@
 use access_layer::cm::Event;
 use al_abi::*;
 use iba::mad::Attribute;
-use iba::mad::cm::{Dreq, Lap, Message, Rep, Req, transport};
-use iba::mad::sa::PathRecord;
-use verbs::{Guid, QpType, ToInit};
+use iba::mad::cm::{Dreq, Lap, Message, Rep, Req};
+use verbs::{Guid, ToInit};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::foreign::lend;
-use crate::slots::listen::path_back;
+use crate::proposals::{alternate_path, path_back, primary_path, qp_type};
 
 pub(super) fn bare(event_type: CmEventType) -> IbaCmEvent {
     IbaCmEvent { event_type: event_type as u32, ..IbaCmEvent::default() }
@@ -21,22 +20,13 @@ fn with(event_type: CmEventType, data: &(impl IntoBytes + Immutable)) -> IbaCmEv
     event
 }
 
-fn qp_type(req: &Req) -> QpType {
-    match req.transport() {
-        transport::UC => QpType::UnreliableConnected,
-        _ => QpType::ReliableConnected,
-    }
-}
-
 /// A REQ that has reached `adapter`, at the port and partition of `init`.
 #[inline(never)]
 pub(super) fn of_req(req: &Req, adapter: Guid, init: &ToInit) -> IbaCmEvent {
-    let path = |wire| path_back(wire, req.pkey, req.mtu());
-    let has_alternate = req.alternate.ends.local_lid != 0;
     let data = IbaCmReqEvent {
         service_id: req.service_id,
-        primary_path: path(&req.primary),
-        alt_path: if has_alternate { path(&req.alternate) } else { PathRecord::default() },
+        primary_path: primary_path(req),
+        alt_path: alternate_path(req),
         qpn: req.qp().into(),
         qp_type: qp_type(req).to_raw(),
         starting_psn: req.starting_psn().into(),

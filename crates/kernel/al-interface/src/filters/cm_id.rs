@@ -18,16 +18,7 @@ use verbs::{OrNoMemory, Result, Status};
 use super::cm_events;
 use crate::TAG;
 use crate::edge::Edge;
-use crate::foreign::{Host, IdCallback, lend, try_passive};
-
-/// `iba_cm_id`. Its owner may replace the context and the callback.
-#[repr(C)]
-pub(crate) struct IdFields {
-    pub(crate) context: AtomicU64,
-    pub(crate) callback: AtomicU64,
-    /// ndfltr makes a port number of it.
-    number: u32,
-}
+use crate::foreign::{Host, IdCallback, IdFields, lend, try_passive};
 
 pub(super) struct Id {
     fields: IdFields,

@@ -25,7 +25,6 @@ use complib_kmode::Passive;
 use complib_kmode::mem::Arc;
 use verbs::Result;
 
-pub(crate) use self::cm_id::IdFields;
 use self::cm_id::Ids;
 use self::events::Watches;
 

@@ -2,6 +2,7 @@
 
 use core::mem::offset_of;
 use core::ptr::with_exposed_provenance_mut;
+use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Acquire;
 
 use al_abi::IbaCmEvent;
@@ -12,7 +13,6 @@ use verbs::{OrNoMemory, Result, Vendor, VendorData};
 
 use super::{Callback, InOut, Out, Words};
 use crate::TAG;
-use crate::filters::IdFields;
 
 impl InOut<UmvBuf> {
     /// Runs `verb` with the vendor data, if the vendor library has asked for an answer, and passes that on.
@@ -55,6 +55,15 @@ impl IdCallback {
             .ask_at_dispatch([id, core::ptr::from_mut(event).expose_provenance() as u64])
             .cast_signed()
     }
+}
+
+/// `iba_cm_id`. Its owner may replace the context and the callback.
+#[repr(C)]
+pub(crate) struct IdFields {
+    pub(crate) context: AtomicU64,
+    pub(crate) callback: AtomicU64,
+    /// ndfltr makes a port number of it.
+    pub(crate) number: u32,
 }
 
 impl IdFields {

@@ -23,6 +23,7 @@ use complib_kmode::trace_error;
 pub use element::ElementMemory;
 pub use fields::QueryInput;
 pub use filters::IdCallback;
+pub(crate) use filters::IdFields;
 pub use host::{ClientEvent, Guest, Host, modify_region, register_region};
 pub use pages::OfferedPages;
 pub use pointer::{In, InArray, InOut, Out, OutArray, Snapshot, WcLists, WideText};

@@ -14,12 +14,12 @@ use iba::mad::cm::{Apr, Drep, Lap, PathStatus, Rej, RejectReason, Rep};
 use iba::mad::sa::PathRecord;
 use verbs::{OrNoMemory, Result, Status};
 
-use super::listen::path_back;
 use crate::TAG;
 use crate::client::{CallbackThread, Client};
 use crate::edge::Edge;
 use crate::foreign::{Callback, lend, try_passive};
 use crate::node::Node;
+use crate::proposals::path_back;
 
 /// A client's connections, by the ID in their handles.
 pub(crate) struct Connections(SpinLock<(QMap<ById>, u32)>);

@@ -5,18 +5,16 @@ use access_layer::object::Instance;
 use al_abi::{CmListen, CmReqRec};
 use complib_kmode::mem::{Arc, Weak, unsize};
 use complib_kmode::{Passive, Work, WorkItem};
-use iba::mad::cm::{Message, Req, ReqPath, transport};
-use iba::mad::sa::{PathRecord, Selected, Selector};
-use ibal_abi::Be16;
-use verbs::{Guid, OrNoMemory, QpType, Result, Status};
+use iba::mad::cm::{Message, Req};
+use verbs::{Guid, OrNoMemory, Result, Status};
 
 use super::cm::check_connected;
 use super::connection::Connection;
-use crate::TAG;
 use crate::client::CallbackThread;
 use crate::edge::Edge;
 use crate::foreign::{Callback, In, Out, lend};
 use crate::node::{Node, destroy_promptly};
+use crate::{TAG, proposals};
 
 struct Listen {
     this: Weak<Self>,
@@ -94,50 +92,25 @@ impl Work for Listen {
 impl Listen {
     /// Shows the client a request. If there is no memory for that, dropping the endpoint rejects it.
     fn offer(&self, passive: Passive, req: &Req, endpoint: Endpoint) {
-        let path = |wire| path_back(wire, req.pkey, req.mtu());
-        let primary_path = path(&req.primary);
+        let primary_path = proposals::primary_path(req);
         let opened = Connection::open(&self.node.client, &primary_path, |instance, owner| {
             instance.adopt_endpoint(endpoint, owner)
         });
         let Ok(connection) = opened else { return };
-        let qp_type = match req.transport() {
-            transport::UC => QpType::UnreliableConnected,
-            _ => QpType::ReliableConnected,
-        };
-        let has_alternate = req.alternate.ends.local_lid != 0;
         let mut record = CmReqRec {
             context: self.node.context,
             h_cm_req: connection.handle(),
             h_cm_listen: self.node.handle(),
             p_req_pdata: lend(&req.private_data),
-            qp_type: qp_type.to_raw(),
+            qp_type: proposals::qp_type(req).to_raw(),
             resp_res: req.responder_resources(),
             flow_ctrl: req.flow_control().into(),
             rnr_retry_cnt: req.rnr_retry_count(),
             primary_path,
-            alt_path: if has_alternate { path(&req.alternate) } else { PathRecord::default() },
+            alt_path: proposals::alternate_path(req),
             pkey: req.pkey,
             ..CmReqRec::default()
         };
         self.callback.report(passive, &mut record);
     }
-}
-
-/// The record of the way back along a path that a peer has sent.
-pub(crate) fn path_back(wire: &ReqPath, pkey: Be16, mtu: u8) -> PathRecord {
-    let exactly = |value| Selected::new(Selector::Exactly, value);
-    let mut path = PathRecord::default();
-    (path.dgid, path.sgid) = (wire.ends.local_gid, wire.ends.remote_gid);
-    (path.dlid, path.slid) = (wire.ends.local_lid, wire.ends.remote_lid);
-    (path.pkey, path.mtu, path.rate) = (pkey, exactly(mtu), exactly(wire.rate()));
-    // The timeout covers the way there and back, so its exponent is greater by one.
-    path.packet_life = exactly(wire.ack_timeout().saturating_sub(1));
-    path.set_path_count(1);
-    path.set_service_level(wire.service_level());
-    if wire.subnet_local() == 0 {
-        path.traffic_class = wire.traffic_class;
-        path.set_hop_limit(wire.hop_limit);
-        path.set_flow_label(wire.flow_label());
-    }
-    path
 }

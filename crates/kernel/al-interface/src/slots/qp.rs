@@ -81,7 +81,8 @@ pub(crate) fn destroy(edge: &Edge, h_qp: u64, mode: DestroyMode) -> Result<()> {
 
 pub(crate) fn migrate(edge: &Edge, h_qp: u64) -> Result<()> {
     let options = QpOptions { apm_state: Some(ApmState::Migrated), ..QpOptions::default() };
-    edge.lookup::<Qp>(h_qp)?.modify(passive()?, &to_rts(options), None)
+    let change = QpModify::Rts(ToRts { options, ..ToRts::default() });
+    edge.lookup::<Qp>(h_qp)?.modify(passive()?, &change, None)
 }
 
 /// The QP behind a handle, for a call that any but a datagram QP refuses.
@@ -117,21 +118,8 @@ fn datagram_init(qp: &Object, info: In<DgrmInfo>) -> Result<ToInit> {
 }
 
 fn walk_to_rts(passive: Passive, qp: &Ref<Qp>, init: ToInit) -> Result<()> {
-    let options = QpOptions::default();
-    let rtr =
-        ToRtr { rq_psn: 0, dest_qp: 0, primary_av: None, resp_res: 0, rnr_nak_timeout: 0, options };
-    [QpModify::Reset, QpModify::Init(init), QpModify::Rtr(rtr), to_rts(options)]
+    let (rtr, rts) = (QpModify::Rtr(ToRtr::default()), QpModify::Rts(ToRts::default()));
+    [QpModify::Reset, QpModify::Init(init), rtr, rts]
         .iter()
         .try_for_each(|change| qp.modify(passive, change, None))
-}
-
-fn to_rts(options: QpOptions) -> QpModify {
-    QpModify::Rts(ToRts {
-        sq_psn: 0,
-        retry_cnt: 0,
-        rnr_retry_cnt: 0,
-        local_ack_timeout: 0,
-        init_depth: 0,
-        options,
-    })
 }

@@ -1,28 +1,23 @@
 //! Aliases of the special QPs, MAD services and their messages.
 
-use core::sync::atomic::AtomicU32;
-
 use access_layer::mad::{
-    Agent, Alias, Destination, DropCause, Finished, Incoming, Interface, Mode, Outgoing, PoolKey,
-    Retry, SEND_BYTES, SendId, Service,
+    Agent, Alias, Allotment, Allowance, Destination, DropCause, Finished, Incoming, Interface,
+    Mode, Outgoing, PoolKey, Retry, SEND_BYTES, SendId, Service,
 };
 use access_layer::object::{Charge, Ref, Resource};
 use access_layer::resource::{Ca, Pd};
-use complib_kmode::mem::Arc;
 use iba::mad::smp::{PortInfo, Smp};
 use iba::mad::{Attribute, MAD_SIZE, Mad, Method, overlay_mut, rmpp};
 use ibal_abi::request::*;
 use ibal_abi::{Plain, raw};
-use verbs::{
-    Cause, CompletionStatus, OrNoMemory, PortNumber, QpType, Result, Status, Vendor, refuse,
-};
+use verbs::{Cause, CompletionStatus, PortNumber, QpType, Result, Status, Vendor, refuse};
 use zerocopy::{IntoBytes, transmute_mut, transmute_ref};
 
+use crate::Buffers;
 use crate::call::{Call, guid};
-use crate::received_mad::{BacklogSlot, ReceivedMad};
+use crate::received_mad::{MAX_UNSOLICITED, ReceivedMad};
 use crate::session::Session;
 use crate::shape::{Reply, conclude, done};
-use crate::{Buffers, TAG};
 
 /// Only Get is served. As in the original, another method or a bad handle gets no output at all.
 pub(crate) fn local(call: &mut Call<'_>, input: &LocalMadIn, mut buffers: Buffers<'_>) -> Reply {
@@ -86,13 +81,13 @@ pub(crate) fn register(
     let (alias, wanted) = (call.lookup::<Alias>(input.h_qp)?, &input.mad_svc);
     let mode = Mode::from_raw(wanted.svc_type).ok_or(Status::InvalidSetting)?;
     let session = call.session.clone();
-    let unfetched = Arc::try_new(TAG, AtomicU32::new(0)).or_no_memory()?;
+    let backlog = Allowance::try_new(MAX_UNSOLICITED)?;
     let service = alias.register_service(
         mode,
         wanted.claim(),
         wanted.mad_svc_context,
         move |service, incoming| {
-            let slot = BacklogSlot::take(&unfetched)?;
+            let slot = backlog.take(1).ok_or(DropCause::Backlog)?;
             announce(&session, service, incoming, (0, 0), Some(slot)).map_err(DropCause::of)
         },
     );
@@ -115,7 +110,7 @@ fn announce(
     service: &Ref<Service>,
     incoming: Incoming,
     send: (u64, u64),
-    slot: Option<BacklogSlot>,
+    slot: Option<Allotment>,
 ) -> Result<()> {
     let held = service.hold()?;
     let (h_mad, elem_size) = ReceivedMad::keep(&held, incoming, send, slot)?;
