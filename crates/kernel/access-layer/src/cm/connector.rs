@@ -164,6 +164,7 @@ impl Connector {
         self.check_accept()?;
         let endpoint = self.endpoint()?;
         let local = self.or_reject(passive, RejectReason::NO_QP, LocalQp::of(passive, qp))?;
+        endpoint.recheck_mtu(passive, qp);
         let to_init =
             self.or_reject(passive, accept.refusal, endpoint.prepare_rep(&local, &accept.param))?;
         // A late `IB_AE_QP_COMM` would stop the timer and leave the owner waiting for an RTU that is dropped.

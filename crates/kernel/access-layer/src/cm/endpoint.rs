@@ -5,8 +5,8 @@
 
 use core::time::Duration;
 
-use complib_kmode::OrBug;
 use complib_kmode::mem::Arc;
+use complib_kmode::{OrBug, Passive};
 use iba::mad::cm::{
     self, Apr, Drep, Dreq, Lap, Message, Mra, PathStatus, Rej, RejectReason, RepParam, ReqParam,
     Rtu, subject,
@@ -23,7 +23,8 @@ use super::machine::Input;
 use super::path::Path;
 use super::peers::insert_new;
 use super::{Event, LocalQp, Service, State};
-use crate::object::Quotas;
+use crate::object::{Quotas, Ref};
+use crate::resource::Qp;
 
 /// A listen, or one end of a connection. Dropping it tells the peer, if there is one.
 pub struct Endpoint {
@@ -116,6 +117,29 @@ impl Endpoint {
     /// Sends the prepared REQ.
     pub fn send_req(&self) -> Result<()> {
         self.lock(|locked| locked.transition(Input::SendReq, None))
+    }
+
+    /// Rejects a REQ whose MTU has become too large for its network port, so that the peer can try a smaller one.
+    ///
+    /// The REQ was checked on arrival, but against what PnP had last reported. To the owner, the peer seems to have
+    /// withdrawn it: a REJ follows, and no REP can be prepared.
+    #[inline(never)]
+    pub fn recheck_mtu(&self, passive: Passive, qp: &Ref<Qp>) {
+        let has_fallen = || -> Result<bool> {
+            let (ca, path) = self.lock(|locked| {
+                locked.check(Input::PrepareRep)?;
+                locked.conn().map(|conn| (conn.local.ca, conn.primary))
+            })?;
+            let (device, route) = (&qp.hold()?.device, &path.route);
+            Ok(path.peer().ipv4().is_some()
+                && device.guid().get() == ca
+                && device.adapter()?.query(passive, None)?.port(route.port)?.attr.mtu.to_raw()
+                    < route.path_mtu)
+        };
+        // What cannot be checked here is left to the QP's move to RTR.
+        if has_fallen() == Ok(true) && self.send_rej(RejectReason::INVALID_MTU, &[], &[]).is_ok() {
+            self.lock(|locked| locked.notify_end(RejectReason::INVALID_MTU));
+        }
     }
 
     /// Prepares the REP, and gives the QP's move to INIT.

@@ -189,7 +189,7 @@ impl LockedCep<'_> {
         Ok(())
     }
 
-    fn notify_end(&mut self, reason: RejectReason) {
+    pub(super) fn notify_end(&mut self, reason: RejectReason) {
         if let Ok(ids) = self.conn().map(|conn| conn.ids()) {
             self.notify(QueuedEvent::Ended(reason, ids));
         }

@@ -30,10 +30,6 @@ fn pointed(pointer: u64, array: &[u8], length: u8) -> Result<&[u8]> {
     first(array, if pointer == 0 { 0 } else { length })
 }
 
-fn local_qp(call: &Call<'_>, handle: u64) -> Result<LocalQp> {
-    LocalQp::of(call.passive, &call.lookup(handle)?)
-}
-
 fn give(output: &mut QpModOut, change: &QpModify) -> Result<()> {
     output.qp_mod = change.into();
     Ok(())
@@ -70,7 +66,7 @@ pub(crate) fn prepare_req(
     output: &mut QpModOut,
 ) -> Result<()> {
     let (req, [primary, alternate]) = (&input.cm_req, &input.paths);
-    let qp = local_qp(call, req.h_qp)?;
+    let qp = LocalQp::of(call.passive, &call.lookup(req.h_qp)?)?;
     if qp.qp_type().to_raw() != req.qp_type {
         return Err(Status::InvalidQpHandle);
     }
@@ -95,12 +91,14 @@ pub(crate) fn prepare_rep(
     output: &mut QpModOut,
 ) -> Result<()> {
     let rep = &input.cm_rep;
-    let qp = local_qp(call, rep.h_qp)?;
+    let qp = call.lookup(rep.h_qp)?;
+    let local = LocalQp::of(call.passive, &qp)?;
     let reply = rep.to_param(pointed(rep.p_rep_pdata, &input.pdata, rep.rep_length)?);
-    give(
-        output,
-        &QpModify::Init(on(call, input.cid, |endpoint| endpoint.prepare_rep(&qp, &reply))?),
-    )
+    let init = on(call, input.cid, |endpoint| {
+        endpoint.recheck_mtu(call.passive, &qp);
+        endpoint.prepare_rep(&local, &reply)
+    })?;
+    give(output, &QpModify::Init(init))
 }
 
 pub(crate) fn send_rep(call: &Call<'_>, input: &Cid, _: &mut StatusOut) -> Result<()> {

@@ -5,6 +5,7 @@ mod datagrams;
 mod forger;
 mod link;
 mod loss;
+mod mtu;
 mod safety;
 mod settings;
 
