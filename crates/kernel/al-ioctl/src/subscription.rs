@@ -15,8 +15,6 @@ use zerocopy::IntoBytes;
 use super::call::attribute_block;
 use super::{NtStatus, PendedRequest, TAG, UserEvent};
 
-/// How far a process may fall behind. Past that, it gets the events up to the gap and then `DATA_OVERRUN`.
-const MAX_BACKLOG: usize = 4096;
 /// So many waiting events cost no quota, and so reach even a process that has used it up.
 const FREE_BACKLOG: usize = 64;
 
@@ -27,7 +25,7 @@ pub(super) struct Subscription(Mutex<State>);
 
 struct State {
     backlog: Fifo<(Entry, Charge)>,
-    /// An event is missing after the backlog, so the contexts are no longer true.
+    /// An event is missing after the backlog, so the contexts are no longer true. `DATA_OVERRUN` follows it.
     overrun: bool,
     contexts: Contexts,
     /// The oldest event that the process has not answered.
@@ -137,7 +135,7 @@ impl State {
     fn push(&mut self, registration: &Held<'_, Registration>, entry: Entry) -> Result<()> {
         let bytes = match self.backlog.len() {
             0..FREE_BACKLOG => 0,
-            FREE_BACKLOG..MAX_BACKLOG => entry.footprint(),
+            length if length < registration.max_backlog() => entry.footprint(),
             _ => return Err(Status::InsufficientResources),
         };
         let charge = Charge::new(registration.object().quotas(), Resource::QueueBytes, bytes)?;

@@ -59,6 +59,12 @@ impl Registration {
         RemovalGuard::new(&self.pnp)
     }
 
+    /// How many events its listener is to keep for a slow client.
+    pub fn max_backlog(&self) -> usize {
+        // Those of controllers come all at once: an adapter may reach 1,024, each by 16 paths from each port.
+        if self.interest.class == PnpClass::Ioc { 65_536 } else { 4096 }
+    }
+
     /// The listener, if it is an `L`.
     pub fn listener<L: Listener>(&self) -> Option<&L> {
         (&*self.listener as &dyn Any).downcast_ref()

@@ -23,11 +23,6 @@ use crate::edge::Edge;
 use crate::foreign::{Callback, DestroyMode, In, Out, passive};
 use crate::node::{Node, destroy};
 
-/// How many events wait for a slow client. Removals have as much room again.
-const BACKLOG: usize = 4096;
-/// For controllers, whose events come all at once: an adapter may reach 1,024, each by 16 paths from each port.
-const CONTROLLER_BACKLOG: usize = 65_536;
-
 struct Mailbox {
     node: Arc<Node>,
     callback: Callback<PnpPortRec>,
@@ -56,9 +51,8 @@ impl Relay {
 impl Listener for Relay {
     fn notify(&self, _: Passive, registration: &Held<'_, Registration>, notice: &Notice) {
         let guard = notice.event.is_removal().then(|| registration.removal_guard());
-        let is_of_controller = notice.event.class() == Some(PnpClass::Ioc);
-        let backlog = if is_of_controller { CONTROLLER_BACKLOG } else { BACKLOG };
-        let limit = if guard.is_some() { 2 * backlog } else { backlog };
+        // Removals have as much room again.
+        let limit = registration.max_backlog() * if guard.is_some() { 2 } else { 1 };
         let entry = (notice.clone(), guard);
         let queued = (self.0.state)
             .with(|state| state.notices.len() < limit && state.notices.try_push(entry).is_ok());

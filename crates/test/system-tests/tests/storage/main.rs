@@ -4,6 +4,7 @@
 extern crate system_tests;
 
 mod agent;
+mod backlog;
 mod children;
 mod discovery;
 mod fast_regions;
