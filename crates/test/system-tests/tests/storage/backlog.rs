@@ -10,19 +10,22 @@ use system_tests::kernel_client::*;
 use system_tests::storage::{offer, sweeping, watch};
 use system_tests::{Bed, PATIENCE};
 
-const ADAPTERS: u32 = 4;
-const CONTROLLERS: u64 = 210;
+const ADAPTERS: usize = 4;
+const CONTROLLERS: usize = 210;
 /// Each adapter reports each controller, and a path from both its ports to both of the unit's.
-const EVENTS: usize = ADAPTERS as usize * CONTROLLERS as usize * 5;
+const EVENTS: usize = ADAPTERS * CONTROLLERS * 5;
 
 /// Runs `test` once all controllers have been found.
 fn in_large_subnet(test: impl FnOnce(&Bed, &Client)) {
-    let bed = Bed::with(|config| sweeping(config).dword("SoftAdapters", ADAPTERS));
-    let k = Client::of(&bed, 0);
-    (1..=CONTROLLERS).for_each(|guid| _ = offer(&k, k.h_ca, guid, 1).unwrap());
-    let controllers = watch(&k, PnpClass::Ioc);
+    let bed = Bed::with(|config| sweeping(config).dword("SoftAdapters", ADAPTERS as u32));
+    // A sweep would wait for a node that is no unit.
+    let units: [_; ADAPTERS] = std::array::from_fn(|adapter| Client::of(&bed, 2 * adapter));
+    for (guid, k) in (1..).zip(units.iter().cycle()).take(CONTROLLERS) {
+        offer(k, k.h_ca, guid, 1).unwrap();
+    }
+    let controllers = watch(&units[0], PnpClass::Ioc);
     (0..EVENTS).for_each(|_| _ = controllers.next());
-    test(&bed, &k);
+    test(&bed, &units[0]);
 }
 
 /// Replays run in the order of the registrations, so this returns when the earlier ones are queued.
