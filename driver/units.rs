@@ -38,7 +38,7 @@ pub const QUERIES: [u8; 3] = [
 
 static UNIT: Context<UnitChild> = Context::new(c"Unit");
 
-/// The units of one bus that the framework knows of.
+/// The units of one bus that are to be its children.
 pub struct UnitChildren(Mutex<Vec<UnitChild>>);
 
 impl UnitChildren {
@@ -63,11 +63,13 @@ impl UnitChildren {
             stays
         });
         for unit in units {
-            if !children.iter().any(|it| (it.adapter, it.guid) == (adapter, unit.guid)) {
-                let child = UnitChild::new(adapter, unit.guid, &unit.node);
+            let known = children.iter().find(|it| (it.adapter, it.guid) == (adapter, unit.guid));
+            let child = known.copied().unwrap_or(UnitChild::new(adapter, unit.guid, &unit.node));
+            if known.is_none() {
                 children.try_push(child)?;
-                list.add_unit(&child).inspect_err(|_| _ = children.pop())?;
             }
+            // Also a known one: the framework forgets a child whose device it could not create.
+            list.add_unit(&child)?;
         }
         Ok(())
     }

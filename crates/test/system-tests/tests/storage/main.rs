@@ -7,6 +7,7 @@ mod agent;
 mod backlog;
 mod children;
 mod discovery;
+mod failed_child;
 mod fast_regions;
 mod srp;
 
