@@ -337,7 +337,12 @@ unsafe fn fill(offer: Offer, interface: PINTERFACE, adapter: &Device) -> Result 
         match offer {
             Offer::Al => write(interface, || al_interface::interface(header, adapter.guid().get())),
             Offer::Ibat => write(interface, || al_interface::ibat_interface(header)),
-            Offer::Cm => write(interface, || al_interface::cm_interface(header)),
+            Offer::Cm => {
+                // WinVerbs calls through its first table even after its devices have gone, and never says when
+                // it has stopped. So this reference is never given back.
+                reference(null_mut());
+                write(interface, || al_interface::cm_interface(header));
+            }
             Offer::Verbs => {
                 let identity = al_interface::identity(adapter)?;
                 write(interface, || al_interface::verbs_interface(header, identity));

@@ -18,13 +18,12 @@ use verbs::{OrNoMemory, Result, Status};
 use super::cm_events;
 use crate::TAG;
 use crate::edge::Edge;
-use crate::foreign::{Host, IdCallback, IdFields, lend, try_passive};
+use crate::foreign::{IdCallback, IdFields, lend, try_passive};
 
 pub(super) struct Id {
     fields: IdFields,
     this: Weak<Self>,
     shared: Arc<Shared>,
-    host: &'static dyn Host,
     /// `None` once the ID is destroyed.
     endpoint: SpinLock<Option<Arc<Endpoint>>>,
     /// Held for a callback.
@@ -84,7 +83,6 @@ impl Id {
             },
             this: this.clone(),
             shared: shared.clone(),
-            host: edge.host,
             endpoint: SpinLock::new(None),
             calls: Rundown::new(()),
             unclaimed_context: AtomicU64::new(0),
@@ -98,7 +96,6 @@ impl Id {
             .with(|ids| ids.insert(id.address(), listed).is_ok())
             .then_some(())
             .ok_or(Status::Error)?;
-        edge.host.hold();
         Ok(id)
     }
 
@@ -141,7 +138,6 @@ impl Id {
         if let Some(passive) = try_passive() {
             self.calls.take(passive);
         }
-        self.host.release();
     }
 
     /// Makes one callback, if there is a cause. Says whether the ID has asked to be destroyed.

@@ -7,8 +7,8 @@
 //! | `events` | Its callbacks |
 //! | `cm_id`, `cm`, `cm_events` | `GUID_INFINIBAND_INTERFACE_CM`: its IDs, its members and its events |
 //!
-//! These drivers give their reference to an interface back before they are done with it. So each open adapter and
-//! each ID keeps the driver loaded.
+//! These drivers give their reference to an interface back before they are done with it. So each open adapter keeps
+//! the driver loaded, and a query for the CM interface does so for good.
 
 pub(crate) mod adapter;
 pub(crate) mod cm;

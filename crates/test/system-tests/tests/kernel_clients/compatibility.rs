@@ -122,7 +122,9 @@ fn the_interfaces_are_those_that_a_query_finds() {
             };
             query(&bed.system(), adjust, |cpu, request| cpu.query_device(child.parent, request))
         };
-        table.inspect(Table::release).is_ok()
+        // ibbus keeps a reference of its own for a CM table, and the machine has to unload.
+        let references = if name.ends_with("_CM") { 2 } else { 1 };
+        table.inspect(|table| (0..references).for_each(|_| table.release())).is_ok()
     };
     check("Interfaces", |all| all.into_iter().filter(is_found).collect());
 }

@@ -9,7 +9,7 @@ use testbed::native::{Arguments, Cpu, InterfaceQuery, Stop, System};
 use testbed::{DeviceId, Status, UNINITIALIZED};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::abi::{Kind, VerbsHead};
+use super::abi::{CM, Kind, VerbsHead};
 
 const HEADER_SIZE: usize = 32;
 const APC_LEVEL: u64 = 1;
@@ -51,7 +51,20 @@ impl Interface {
         Self::ask(system, kind, |cpu, request| cpu.query_device(device, request))
     }
 
+    /// Undoes the reference that ibbus keeps for a CM table, so that an unload can look for leaks.
     pub fn ask(
+        system: &System,
+        kind: &Kind,
+        send: impl FnOnce(Cpu<'_>, &InterfaceQuery) -> Result<Status, Stop>,
+    ) -> Result<Self, Status> {
+        let interface = Self::only_ask(system, kind, send)?;
+        if kind.guid == CM.guid {
+            system.run(|cpu| cpu.callback(interface.words[3], &[interface.words[1]])).unwrap();
+        }
+        Ok(interface)
+    }
+
+    pub fn only_ask(
         system: &System,
         kind: &Kind,
         send: impl FnOnce(Cpu<'_>, &InterfaceQuery) -> Result<Status, Stop>,

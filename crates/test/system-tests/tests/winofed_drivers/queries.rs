@@ -60,6 +60,26 @@ fn a_table_fills_its_own_size_and_keeps_the_driver_loaded() {
     }
 }
 
+/// WinVerbs gives its reference back when its device goes, and keeps the table for its programs.
+#[test]
+fn a_cm_table_outlasts_its_reference_and_the_last_device() {
+    for stage in EACH_ADAPTER.map(Stage::new) {
+        let (system, device, mut id) = (stage.bed.system(), stage.device, 0_u64);
+        let cm = Interface::only_ask(&system, &CM, |cpu, it| cpu.query_device(device, it)).unwrap();
+        stage.in_system(|cpu| cm.dereference(cpu));
+        stage.remove();
+        assert!(!stage.bed.can_unload());
+        stage.in_system(|cpu| {
+            nt!(cpu, cm, create_id(cpu.routine(|_, _| Ok(0)), 0, &mut id)).unwrap();
+            call!(cpu, cm, destroy_id(id));
+        });
+        stage.pnp(Pnp::Add);
+        stage.await_ports();
+        // No filter does this. It lets the machine unload.
+        stage.in_system(|cpu| cm.dereference(cpu));
+    }
+}
+
 #[test]
 fn a_bus_that_sleeps_gives_no_interface() {
     let stage = Stage::new(Adapter::Software);
