@@ -10,7 +10,7 @@ use complib_kmode::mem::{Arc, Vec};
 use complib_kmode::sync::{Once, SpinLock};
 use complib_kmode::trace::{AL_DBG_ERROR, AL_DBG_PNP};
 use complib_kmode::{
-    Passive, Progress, Timeout, Timer, Work, WorkItem, bug_on, trace_error, trace_warn,
+    Passive, Progress, Timeout, Timer, Work, WorkItem, Worker, bug_on, trace_error, trace_warn,
 };
 use verbs::{LinkState, OrNoMemory, PortInfo, Result, Status};
 
@@ -19,7 +19,6 @@ use super::sweep::sweep;
 use super::{TAG, Unit};
 use crate::mad::Retry;
 use crate::pnp::Pnp;
-use crate::thread::Thread;
 use crate::{AccessLayer, Device};
 
 /// Of the delay, while sweeps fail.
@@ -60,7 +59,7 @@ pub trait UnitObserver: Send + Sync {
     fn found(&self, passive: Passive, device: &Device, units: &[Arc<Unit>]) -> Result<()>;
 }
 
-type Units = Option<Arc<Vec<Arc<Unit>>>>;
+pub(crate) type Units = Option<Arc<Vec<Arc<Unit>>>>;
 
 /// One adapter's part.
 pub(crate) struct Findings {
@@ -114,7 +113,8 @@ pub(crate) struct Discovery {
     config: Config,
     /// From the start to the stop, which ends the cycle of references.
     layer: SpinLock<Option<Arc<AccessLayer>>>,
-    thread: Thread,
+    /// There is none if nothing is ever swept.
+    thread: Option<Worker>,
     item: WorkItem,
     timer: Timer,
     /// The PnP registrations of the two classes.
@@ -124,11 +124,11 @@ pub(crate) struct Discovery {
 }
 
 impl Discovery {
-    pub(crate) fn try_new(config: Config) -> Result<Arc<Self>> {
+    pub(crate) fn try_new(config: Config, thread: Option<Worker>) -> Result<Arc<Self>> {
         let discovery = Self {
             config,
             layer: SpinLock::new(None),
-            thread: Thread::new(),
+            thread,
             item: WorkItem::new(),
             timer: Timer::new(),
             listeners: AtomicU32::new(0),
@@ -138,30 +138,25 @@ impl Discovery {
         Arc::try_new(TAG, discovery).or_no_memory()
     }
 
-    pub(crate) fn start(&self, passive: Passive, layer: &Arc<AccessLayer>) -> Result<()> {
-        if self.config.sweeps == Sweeps::Never {
-            return Ok(());
-        }
-        self.thread.start(passive, "AL_IOC")?;
-        self.layer.with(|place| *place = Some(layer.clone()));
-        Ok(())
+    pub(crate) fn start(&self, layer: &Arc<AccessLayer>) {
+        self.layer.with(|place| *place = self.thread.is_some().then(|| layer.clone()));
     }
 
     pub(crate) fn stop(&self, passive: Passive) {
         self.timer.close();
-        self.thread.stop(passive);
+        self.thread.as_ref().inspect(|thread| thread.stop(passive));
         drop(self.layer.with(Option::take));
     }
 
     fn is_wanted(&self, device: &Device) -> bool {
         self.config.sweeps != Sweeps::Never
-            && (self.listeners.load(SeqCst) != 0 || device.findings().observer.get().is_some())
+            && (self.listeners.load(SeqCst) != 0 || device.findings.observer.get().is_some())
     }
 
     /// Has one adapter swept soon.
     pub(crate) fn request(this: &Arc<Self>, device: &Device) {
         if this.is_wanted(device) {
-            device.findings().due.store(true, SeqCst);
+            device.findings.due.store(true, SeqCst);
             Timer::trim(this, this.config.delay);
         }
     }
@@ -169,7 +164,7 @@ impl Discovery {
     /// Has those swept whose findings nobody has kept up to date. So no process can make a real subnet be swept.
     pub(crate) fn request_unobserved(this: &Arc<Self>, passive: Passive, layer: &AccessLayer) {
         layer.find_device(passive, |device| {
-            device.findings().observer.get().is_none().then(|| Self::request(this, device));
+            device.findings.observer.get().is_none().then(|| Self::request(this, device));
             None::<()>
         });
     }
@@ -184,7 +179,7 @@ impl Discovery {
 
     /// First forgets the paths of ports that are down, so that their users need not wait for the other ports' sweeps.
     fn update(&self, passive: Passive, layer: &AccessLayer, device: &Arc<Device>) -> Result<()> {
-        let (attributes, findings) = (device.attributes(), device.findings());
+        let (attributes, findings) = (device.attributes(), &device.findings);
         let is_active = |port: &&PortInfo| port.attr.link_state >= LinkState::Active;
         let active = || attributes.ports.iter().filter(is_active);
         let old = findings.latest.with(|latest| latest.clone());
@@ -240,7 +235,7 @@ impl Timeout for Discovery {
     }
 
     fn step(this: &Arc<Self>) -> Progress {
-        this.thread.queue(this);
+        this.thread.as_ref().inspect(|thread| _ = thread.queue(this));
         Progress::Done
     }
 }
@@ -255,7 +250,7 @@ impl Work for Discovery {
         let is_periodic = matches!(this.config.sweeps, Sweeps::Every(_));
         if this.all_due.swap(false, SeqCst) || is_periodic {
             layer.find_device(passive, |device| {
-                device.findings().due.fetch_or(this.is_wanted(device), SeqCst);
+                device.findings.due.fetch_or(this.is_wanted(device), SeqCst);
                 None::<()>
             });
         }
@@ -264,13 +259,13 @@ impl Work for Discovery {
         while let Some(device) = next_device(passive, &layer, after) {
             after = device.guid().get();
             is_wanted |= this.is_wanted(&device);
-            if device.findings().due.swap(false, SeqCst)
+            if device.findings.due.swap(false, SeqCst)
                 && this.is_wanted(&device)
                 && let Err(status) = this.update(passive, &layer, &device)
             {
                 let name = status.name();
                 trace_warn!(AL_DBG_PNP, "the sweep of adapter {:016x} gives {}", after, name);
-                device.findings().due.store(true, SeqCst);
+                device.findings.due.store(true, SeqCst);
                 has_failed = true;
             }
         }
@@ -300,7 +295,7 @@ fn next_device(passive: Passive, layer: &AccessLayer, after: u64) -> Option<Arc<
 impl AccessLayer {
     /// Has `observer` told of the units that `device` reaches, until that is removed.
     pub fn observe_units(&self, device: &Device, observer: Arc<dyn UnitObserver>) {
-        bug_on!(device.findings().observer.set(observer).is_err(), "units have two observers");
+        bug_on!(device.findings.observer.set(observer).is_err(), "units have two observers");
         Discovery::request(&self.pnp.discovery, device);
     }
 

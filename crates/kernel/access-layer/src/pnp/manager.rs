@@ -10,7 +10,7 @@ use complib_kmode::mem::Arc;
 use complib_kmode::sync::Event;
 use complib_kmode::trace::{AL_DBG_ERROR, AL_DBG_PNP};
 use complib_kmode::{Passive, trace_error, trace_info, trace_scope};
-use complib_kmode::{Progress, Timeout, Timer, Work, WorkItem};
+use complib_kmode::{Progress, Timeout, Timer, Work, WorkItem, Worker};
 use verbs::{Attributes, LinkState, OrNoMemory, PnpEvent, PortNumber, Result, Status};
 
 use super::async_events::PortChanges;
@@ -18,10 +18,9 @@ use super::registrations::Registrations;
 use super::removal_guard::RemovalGuards;
 use super::{Notice, Registration, Subject, TAG, order, units};
 use crate::Device;
-use crate::ioc::{Discovery, Findings, Target};
+use crate::ioc::Discovery;
 use crate::object::Ref;
 use crate::stable_list::StableList;
-use crate::thread::Thread;
 
 /// The original's limit.
 const MAX_ADAPTERS: usize = 64;
@@ -32,7 +31,7 @@ const LONGEST_RETRY_MS: u32 = 20_000;
 
 pub(crate) struct Pnp {
     item: WorkItem,
-    worker: Thread,
+    worker: Worker,
     pub(crate) devices: StableList<Arc<Device>>,
     pub(super) registrations: Registrations,
     pub(super) removal_guards: RemovalGuards,
@@ -49,20 +48,6 @@ pub(crate) struct PnpState {
     withdrawn: Event,
     /// The wait after its next failed query. Only the PnP thread uses it.
     retry_ms: AtomicU32,
-    findings: Findings,
-    target: Target,
-}
-
-impl Device {
-    /// The I/O units that it reaches.
-    pub(crate) fn findings(&self) -> &Findings {
-        &self.pnp_state.findings
-    }
-
-    /// Its own controllers.
-    pub(crate) fn target(&self) -> &Target {
-        &self.pnp_state.target
-    }
 }
 
 impl PnpState {
@@ -72,17 +57,19 @@ impl PnpState {
             leaving: AtomicBool::new(false),
             withdrawn: Event::new(),
             retry_ms: AtomicU32::new(FIRST_RETRY_MS),
-            findings: Findings::new(),
-            target: Target::new(),
         }
     }
 }
 
 impl Pnp {
-    pub(crate) fn try_new(poll_interval: Duration, discovery: Arc<Discovery>) -> Result<Arc<Self>> {
+    pub(crate) fn try_new(
+        worker: Worker,
+        poll_interval: Duration,
+        discovery: Arc<Discovery>,
+    ) -> Result<Arc<Self>> {
         let pnp = Self {
             item: WorkItem::new(),
-            worker: Thread::new(),
+            worker,
             devices: StableList::new(),
             registrations: Registrations::try_new()?,
             removal_guards: RemovalGuards::new(),
@@ -94,13 +81,7 @@ impl Pnp {
         Arc::try_new(TAG, pnp).or_no_memory()
     }
 
-    pub(crate) fn start(this: &Arc<Self>, passive: Passive) -> Result<()> {
-        this.worker.start(passive, "AL_PNP")?;
-        Self::schedule_poll(this);
-        Ok(())
-    }
-
-    fn schedule_poll(this: &Arc<Self>) {
+    pub(crate) fn schedule_poll(this: &Arc<Self>) {
         if !this.poll_interval.is_zero() {
             Timer::trim(this, this.poll_interval);
         }

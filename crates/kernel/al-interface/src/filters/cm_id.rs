@@ -11,29 +11,19 @@ use al_abi::CmEventType;
 use complib_kmode::list::ListArc;
 use complib_kmode::map::{MapItem, QMap};
 use complib_kmode::mem::{Arc, Weak, unsize};
-use complib_kmode::sync::{Once, Rundown, SpinLock};
+use complib_kmode::sync::{Rundown, SpinLock};
 use complib_kmode::{Passive, Work, WorkItem, Worker, map_adapter};
 use verbs::{OrNoMemory, Result, Status};
 
 use super::cm_events;
 use crate::TAG;
 use crate::edge::Edge;
-use crate::foreign::{Host, IdCallback, lend, try_passive};
-
-/// `iba_cm_id`. Its owner may replace the context and the callback.
-#[repr(C)]
-pub(crate) struct IdFields {
-    pub(crate) context: AtomicU64,
-    pub(crate) callback: AtomicU64,
-    /// ndfltr makes a port number of it.
-    number: u32,
-}
+use crate::foreign::{IdCallback, IdFields, lend, try_passive};
 
 pub(super) struct Id {
     fields: IdFields,
     this: Weak<Self>,
     shared: Arc<Shared>,
-    host: &'static dyn Host,
     /// `None` once the ID is destroyed.
     endpoint: SpinLock<Option<Arc<Endpoint>>>,
     /// Held for a callback.
@@ -48,7 +38,7 @@ map_adapter!(ByAddress = Id { by_address });
 
 struct Shared {
     ids: SpinLock<QMap<ByAddress>>,
-    thread: Once<Worker>,
+    thread: Worker,
     created: AtomicU32,
 }
 
@@ -58,24 +48,15 @@ pub(super) struct Ids {
 }
 
 impl Ids {
-    pub(super) fn try_new(quotas: Arc<Quotas>) -> Result<Self> {
+    pub(super) fn try_new(passive: Passive, quotas: Arc<Quotas>) -> Result<Self> {
         let ids = SpinLock::new(QMap::try_new(TAG).or_no_memory()?);
-        let shared = Shared { ids, thread: Once::new(), created: AtomicU32::new(0) };
+        let thread = Worker::start(passive, "filters' CM", 1).or_no_memory()?;
+        let shared = Shared { ids, thread, created: AtomicU32::new(0) };
         Ok(Self { shared: Arc::try_new(TAG, shared).or_no_memory()?, quotas })
     }
 
-    pub(super) fn start(&self, passive: Passive) -> Result<()> {
-        let thread = Worker::start(passive, "filters' CM", 1).or_no_memory()?;
-        self.shared.thread.set(thread).map_err(|second| {
-            second.stop(passive);
-            Status::InvalidState
-        })
-    }
-
     pub(super) fn stop(&self, passive: Passive) {
-        if let Some(thread) = self.shared.thread.get() {
-            thread.stop(passive);
-        }
+        self.shared.thread.stop(passive);
     }
 
     /// The ID at an address that a filter has passed.
@@ -102,7 +83,6 @@ impl Id {
             },
             this: this.clone(),
             shared: shared.clone(),
-            host: edge.host,
             endpoint: SpinLock::new(None),
             calls: Rundown::new(()),
             unclaimed_context: AtomicU64::new(0),
@@ -116,7 +96,6 @@ impl Id {
             .with(|ids| ids.insert(id.address(), listed).is_ok())
             .then_some(())
             .ok_or(Status::Error)?;
-        edge.host.hold();
         Ok(id)
     }
 
@@ -159,7 +138,6 @@ impl Id {
         if let Some(passive) = try_passive() {
             self.calls.take(passive);
         }
-        self.host.release();
     }
 
     /// Makes one callback, if there is a cause. Says whether the ID has asked to be destroyed.
@@ -181,8 +159,8 @@ impl Id {
 
 impl Wake for Id {
     fn wake(&self) {
-        if let (Some(this), Some(thread)) = (self.this.upgrade(), self.shared.thread.get()) {
-            thread.queue(&this);
+        if let Some(this) = self.this.upgrade() {
+            self.shared.thread.queue(&this);
         }
     }
 }

@@ -7,8 +7,8 @@
 //! | `events` | Its callbacks |
 //! | `cm_id`, `cm`, `cm_events` | `GUID_INFINIBAND_INTERFACE_CM`: its IDs, its members and its events |
 //!
-//! These drivers give their reference to an interface back before they are done with it. So each open adapter and
-//! each ID keeps the driver loaded.
+//! These drivers give their reference to an interface back before they are done with it. So each open adapter keeps
+//! the driver loaded, and a query for the CM interface does so for good.
 
 pub(crate) mod adapter;
 pub(crate) mod cm;
@@ -25,7 +25,6 @@ use complib_kmode::Passive;
 use complib_kmode::mem::Arc;
 use verbs::Result;
 
-pub(crate) use self::cm_id::IdFields;
 use self::cm_id::Ids;
 use self::events::Watches;
 
@@ -41,11 +40,8 @@ impl Filters {
     pub(crate) fn open(passive: Passive, layer: &Arc<AccessLayer>) -> Result<Self> {
         // A filter serves many processes, and does not say which one an ID is for.
         let quotas = layer.accounts.for_peers()?;
-        let (ids, watches) = (Ids::try_new(quotas.clone())?, Watches::try_new()?);
-        let root = Instance::open(layer, quotas)?;
-        let filters = Self { root, watches, ids };
-        filters.ids.start(passive).inspect_err(|_| filters.close(passive))?;
-        Ok(filters)
+        let (ids, watches) = (Ids::try_new(passive, quotas.clone())?, Watches::try_new()?);
+        Ok(Self { root: Instance::open(layer, quotas)?, watches, ids })
     }
 
     pub(crate) fn close(&self, passive: Passive) {

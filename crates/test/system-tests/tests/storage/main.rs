@@ -4,8 +4,10 @@
 extern crate system_tests;
 
 mod agent;
+mod backlog;
 mod children;
 mod discovery;
+mod failed_child;
 mod fast_regions;
 mod srp;
 
