@@ -99,7 +99,8 @@ impl ChildList {
     pub fn change(&self, adapter: AdapterKind, old: &[Child], new: &[Child]) -> Result {
         let remove = |child| self.remove(Description::of(adapter, child));
         let added = || new.iter().filter(|child| !old.contains(child));
-        added()
+        // Also the old ones: the framework forgets a child whose device it could not create.
+        new.iter()
             .try_for_each(|child| self.add(Description::of(adapter, child)))
             .inspect_err(|_| added().for_each(remove))?;
         old.iter().filter(|child| !new.contains(child)).for_each(remove);

@@ -28,7 +28,7 @@ impl PnpWatch {
 
     /// The next event, or `None` if there is none within `timeout`.
     ///
-    /// The driver keeps 4,096 events for a slow reader. If more pile up, this gives those and then fails.
+    /// The driver keeps 4,096 events for a slow reader, or 65,536 of controllers. If more pile up, this gives those and then fails.
     /// Any other failure loses no event.
     pub fn next(&mut self, timeout: Duration) -> Result<Option<PnpNotice>> {
         let event = match self.wait(timeout) {

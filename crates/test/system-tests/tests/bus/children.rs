@@ -215,3 +215,17 @@ fn requests_may_race_each_other_and_the_removal_of_their_bus() {
     assert!(bed.pnp(Pnp::Remove).is_success());
     assert!(bed.children().is_empty());
 }
+
+#[test]
+fn a_child_whose_device_could_not_be_created_comes_with_the_next_wake() {
+    let is_first = std::sync::atomic::AtomicBool::new(true);
+    let bed = Bed::with(|config| {
+        config.fail_when(move |call| {
+            call.routine == "WdfPdoInitAssignDeviceID"
+                && is_first.swap(false, std::sync::atomic::Ordering::SeqCst)
+        })
+    });
+    assert_eq!(paths(&bed), DEFAULT_CHILDREN[1..]);
+    assert!(bed.pnp(Pnp::Sleep).is_success() && bed.pnp(Pnp::Resume).is_success());
+    assert_eq!(paths(&bed).len(), DEFAULT_CHILDREN.len());
+}

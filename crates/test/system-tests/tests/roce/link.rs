@@ -125,7 +125,6 @@ fn a_fallen_mtu_fails_long_packets_with_its_cause_and_bounds_new_paths() {
 
 #[test]
 fn a_client_takes_the_servers_smaller_mtu_unless_that_would_hide_flushed_receives() {
-    // Small from the start, since the connection manager learns of a change a moment after the port.
     let network = Network::new();
     let small = testbed::net::Interface::on(&network, address(1), 24).mtu(1500);
     let beds = [Bed::on_network(&network, 1, |it| it.interface(small)), machine(&network, 2)];
