@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
 use iba::Guid;
-use iba::verbs::{PdType, PortAttr, Status};
+use iba::verbs::{MAX_INLINE, PdType, PortAttr, Status};
 use ibal_abi::request::{CloseCa, DestroyCq};
 use ibal_sys::{File, Overlapped, Process};
 
@@ -14,8 +14,6 @@ use crate::call::{Failure, Result, require};
 use crate::lock;
 use crate::pointer::Place;
 
-/// The software adapter's limit, which no attribute has.
-pub const MAX_INLINE: usize = 1024;
 /// What a REQ holds behind its IP header.
 pub const MAX_CALLER_DATA: usize = 56;
 /// What a REJ holds.

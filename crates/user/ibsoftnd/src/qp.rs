@@ -4,7 +4,8 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use iba::verbs::{
-    Access, Operation, QpCreate, QpModify, RemoteAddress, SendFlags, SendRequest, ToInit,
+    Access, MAX_INLINE, Operation, QpCreate, QpModify, RemoteAddress, SendFlags, SendRequest,
+    ToInit,
 };
 use ibal_abi::request::DestroyQp;
 use ibal_sys::{Payload, QpQueues, Receive, SendWr};
@@ -13,7 +14,7 @@ use crate::abi::op_flag::*;
 use crate::abi::status::{BUFFER_OVERFLOW, INVALID_DEVICE_REQUEST, invalid_parameter};
 use crate::abi::{Sge, request_type};
 use crate::call::{Result, require};
-use crate::device::{Device, MAX_INLINE, OnDevice, on_device};
+use crate::device::{Device, OnDevice, on_device};
 use crate::memory::{Region, Window};
 use crate::pointer::{Object, Source};
 use crate::requests::{Requests, with_segments};
