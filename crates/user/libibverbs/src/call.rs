@@ -4,12 +4,12 @@ use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use iba::verbs::{Cause, Status};
-use ibal_abi::ntstatus;
 use ibal_sys::Error;
 pub use ibal_sys::report;
 use libc::{EACCES, EBUSY, EFAULT, EINVAL, EIO, ENODEV, ENOENT, ENOMEM, ENOSYS, EOPNOTSUPP, EPERM};
 
 use crate::os;
+use crate::shortage::is_shortage;
 
 pub type Result<T> = std::result::Result<T, Failure>;
 
@@ -36,6 +36,11 @@ impl Failure {
     /// For a call to which Linux gives another number.
     pub fn replacing(self, ours: i32, linux: i32) -> Self {
         Self { errno: if self.errno == ours { linux } else { self.errno }, ..self }
+    }
+
+    /// For what the library's own code has ruled out.
+    pub fn bug() -> Self {
+        Self::new(EIO, "the library has a bug; please report it")
     }
 
     pub fn not_offered(what: impl Display) -> Self {
@@ -77,8 +82,8 @@ impl From<Error> for Failure {
             }
             Error::AccessDenied | Error::NeedsAdministrator(_) => EACCES,
             Error::InvalidArgument(_) => EINVAL,
-            Error::OutOfMemory(_)
-            | Error::Request { ntstatus: ntstatus::INSUFFICIENT_RESOURCES, .. } => ENOMEM,
+            Error::OutOfMemory(_) => ENOMEM,
+            Error::Request { .. } if is_shortage(&error) => ENOMEM,
             Error::Request { .. } | Error::BadAnswer(_) => EIO,
             // As on a Linux that has no RDMA modules.
             _ => ENOSYS,
@@ -97,7 +102,7 @@ impl From<std::io::Error> for Failure {
 #[inline]
 pub fn contained<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     let outcome = catch_unwind(AssertUnwindSafe(body));
-    outcome.unwrap_or_else(|_| Err(Failure::new(EIO, "the library has a bug; please report it")))
+    outcome.unwrap_or_else(|_| Err(Failure::bug()))
 }
 
 /// Runs the body of a C function. After a failure `errno` is set, and is the error.

@@ -3,24 +3,27 @@
 use std::collections::HashMap;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use iba::Guid;
 use iba::verbs::{PnpClass, PnpEvent};
-use ibal_abi::request::BindPnp;
 use ibal_sys::{File, Process};
 use parking_lot::Mutex;
 
 use crate::call::{Failure, Result};
-use crate::events::Router;
+use crate::events::{Readers, Router, Subscription};
 use crate::os;
 use crate::pointer::Handle;
 use crate::verbs::Qp;
 
 /// How many forks lie between the program's start and this process.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
-/// The driver replays its adapters at once, unless it is stuck.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// `None` for this one.
+static PROCESS: Mutex<Option<Process>> = Mutex::new(None);
+
+/// For tests: puts the library in a process of their own machine. It must precede every other call.
+pub fn run_in(process: Process) {
+    *PROCESS.lock() = Some(process);
+}
 
 extern "C" fn note_fork() {
     GENERATION.fetch_add(1, Relaxed);
@@ -41,7 +44,8 @@ impl Driver {
         if let Some(driver) = *open {
             return driver.file().map(|_| driver);
         }
-        let file = File::open(&Process::current()?)?;
+        let file = File::open(&PROCESS.lock().clone().map_or_else(Process::current, Ok)?)?;
+        let readers = Readers::open(&file)?;
         os::in_forked_children(note_fork)?;
         let driver = Self {
             file,
@@ -50,7 +54,7 @@ impl Driver {
             qps: Mutex::default(),
         };
         let driver = &*Box::leak(Box::new(driver));
-        Router::start(driver)?;
+        readers.start(&driver.router, &driver.file)?;
         Ok(*open.insert(driver))
     }
 
@@ -65,23 +69,13 @@ impl Driver {
 
     /// Oldest first.
     pub fn adapters(&self) -> Result<Vec<Guid>> {
-        let file = self.file()?.bind::<BindPnp>()?;
-        let (registration, mut pending) = file.register_pnp(PnpClass::Ca)?;
         let mut adapters = Vec::new();
-        let mut replay = || loop {
-            let announced = pending.wait(PATIENCE)?;
-            let announced = announced
-                .ok_or_else(|| Failure::new(libc::ETIMEDOUT, "the driver names no adapters"))?;
-            let notice = file.poll_pnp(&announced)?;
+        for notice in Subscription::open(self.file()?, PnpClass::Ca)?.1 {
             match notice.event {
-                PnpEvent::RegComplete => return Ok(()),
                 PnpEvent::CaAdd => adapters.extend(notice.guid),
                 _ => adapters.retain(|&guid| Some(guid) != notice.guid),
             }
-            pending = file.rearm_pnp(registration, announced.evt_hdl)?;
-        };
-        let replayed: Result<()> = replay();
-        file.deregister_pnp(registration)?;
-        replayed.map(|()| adapters)
+        }
+        Ok(adapters)
     }
 }

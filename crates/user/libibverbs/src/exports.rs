@@ -52,13 +52,21 @@ macro_rules! export {
     };
 }
 
+macro_rules! address {
+    ($function:path $(, $name:ident)?) => {
+        $function as *const ()
+    };
+}
+
 /// `name = function` exports that function under another name.
 macro_rules! exports {
     ($($version:literal { $($name:ident $(= $function:path)?),* $(,)? })*) => {
         $($(export!($version, $name $(, $function)?);)*)*
 
-        #[cfg(test)]
-        pub const OFFERED: &[&str] = &[$($(stringify!($name),)*)*];
+        /// The name and the address of each function that is offered, for tests that link the library into themselves.
+        pub fn offered() -> Vec<(&'static str, *const ())> {
+            vec![$($((stringify!($name), address!($($function,)? $name)),)*)*]
+        }
     };
 }
 

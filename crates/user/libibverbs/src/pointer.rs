@@ -134,7 +134,7 @@ pub struct Out<T>(*mut T);
 
 impl<T> Out<T> {
     pub fn set(&self, value: T) -> Result<()> {
-        self.places(1).map(|places| _ = places[0].write(value))
+        self.places(1).map(|places| _ = places.first_mut().map(|place| place.write(value)))
     }
 
     #[inline]

@@ -68,7 +68,7 @@ impl<const N: usize> Default for Text<N> {
 impl<const N: usize> From<&str> for Text<N> {
     fn from(text: &str) -> Self {
         let mut padded = Self::default();
-        padded.0[..N - 1].iter_mut().zip(text.bytes()).for_each(|(place, byte)| *place = byte);
+        padded.0.iter_mut().zip(text.bytes().take(N - 1)).for_each(|(place, byte)| *place = byte);
         padded
     }
 }

@@ -92,7 +92,7 @@ fn imports() -> Vec<&'static str> {
 
 #[test]
 fn the_import_libraries_have_what_is_offered() {
-    let offered = crate::exports::OFFERED.iter().copied().chain(["ibbus_share_errno"]);
+    let offered = crate::offered().into_iter().map(|(name, _)| name).chain(["ibbus_share_errno"]);
     let expected = BTreeSet::from_iter(offered.filter(|name| !ONLY_FOR_LINUX.contains(name)));
     assert_eq!(BTreeSet::from_iter(imports()), expected);
 }

@@ -2,12 +2,11 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use ibal_abi::copy_prefix;
+
 use crate::call::{Failure, Result};
 use crate::os::{AF_INET, AF_INET6};
 use crate::pointer::Array;
-
-const IPV4_SIZE: usize = 16;
-const IPV6_SIZE: usize = 28;
 
 /// `struct sockaddr_storage`.
 #[derive(Clone, Copy)]
@@ -39,8 +38,8 @@ pub fn encode(address: SocketAddr) -> Vec<u8> {
 
 impl From<SocketAddr> for SocketAddress {
     fn from(address: SocketAddr) -> Self {
-        let (mut storage, bytes) = (Self::default(), encode(address));
-        storage.0[..bytes.len()].copy_from_slice(&bytes);
+        let mut storage = Self::default();
+        copy_prefix(&mut storage.0, &encode(address));
         storage
     }
 }
@@ -52,17 +51,17 @@ impl SocketAddress {
     }
 }
 
+fn bytes_at<const N: usize>(address: &Array<u8>, offset: usize) -> Result<[u8; N]> {
+    address.first(offset + N)?.last_chunk().copied().ok_or_else(Failure::bug)
+}
+
 /// `None` for a null pointer, or for the family `AF_UNSPEC`.
 pub fn decode(address: &Array<u8>) -> Result<Option<SocketAddr>> {
     let Ok(&[a, b, high, low]) = address.first(4) else { return Ok(None) };
     let ip: IpAddr = match u16::from_ne_bytes([a, b]) {
         0 => return Ok(None),
-        AF_INET => address
-            .first(IPV4_SIZE)
-            .map(|bytes| <[u8; 4]>::into(std::array::from_fn(|at| bytes[4 + at])))?,
-        AF_INET6 => address
-            .first(IPV6_SIZE)
-            .map(|bytes| <[u8; 16]>::into(std::array::from_fn(|at| bytes[8 + at])))?,
+        AF_INET => bytes_at::<4>(address, 4)?.into(),
+        AF_INET6 => bytes_at::<16>(address, 8)?.into(),
         family => {
             return Err(Failure::new(
                 libc::EAFNOSUPPORT,

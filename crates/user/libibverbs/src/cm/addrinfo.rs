@@ -80,6 +80,7 @@ pub extern "C" fn rdma_getaddrinfo(
     result: Out<usize>,
 ) -> i32 {
     let resolve = || {
+        result.places(1)?;
         let [node, service] =
             [node, service].map(|text| text.get().map(|text| text.to_string_lossy()));
         let (has_name, given) =

@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use iba::ibat::LookupError;
 use iba::mad::cm::ip::IpHeader;
 use iba::mad::sa::{Selected, Selector};
 use iba::verbs::Status;
-use ibal_abi::raw;
 use ibal_abi::request::{CepListen, CepListenIn, CepListenSidr, CepListenSidrIn, lookup_status};
-use ibal_sys::Error;
+use ibal_abi::{copy_prefix, raw};
+use ibal_sys::{Error, File};
 use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
@@ -93,27 +94,23 @@ impl Drop for Reservation {
     }
 }
 
+fn not_own(file: &File, ip: IpAddr) -> Failure {
+    let known = Vec::from_iter(file.ip_addresses(None).iter().flatten().map(IpAddr::to_string));
+    Failure::new(
+        libc::EADDRNOTAVAIL,
+        format_args!("no port has the address {ip}; they have: {}", known.join(", ")),
+    )
+}
+
 pub fn bind(id: &Id, state: &mut State, address: SocketAddr) -> Result<()> {
     if state.local.is_some() {
         return Err(Failure::invalid("the ID is bound already"));
     }
     let (file, ip) = (id.file()?, address.ip());
-    let own = || {
-        let known = file
-            .ip_addresses(None)
-            .unwrap_or_default()
-            .iter()
-            .map(IpAddr::to_string)
-            .collect::<Vec<_>>();
-        Failure::new(
-            libc::EADDRNOTAVAIL,
-            format_args!("no port has the address {ip}; they have: {}", known.join(", ")),
-        )
-    };
     let port = if ip.is_unspecified() { None } else { file.ip_to_port(ip)? };
     // Linux binds to any loopback address, with no device. libfabric lists no connected endpoints otherwise.
     if port.is_none() && !ip.is_unspecified() && !ip.is_loopback() {
-        return Err(own());
+        return Err(not_own(file, ip));
     }
     let holder = Holder {
         address: ip,
@@ -137,12 +134,16 @@ pub extern "C" fn rdma_bind_addr(id: Option<Handle<Id>>, address: Array<u8>) -> 
 fn start_listen(id: Handle<Id>, state: &mut State, local: SocketAddr) -> Result<()> {
     /// In a listen's offset, asks for the header's destination to be compared, besides its versions.
     const COMPARE_DESTINATION: u8 = 4;
-    let (ip, mut listen) =
-        (local.ip(), CepListenIn { cid: inbox::open(id, state)?, ..Default::default() });
+    let (file, ip) = (id.file()?, local.ip());
+    // Linux would take requests for every address, which a program that names a loopback one cannot want.
+    if state.port.is_none() && !ip.is_unspecified() {
+        return Err(not_own(file, ip));
+    }
+    let mut listen = CepListenIn { cid: inbox::open(id, state)?, ..Default::default() };
     let takes_all = ip.is_unspecified() && ip.is_ipv6() && !state.options.has_one_family;
     let header = IpHeader::new(local, ip).filter(|_| !takes_all);
     let compared = header.as_ref().map_or(&[][..], IntoBytes::as_bytes);
-    listen.compare[..compared.len()].copy_from_slice(compared);
+    copy_prefix(&mut listen.compare, compared);
     listen.cep_listen = raw::CepListen {
         svc_id: id.service_id(local.port()).into(),
         port_guid: state.port.map_or(0, |port| port.port.get()).into(),
@@ -151,10 +152,6 @@ fn start_listen(id: Handle<Id>, state: &mut State, local: SocketAddr) -> Result<
         cmp_offset: if ip.is_unspecified() { 0 } else { COMPARE_DESTINATION },
         ..Default::default()
     };
-    if state.port.is_none() && ip.is_loopback() {
-        call::report("rdma_listen", format_args!("no port has {ip}, so no request will come"));
-    }
-    let file = id.file()?;
     match if id.is_datagram() {
         file.verb::<CepListenSidr>(&CepListenSidrIn { listen })
     } else {
@@ -211,6 +208,7 @@ fn resolve(
     state: &mut State,
     source: Option<SocketAddr>,
     peer: SocketAddr,
+    timeout: Duration,
 ) -> Result<Report> {
     state.expect(&[Stage::Idle], "is new or only bound")?;
     if state.local.is_none() {
@@ -220,7 +218,14 @@ fn resolve(
     // As for a socket, no address means this machine.
     let remote = if peer.ip().is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { peer.ip() };
     let source = if state.port.is_some() { local.ip() } else { wildcard_like(local.ip()) };
-    let route = match id.file()?.route(Some(source), remote) {
+    let file = id.file()?;
+    // Only a path that the subnet administrator has to give takes time, and then the driver keeps it for the route.
+    if let Ok(None) = file.query_path(source, remote).and_then(|mut path| path.wait(timeout)) {
+        let why = format_args!("the subnet administrator gives no path to {remote} in {timeout:?}");
+        call::report("rdma_resolve_addr", why);
+        return Ok(Report::new(RDMA_CM_EVENT_ADDR_ERROR, -libc::ETIMEDOUT));
+    }
+    let route = match file.route(Some(source), remote) {
         Ok(route) => route,
         Err(error) => {
             return Ok(Report::new(RDMA_CM_EVENT_ADDR_ERROR, -unreachable(error, remote)?));
@@ -237,22 +242,24 @@ fn resolve(
     Ok(Report::new(RDMA_CM_EVENT_ADDR_RESOLVED, 0))
 }
 
-/// The driver's own limits end the wait, and not the program's timeout.
 pub extern "C-unwind" fn rdma_resolve_addr(
     id: Option<Handle<Id>>,
     source: Array<u8>,
     peer: Array<u8>,
-    _: i32,
+    timeout_ms: i32,
 ) -> i32 {
     finish("rdma_resolve_addr", id, |id| {
         let state = &mut *id.state.lock();
-        let report = resolve(&id, state, decode(&source)?, given(decode(&peer)?, "dst_addr")?)?;
+        let (source, peer) = (decode(&source)?, given(decode(&peer)?, "dst_addr")?);
+        // As on Linux, a negative one is a very long one.
+        let timeout = Duration::from_millis(timeout_ms.cast_unsigned().into());
+        let report = resolve(&id, state, source, peer, timeout)?;
         Id::notify(id, state, Notice::Report(report));
         Ok(true)
     })
 }
 
-/// The path has come with the address.
+/// The path has come with the address, so nothing here waits.
 pub extern "C-unwind" fn rdma_resolve_route(id: Option<Handle<Id>>, _: i32) -> i32 {
     finish("rdma_resolve_route", id, |id| {
         let state = &mut *id.state.lock();

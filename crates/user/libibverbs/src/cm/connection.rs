@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use iba::mad::cm::ip::{IpHeader, UDP_QKEY};
 use iba::mad::cm::{RejectReason, failover};
-use ibal_abi::raw;
 use ibal_abi::request::*;
+use ibal_abi::{copy_prefix, raw};
 use zerocopy::IntoBytes;
 
 use super::attributes::{RNR_TIMEOUT, fail_qp, take_through};
@@ -46,8 +46,7 @@ fn put(room: &mut [u8], header: &[u8], data: usize, length: u8) -> Result<u8> {
     let place = place.ok_or_else(|| {
         Failure::invalid(format_args!("this message takes at most {most} bytes of private data"))
     })?;
-    place.copy_from_slice(&[header, data].concat());
-    Ok(place.len() as u8)
+    Ok(copy_prefix(place, &[header, data].concat()) as u8)
 }
 
 fn check_read_limits(id: &Id, param: &rdma_conn_param) -> Result<()> {
@@ -209,6 +208,8 @@ fn accept(handle: Handle<Id>, state: &mut State, param: &rdma_conn_param) -> Res
         ..Default::default()
     };
     file.verb::<CepPreRep>(&reply)?;
+    // The reply offers what the request has asked for, so a QP that served fewer would fail a correct client.
+    state.serves_no_reads = param.responder_resources == 0;
     id.c.qp
         .get()
         .map(|qp| take_through(id, state, &qp, &[IBV_QPS_RTR, IBV_QPS_RTS]))

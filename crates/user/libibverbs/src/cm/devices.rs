@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::LazyLock;
 
 use iba::Guid;
-use iba::verbs::PdType;
 use ibal_abi::request::DeallocPd;
 use ibal_sys::File;
 use parking_lot::Mutex;
@@ -14,20 +13,26 @@ use crate::call::{self, Result};
 use crate::pointer::{Handle, Out, new_list};
 use crate::verbs::{Context, Device, Pd};
 
+/// A program may keep it for ever, so it is never closed.
 pub fn context(adapter: Guid) -> Result<Handle<Context>> {
     static OPEN: LazyLock<Mutex<HashMap<Guid, Handle<Context>>>> = LazyLock::new(Mutex::default);
     let mut open = OPEN.lock();
-    // One whose adapter has left and come back is dead.
-    if let Some(&context) = open.get(&adapter).filter(|context| context.query().is_ok()) {
-        return Ok(context);
+    if let Some(&context) = open.get(&adapter) {
+        return context.revive().map(|()| context);
     }
     Context::open(Device::of(adapter)).inspect(|&context| _ = open.insert(adapter, context))
 }
 
-/// By the address of its context, with the number of IDs that have it.
-static DEFAULT_PDS: Mutex<BTreeMap<usize, (Handle<Pd>, usize)>> = Mutex::new(BTreeMap::new());
-/// No handle is 0.
-const NOT_ALLOCATED: u64 = 0;
+/// By the addresses of their contexts.
+static DEFAULT_PDS: Mutex<BTreeMap<usize, Shared>> = Mutex::new(BTreeMap::new());
+
+struct Shared {
+    pd: Handle<Pd>,
+    /// How many IDs have it.
+    ids: usize,
+    /// The handle of the open adapter in which the driver has it, if it does.
+    parent: Option<u64>,
+}
 
 /// An ID's use of its device's default PD. The driver has that only while it is used, or strict mode would report it as the
 /// program's leak. Its structure stays.
@@ -35,27 +40,30 @@ pub struct DefaultPd(pub Handle<Pd>);
 
 impl DefaultPd {
     pub fn of(context: Handle<Context>) -> Result<Self> {
-        let mut pds = DEFAULT_PDS.lock();
-        let (pd, ids) = match pds.entry(context.address()) {
+        let (mut pds, parent) = (DEFAULT_PDS.lock(), context.handle());
+        let shared = match pds.entry(context.address()) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(place) => place.insert((Pd::allocate(context)?, 0)),
+            Entry::Vacant(place) => {
+                place.insert(Shared { pd: Pd::allocate(context)?, ids: 0, parent: Some(parent) })
+            }
         };
-        if pd.handle.get() == NOT_ALLOCATED {
-            pd.handle.set(context.file()?.alloc_pd(context.handle, PdType::Normal)?);
+        if shared.parent != Some(parent) {
+            shared.pd.allocate_again()?;
+            shared.parent = Some(parent);
         }
-        *ids += 1;
-        Ok(Self(*pd))
+        shared.ids += 1;
+        Ok(Self(shared.pd))
     }
 }
 
 impl Drop for DefaultPd {
     fn drop(&mut self) {
         let (mut pds, pd) = (DEFAULT_PDS.lock(), self.0);
-        let Some((_, ids)) = pds.get_mut(&pd.c.context) else { return };
-        *ids -= 1;
-        let deallocate = |file: &File| file.destroy::<DeallocPd>(pd.handle.get()).is_ok();
-        if *ids == 0 && !pd.is_busy() && pd.context.file().is_ok_and(deallocate) {
-            pd.handle.set(NOT_ALLOCATED);
+        let Some(shared) = pds.get_mut(&pd.c.context) else { return };
+        shared.ids -= 1;
+        let deallocate = |file: &File| file.destroy::<DeallocPd>(pd.handle()).is_ok();
+        if shared.ids == 0 && !pd.is_busy() && pd.context.file().is_ok_and(deallocate) {
+            shared.parent = None;
         }
     }
 }

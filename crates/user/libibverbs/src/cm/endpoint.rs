@@ -12,6 +12,9 @@ use crate::os;
 use crate::pointer::{Array, Handle, Out};
 use crate::verbs::Pd;
 
+/// rdma-core's.
+const TIMEOUT_MS: i32 = 2000;
+
 /// For a call that has reported its own failure.
 fn checked(outcome: i32) -> Result<()> {
     if outcome == 0 { Ok(()) } else { Err(Failure::quiet(os::errno())) }
@@ -32,9 +35,8 @@ fn prepare(
         id.c.pd.set(pd);
         return bind(&id, state, given(decode(&source)?, "res->ai_src_addr")?);
     }
-    // Their events are there at once.
-    checked(rdma_resolve_addr(Some(id), source, destination, 0))?;
-    checked(rdma_resolve_route(Some(id), 0))?;
+    checked(rdma_resolve_addr(Some(id), source, destination, TIMEOUT_MS))?;
+    checked(rdma_resolve_route(Some(id), TIMEOUT_MS))?;
     init.map_or(Ok(()), |init| create_plain_qp(id, pd, init))
 }
 

@@ -82,6 +82,8 @@ pub struct State {
     pub refusals: usize,
     /// The most reads that a peer's request lets this side start.
     pub offered_depth: u8,
+    /// Its accept has had 0 for `responder_resources`.
+    pub serves_no_reads: bool,
     /// The driver's handle of the QP that its request or reply has named.
     pub connected_qp: u64,
     pub groups: Vec<multicast::Join>,
@@ -114,10 +116,12 @@ impl State {
     }
 
     pub fn bound_port(&self) -> Result<IpPort> {
-        self.port.ok_or_else(|| {
-            Failure::invalid("the ID has no device yet; bind it to an address, or resolve one")
-        })
+        self.port.ok_or_else(no_device)
     }
+}
+
+fn no_device() -> Failure {
+    Failure::invalid("the ID has no device yet; bind it to an address, or resolve one")
 }
 
 /// The channel, or a new one for an ID whose calls wait.
@@ -163,6 +167,7 @@ impl Id {
             question: None,
             refusals: 0,
             offered_depth: 0,
+            serves_no_reads: false,
             connected_qp: 0,
             groups: Vec::new(),
         };
@@ -190,9 +195,7 @@ impl Id {
     }
 
     pub fn context(&self) -> Result<Handle<Context>> {
-        self.c.verbs.get().ok_or_else(|| {
-            Failure::invalid("the ID has no device yet; bind it to an address, or resolve one")
-        })
+        self.c.verbs.get().ok_or_else(no_device)
     }
 
     pub fn set_port(&self, state: &mut State, port: IpPort) -> Result<()> {

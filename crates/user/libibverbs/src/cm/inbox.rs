@@ -16,8 +16,8 @@ use super::channel::Notice;
 use super::id::{Id, Stage, State};
 use super::{messages, patience};
 use crate::call::{self, Result};
-use crate::os;
 use crate::pointer::Handle;
+use crate::shortage::spawn_reader;
 
 static OWNERS: Mutex<BTreeMap<u32, Arc<Id>>> = Mutex::new(BTreeMap::new());
 /// The IDs that will ask again, by the time and their endpoints. Only the thread fetches for an ID that connects.
@@ -31,10 +31,7 @@ pub fn open(id: Handle<Id>, state: &mut State) -> Result<u32> {
     let (file, mut has_thread) = (id.file()?, HAS_THREAD.lock());
     if !*has_thread {
         let waits = file.bind::<BindCm>()?;
-        let report = |error: &Error| {
-            call::report("rdma_get_cm_event", format_args!("no more will come: {error}"))
-        };
-        os::spawn("rdma_cm", move || _ = serve(&waits).inspect_err(report))?;
+        spawn_reader("rdma_cm", move || serve(&waits))?;
         *has_thread = true;
     }
     let cid = state.cid.map_or_else(|| file.verb::<CreateCep>(&()).map(|made| made.cid), Ok)?;

@@ -18,7 +18,7 @@ use super::event::{Details, Report};
 use super::id::{Id, Stage, State};
 use super::inbox;
 use crate::abi::*;
-use crate::call::{self, Result, given};
+use crate::call::{self, Failure, Result, given};
 use crate::pointer::Handle;
 use crate::verbs::address::ah_attr_of;
 
@@ -72,7 +72,7 @@ fn take_request(child: Handle<Id>, port: u16, message: &CepPollOut) -> Result<Op
     state.stage = Stage::Requested;
     inbox::fetch(child, state)?;
     let report = Report::new(RDMA_CM_EVENT_CONNECT_REQUEST, 0)
-        .with(&private_data[size_of::<IpHeader>()..], details);
+        .with(private_data.get(size_of::<IpHeader>()..).ok_or_else(Failure::bug)?, details);
     Ok(Some(Report { request: Some(child), ..report }))
 }
 

@@ -3,7 +3,9 @@
 mod acknowledgements;
 mod queue;
 mod router;
+mod subscription;
 
 pub use acknowledgements::Acknowledgements;
 pub use queue::EventQueue;
-pub use router::{AsyncQueue, CompletionQueue, Element, Router, Source};
+pub use router::{AsyncQueue, CompletionQueue, Element, Readers, Router, Source};
+pub use subscription::Subscription;

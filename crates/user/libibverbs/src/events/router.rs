@@ -2,22 +2,21 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use iba::verbs::{AsyncEvent, EventCode, PnpClass, PnpEvent};
 use iba::{Guid, PortNumber};
 use ibal_abi::ntstatus;
-use ibal_abi::request::{BindCq, BindMisc, BindPnp};
-use ibal_sys::{Error, File, MiscRecord, Pending};
+use ibal_abi::request::{BindCq, BindMisc};
+use ibal_sys::{Error, File, MiscRecord, Pending, PnpNotice};
 use parking_lot::Mutex;
 
-use super::{Acknowledgements, EventQueue};
+use super::{Acknowledgements, EventQueue, Subscription};
 use crate::abi::*;
 use crate::call::{self, Result};
-use crate::driver::Driver;
-use crate::os;
+use crate::shortage::spawn_reader;
 
 pub type AsyncQueue = Arc<EventQueue<ibv_async_event>>;
 /// Its events are the addresses of CQs.
@@ -83,7 +82,7 @@ impl Route {
 pub struct Router {
     /// By the context that the driver has for the object. An address would come again while old records still name it.
     routes: Mutex<HashMap<u64, Route>>,
-    sources: std::sync::atomic::AtomicU64,
+    sources: AtomicU64,
     handles: AtomicU32,
 }
 
@@ -133,20 +132,6 @@ impl Router {
         source.acknowledgements.wait(function);
     }
 
-    /// Starts the threads, which last as long as the program.
-    pub fn start(driver: &'static Driver) -> Result<()> {
-        let (file, router) = (driver.file()?, &driver.router);
-        let (completions, others, pnp) =
-            (file.bind::<BindCq>()?, file.bind::<BindMisc>()?, file.bind::<BindPnp>()?);
-        let (registered, is_registered) = std::sync::mpsc::channel::<()>();
-        spawn_reader("ibv completions", move || router.read_completions(&completions))?;
-        spawn_reader("ibv events", move || router.read_events(&others))?;
-        spawn_reader("ibv ports", move || router.read_ports(&pnp, registered))?;
-        // Until then a change would be taken for the state that was there before.
-        _ = is_registered.recv();
-        Ok(())
-    }
-
     fn read_completions(&self, file: &File) -> ibal_sys::Result<()> {
         loop {
             match next(file.next_completion_record())? {
@@ -170,27 +155,25 @@ impl Router {
                     hook.into_iter().for_each(|hook| hook());
                 }
                 Some(_) => {}
-                None => call::report(
-                    "ibv_get_async_event",
-                    "events are lost, since MaxQueueMegabytes is used up",
-                ),
+                None => report_loss(),
             }
         }
     }
 
-    /// Drops `registered` once it has heard of the ports that exist.
-    fn read_ports(&self, file: &File, registered: impl Sized) -> ibal_sys::Result<()> {
-        let ((registration, mut pending), mut registered) =
-            (file.register_pnp(PnpClass::Port)?, Some(registered));
+    fn read_ports(&self, instance: &File, ports: &mut Subscription) -> ibal_sys::Result<()> {
         loop {
-            let Some(announced) = pending.wait(Duration::MAX)? else { continue };
-            let notice = file.poll_pnp(&announced)?;
-            match (notice.event, notice.guid) {
-                (PnpEvent::RegComplete, _) => registered = None,
-                (event, Some(port)) if registered.is_none() => self.port_changed(port, event),
-                _ => {}
+            match ports.next(Duration::MAX) {
+                Ok(Some(PnpNotice { event, guid: Some(port), .. })) => {
+                    self.port_changed(port, event)
+                }
+                Ok(_) => {}
+                // A registration that has lost an event gets no more.
+                Err(Error::Request { ntstatus: ntstatus::DATA_OVERRUN, .. }) => {
+                    *ports = Subscription::open(instance, PnpClass::Port)?.0;
+                    report_loss();
+                }
+                Err(error) => return Err(error),
             }
-            pending = file.rearm_pnp(registration, announced.evt_hdl)?;
         }
     }
 
@@ -217,13 +200,31 @@ impl Router {
     }
 }
 
-fn spawn_reader(
-    name: &'static str,
-    read: impl FnOnce() -> ibal_sys::Result<()> + Send + 'static,
-) -> Result<()> {
-    let report =
-        move |error: &Error| call::report(name, format_args!("no more will come: {error}"));
-    Ok(os::spawn(name, move || _ = read().inspect_err(report))?)
+/// What the threads read from.
+pub struct Readers {
+    completions: File,
+    others: File,
+    ports: Subscription,
+}
+
+impl Readers {
+    pub fn open(instance: &File) -> Result<Self> {
+        let (completions, others) = (instance.bind::<BindCq>()?, instance.bind::<BindMisc>()?);
+        Ok(Self { completions, others, ports: Subscription::open(instance, PnpClass::Port)?.0 })
+    }
+
+    /// Starts the threads, which last as long as the program.
+    pub fn start(self, router: &'static Router, instance: &'static File) -> Result<()> {
+        let Self { completions, others, mut ports } = self;
+        spawn_reader("ibv completions", move || router.read_completions(&completions))?;
+        spawn_reader("ibv events", move || router.read_events(&others))?;
+        Ok(spawn_reader("ibv ports", move || router.read_ports(instance, &mut ports))?)
+    }
+}
+
+fn report_loss() {
+    let reason = "events are lost, since the driver has no memory or MaxQueueMegabytes is used up";
+    call::report("ibv_get_async_event", reason);
 }
 
 /// The next record, or `None` where the driver has dropped some.

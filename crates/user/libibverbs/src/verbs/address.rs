@@ -7,6 +7,7 @@ use iba::Gid;
 use iba::verbs::{AvAttr, GlobalRoute, Transport};
 use ibal_abi::request::DestroyAv;
 use ibal_sys::Av;
+use zerocopy::transmute;
 
 use super::attributes::gid_entry;
 use super::context::{gone, port_number};
@@ -84,7 +85,7 @@ pub fn ah_attr_of(context: &Context, route: &AvAttr) -> Result<ibv_ah_attr> {
 }
 
 fn create(pd: Handle<Pd>, attr: &ibv_ah_attr) -> Result<Handle<Ah>> {
-    let av = pd.context.file()?.create_av(pd.handle.get(), &route_of(&pd.context, attr)?)?;
+    let av = pd.context.file()?.create_av(pd.handle(), &route_of(&pd.context, attr)?)?;
     let c = ibv_ah {
         context: pd.c.context,
         pd: pd.address(),
@@ -108,25 +109,22 @@ pub extern "C" fn ibv_destroy_ah(ah: Option<Handle<Ah>>) -> i32 {
     })
 }
 
-fn field<const N: usize>(grh: &Grh, offset: usize) -> [u8; N] {
-    std::array::from_fn(|index| grh[offset + index])
-}
-
 /// The way back to the sender of a datagram. Over IPv4 the header is in the second half of the GRH's place.
 fn reply_route(context: &Context, port: u8, wc: &ibv_wc, grh: Option<&Grh>) -> Result<ibv_ah_attr> {
     let global = |grh: &Grh| {
-        let first = u32::from_be_bytes(field(grh, 0));
-        let address = |offset| Gid::from(Ipv4Addr::from(field(grh, offset)));
+        let (first, hop_limit) = (u32::from_be_bytes([grh[0], grh[1], grh[2], grh[3]]), grh[7]);
         if gid_entry(&context.port(port.into())?, 0)?.gid_type == IBV_GID_TYPE_ROCE_V2 {
-            let route = GlobalRoute::between(address(36), address(32));
+            let [.., source, destination]: [[u8; 4]; 10] = transmute!(*grh);
+            let [source, destination] = [source, destination].map(Ipv4Addr::from);
+            let route = GlobalRoute::between(destination.into(), source.into());
             Ok(GlobalRoute { traffic_class: grh[21], hop_limit: grh[28], ..route })
         } else if first >> 28 == 6 {
-            let route = GlobalRoute::between(Gid(field(grh, 24)), Gid(field(grh, 8)));
+            let iba::packet::Grh { sgid, dgid, .. } = transmute!(*grh);
             Ok(GlobalRoute {
                 traffic_class: (first >> 20) as u8,
                 flow_label: first & 0xf_ffff,
-                hop_limit: grh[7],
-                ..route
+                hop_limit,
+                ..GlobalRoute::between(dgid, sgid)
             })
         } else {
             Err(Failure::invalid("grh is not the start of the received datagram"))

@@ -112,7 +112,7 @@ fn port_attr(PortInfo { attr, gids, pkeys }: PortInfo) -> ibv_port_attr {
         sm_lid: attr.sm_lid,
         lmc: attr.lmc,
         // The code of 1, 2, 4, 8 or 15 lanes.
-        max_vl_num: attr.max_vls.max(1).next_power_of_two().ilog2() as u8 + 1,
+        max_vl_num: attr.max_vls.clamp(1, 15).next_power_of_two().trailing_zeros() as u8 + 1,
         sm_sl: attr.sm_sl,
         subnet_timeout: attr.subnet_timeout,
         init_type_reply: attr.init_type_reply,

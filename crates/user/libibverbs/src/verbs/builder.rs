@@ -51,16 +51,23 @@ impl Batch {
     }
 
     #[inline]
-    fn work<'a>(&'a self, draft: &'a Draft) -> SendWr<'a> {
+    fn work<'a>(&'a self, draft: &'a Draft) -> Option<SendWr<'a>> {
         let payload = match &draft.data {
-            Data::Segments(range) => Payload::List(&self.segments[range.clone()]),
-            Data::Inline(range) => Payload::Inline(&self.bytes[range.clone()]),
+            Data::Segments(range) => Payload::List(self.segments.get(range.clone())?),
+            Data::Inline(range) => Payload::Inline(self.bytes.get(range.clone())?),
         };
-        SendWr {
-            request: draft.request,
-            payload,
-            destination: draft.destination.as_ref().map(|(ah, target)| (&ah.av, *target)),
+        let destination = draft.destination.as_ref().map(|(ah, target)| (&ah.av, *target));
+        Some(SendWr { request: draft.request, payload, destination })
+    }
+
+    #[inline]
+    fn post(&mut self, qp: &Qp) -> Result<()> {
+        self.failure.take().map_or(Ok(()), Err)?;
+        let list = self.requests.iter().map_while(|draft| self.work(draft));
+        if list.clone().count() != self.requests.len() {
+            return Err(Failure::bug());
         }
+        Ok(qp.post_sends(qp.file()?, list, true)?)
     }
 }
 
@@ -101,13 +108,7 @@ extern "C" fn abort(qp: Handle<Qp>) {
 }
 
 extern "C" fn complete(qp: Handle<Qp>) -> i32 {
-    let post = |batch: &mut Batch| match batch.failure.take() {
-        Some(failure) => Err(failure),
-        None => Ok(qp
-            .file()?
-            .post_all_or_none(&qp.queues, batch.requests.iter().map(|draft| batch.work(draft)))?),
-    };
-    let errno = call::errno("ibv_wr_complete", || qp.batch.with(post));
+    let errno = call::errno("ibv_wr_complete", || qp.batch.with(|batch| batch.post(&qp)));
     abort(qp);
     errno
 }

@@ -77,19 +77,27 @@ fn wc_of(done: WorkCompletion) -> ibv_wc {
 pub extern "C" fn poll_cq(cq: Handle<Cq>, most: i32, completions: Out<ibv_wc>) -> i32 {
     let poll = || {
         let mut places = completions.places(most.max(0) as usize)?.iter_mut();
-        let (file, most) = (cq.context.file()?, places.len());
-        Ok(file.poll_cq_up_to(&cq.queue, most, |done| {
-            _ = places.next().map(|it| it.write(wc_of(done)))
-        })? as i32)
+        let room = places.len();
+        cq.poll(room, |wc| _ = places.next().map(|it| it.write(wc)))?;
+        Ok((room - places.len()) as i32)
     };
     call::run("ibv_poll_cq", poll).unwrap_or_else(|errno| -errno)
 }
 
 impl Cq {
     #[inline]
+    fn poll(&self, most: usize, mut each: impl FnMut(ibv_wc)) -> Result<()> {
+        self.context.file()?.poll_cq_up_to(&self.queue, most, |done| {
+            let done = if done.qp.is_some() { Some(done) } else { self.tags.lock().restore(done) };
+            done.map(wc_of).into_iter().for_each(&mut each);
+        })?;
+        Ok(())
+    }
+
+    #[inline]
     fn advance(&self) -> Result<()> {
         let mut next = None;
-        self.context.file()?.poll_cq_up_to(&self.queue, 1, |done| next = Some(wc_of(done)))?;
+        self.poll(1, |wc| next = Some(wc))?;
         let next = next.ok_or(Failure::quiet(libc::ENOENT))?;
         self.c.wr_id.store(next.wr_id, Relaxed);
         self.c.status.store(next.status, Relaxed);

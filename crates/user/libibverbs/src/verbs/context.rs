@@ -1,8 +1,11 @@
 //! An open device, and its asynchronous events.
 
 use std::mem::offset_of;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use iba::PortNumber;
+use iba::verbs::Status;
 use ibal_abi::request::CloseCa;
 use ibal_sys::{Attributes, File, PortInfo};
 
@@ -18,7 +21,8 @@ pub struct Context {
     c: verbs_context,
     pub driver: &'static Driver,
     pub device: Handle<Device>,
-    pub handle: u64,
+    /// Only that of `rdma_cm`'s context changes.
+    handle: AtomicU64,
     pub events: AsyncQueue,
     source: Source,
 }
@@ -73,7 +77,24 @@ impl Context {
         let element = Element::Device(ports.iter().map(|port| port.attr.guid).collect());
         driver.router.add(&source, 0, element, &events);
         let c = table(device, events.descriptor());
-        Ok(Handle::new(Self { c, driver, device, handle, events, source }))
+        Ok(Handle::new(Self { c, driver, device, handle: handle.into(), events, source }))
+    }
+
+    /// Opens the adapter again if it has left and come back. What was made before stays dead.
+    pub fn revive(&self) -> Result<()> {
+        let (file, old) = (self.file()?, self.handle());
+        match file.query_ca(old) {
+            Err(error) if error.status() == Some(Status::InvalidCaHandle) => {
+                gone(file.destroy::<CloseCa>(old))?;
+                self.handle.store(file.open_ca(self.device.guid, self.source.context)?, Relaxed);
+                Ok(())
+            }
+            answer => Ok(answer.map(drop)?),
+        }
+    }
+
+    pub fn handle(&self) -> u64 {
+        self.handle.load(Relaxed)
     }
 
     #[inline]
@@ -82,7 +103,7 @@ impl Context {
     }
 
     pub fn query(&self) -> Result<Attributes> {
-        Ok(self.file()?.query_ca(self.handle)?)
+        Ok(self.file()?.query_ca(self.handle())?)
     }
 
     pub fn port(&self, number: u32) -> Result<PortInfo> {
@@ -109,7 +130,7 @@ pub extern "C" fn ibv_close_device(context: Option<Handle<Context>>) -> i32 {
     const NAME: &str = "ibv_close_device";
     call::minus_one(NAME, || {
         let context = given(context, "context")?;
-        gone(context.file()?.destroy::<CloseCa>(context.handle))?;
+        gone(context.file()?.destroy::<CloseCa>(context.handle()))?;
         context.driver.router.remove(NAME, &context.source);
         context.release();
         Ok(())
@@ -118,7 +139,7 @@ pub extern "C" fn ibv_close_device(context: Option<Handle<Context>>) -> i32 {
 
 /// The outcome of a destroy. An object that has ended with its adapter or its context is destroyed too.
 pub fn gone(outcome: ibal_sys::Result<()>) -> Result<()> {
-    use iba::verbs::Status::*;
+    use Status::*;
     match outcome.as_ref().err().and_then(ibal_sys::Error::status) {
         Some(
             InvalidCaHandle | InvalidPdHandle | InvalidAvHandle | InvalidCqHandle | InvalidQpHandle

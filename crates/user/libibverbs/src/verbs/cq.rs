@@ -5,8 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use iba::verbs::Notify;
 use ibal_abi::request::DestroyCq;
+use parking_lot::Mutex;
 
 use super::context::gone;
+use super::tags::Tags;
 use super::{Context, completion};
 use crate::abi::*;
 use crate::call::{self, Failure, Result, given};
@@ -28,6 +30,7 @@ pub struct Cq {
     /// The completion that `ibv_start_poll` or `ibv_next_poll` has come to.
     pub current: Section<ibv_wc>,
     pub source: Source,
+    pub tags: Mutex<Tags>,
     channel: Option<Arc<Channel>>,
 }
 
@@ -73,7 +76,7 @@ pub fn create(
     let size = size.try_into().map_err(|_| Failure::invalid("cqe is negative"))?;
     let (file, router) = (context.file()?, &context.driver.router);
     let source = router.new_source();
-    let queue = file.create_cq(context.handle, size, None, source.context)?;
+    let queue = file.create_cq(context.handle(), size, None, source.context)?;
     let c = ibv_cq_ex {
         context: context.address(),
         channel: channel.map_or(0, Handle::address),
@@ -84,8 +87,8 @@ pub fn create(
     };
     channel.inspect(|channel| _ = channel.c.refcnt.fetch_add(1, Relaxed));
     let element = Element::Cq(channel.map(|channel| channel.events.clone()));
-    let (channel, current) = (channel.map(Handle::share), Section::default());
-    let cq = Handle::new(Cq { c, context: context.share(), queue, current, source, channel });
+    let (channel, (current, tags)) = (channel.map(Handle::share), Default::default());
+    let cq = Handle::new(Cq { c, context: context.share(), queue, current, source, tags, channel });
     router.add(&cq.source, cq.address(), element, &context.events);
     Ok(cq)
 }

@@ -89,11 +89,10 @@ pub extern "C" fn ibv_reg_mr_iova2(
         }
         let file = pd.context.file()?;
         // SAFETY: the memory is the program's, which answers for its lifetime and for what else uses it.
-        let mut region =
-            unsafe { file.reg_mr(pd.handle.get(), memory_at(address, length), access) }?;
+        let mut region = unsafe { file.reg_mr(pd.handle(), memory_at(address, length), access) }?;
         if iova != region.base {
             // SAFETY: it is the same memory.
-            let moved = unsafe { file.reg_shared_mr(pd.handle.get(), region.handle, iova, access) };
+            let moved = unsafe { file.reg_shared_mr(pd.handle(), region.handle, iova, access) };
             file.destroy::<DeregMr>(region.handle)?;
             region = moved?;
         }
@@ -143,13 +142,8 @@ pub extern "C" fn ibv_rereg_mr(
         };
         let (memory, access) =
             (memory_at(address, length), if new_access { access } else { present.1 });
-        let change = MrChange {
-            memory,
-            new_memory,
-            access,
-            new_access,
-            new_pd: pd.map(|pd| pd.handle.get()),
-        };
+        let change =
+            MrChange { memory, new_memory, access, new_access, new_pd: pd.map(|pd| pd.handle()) };
         // SAFETY: as for the first registration.
         let keys = unsafe { present.0.context.file()?.rereg_mr(mr.handle, &change) }?;
         *present = (pd.map_or(present.0.clone(), Handle::share), access);
@@ -175,7 +169,7 @@ pub extern "C" fn alloc_mw(pd: Handle<Pd>, r#type: u32) -> Option<Handle<Mw>> {
     call::or_null("ibv_alloc_mw", || {
         let window_type = WindowType::from_raw(r#type)
             .ok_or_else(|| Failure::invalid("a window's type is 1 or 2"))?;
-        let window = pd.context.file()?.create_mw(pd.handle.get(), window_type)?;
+        let window = pd.context.file()?.create_mw(pd.handle(), window_type)?;
         let (rkey, handle) = (window.rkey().into(), pd.context.driver.router.new_handle());
         let c = ibv_mw { context: pd.c.context, pd: pd.address(), rkey, handle, r#type };
         Ok(Handle::new(Mw { c, pd: pd.share(), window }))
@@ -222,9 +216,13 @@ pub extern "C" fn bind_mw(qp: Option<Handle<Qp>>, mw: Handle<Mw>, bind: &ibv_mw_
     call::errno("ibv_bind_mw", || {
         let (qp, (segment, access)) = (given(qp, "qp")?, exposed(&bind.bind_info)?);
         let place = (bind.bind_info.mr.map_or(0, |mr| mr.handle), segment);
-        let request = (bind.wr_id, send_flags(bind.send_flags)?);
-        mw.c.rkey
-            .store(qp.file()?.bind_mw(&qp.queues, &mw.window, place, access, request)?, Relaxed);
+        let (flags, mut tags) = (send_flags(bind.send_flags)?, qp.tags(false));
+        let wr_id = tags.as_ref().map_or(bind.wr_id, |(tags, _)| tags.next());
+        let rkey = qp.file()?.bind_mw(&qp.queues, &mw.window, place, access, (wr_id, flags))?;
+        if let Some((tags, queue)) = &mut tags {
+            tags.record(*queue, bind.wr_id, qp.signals(flags));
+        }
+        mw.c.rkey.store(rkey, Relaxed);
         Ok(())
     })
 }

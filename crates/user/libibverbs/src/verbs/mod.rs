@@ -22,6 +22,7 @@ pub mod pd;
 pub mod post;
 pub mod qp;
 pub mod srq;
+mod tags;
 mod transitions;
 
 pub use address::Ah;

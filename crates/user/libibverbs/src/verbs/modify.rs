@@ -176,6 +176,9 @@ impl Qp {
             IBV_QPS_SQD => Settings { deferred: mask, ..draft },
             _ => draft,
         };
+        if to == IBV_QPS_RESET {
+            self.forget_tags();
+        }
         self.c.qp_base.state.store(to, Relaxed);
         Ok(())
     }

@@ -3,7 +3,7 @@
 use iba::verbs::{
     DatagramTarget, MAX_INLINE, Operation, RemoteAddress, Segment, SendFlags, SendRequest,
 };
-use ibal_sys::{Error, Payload, Receive, SendWr};
+use ibal_sys::{Error, File, Payload, Receive, SendWr};
 
 use super::memory::type_2_binding;
 use super::{Ah, Qp, Srq};
@@ -29,21 +29,25 @@ pub fn send_flags(flags: u32) -> Result<SendFlags> {
 
 #[inline]
 fn operation(wr: &ibv_send_wr) -> Result<Operation> {
-    let word = |index: usize| chosen::<u64, _>(&wr.wr[index]);
-    let remote = |key_at: usize| RemoteAddress { address: word(0), rkey: chosen(&wr.wr[key_at]) };
+    let [address, second, third, fourth] = &wr.wr;
+    let remote = |key| RemoteAddress { address: chosen(address), rkey: chosen(key) };
     let immediate = || Some(u32::from_be(chosen(&wr.imm_data)));
     Ok(match wr.opcode {
         IBV_WR_SEND => Operation::Send { immediate: None },
         IBV_WR_SEND_WITH_IMM => Operation::Send { immediate: immediate() },
-        IBV_WR_RDMA_WRITE => Operation::RdmaWrite { remote: remote(1), immediate: None },
+        IBV_WR_RDMA_WRITE => Operation::RdmaWrite { remote: remote(second), immediate: None },
         IBV_WR_RDMA_WRITE_WITH_IMM => {
-            Operation::RdmaWrite { remote: remote(1), immediate: immediate() }
+            Operation::RdmaWrite { remote: remote(second), immediate: immediate() }
         }
-        IBV_WR_RDMA_READ => Operation::RdmaRead { remote: remote(1) },
-        IBV_WR_ATOMIC_CMP_AND_SWP => {
-            Operation::CompareSwap { remote: remote(3), compare: word(1), swap: word(2) }
+        IBV_WR_RDMA_READ => Operation::RdmaRead { remote: remote(second) },
+        IBV_WR_ATOMIC_CMP_AND_SWP => Operation::CompareSwap {
+            remote: remote(fourth),
+            compare: chosen(second),
+            swap: chosen(third),
+        },
+        IBV_WR_ATOMIC_FETCH_AND_ADD => {
+            Operation::FetchAdd { remote: remote(fourth), add: chosen(second) }
         }
-        IBV_WR_ATOMIC_FETCH_AND_ADD => Operation::FetchAdd { remote: remote(3), add: word(1) },
         IBV_WR_LOCAL_INV => Operation::LocalInvalidate { rkey: chosen(&wr.imm_data) },
         IBV_WR_SEND_WITH_INV => Operation::SendWithInvalidate { rkey: chosen(&wr.imm_data) },
         IBV_WR_BIND_MW => Operation::Bind(type_2_binding(
@@ -91,6 +95,59 @@ fn convert<'a>(qp: &Qp, wr: &'a ibv_send_wr) -> Result<(SendWr<'a>, bool)> {
     Ok((SendWr { request, payload, destination }, is_inline && segments.len() > 1))
 }
 
+/// How many of `all` requests are in their queue.
+#[inline]
+fn posted_of(outcome: &ibal_sys::Result<()>, all: usize) -> usize {
+    match *outcome {
+        Ok(()) => all,
+        Err(Error::Post { posted, .. }) => posted,
+        Err(_) => 0,
+    }
+}
+
+impl Qp {
+    /// Whether a send that succeeds has a completion.
+    pub fn signals(&self, flags: SendFlags) -> bool {
+        self.queues.sizes.sq_signaled || flags.contains(SendFlags::SIGNALED)
+    }
+
+    #[inline]
+    pub fn post_sends<'a>(
+        &self,
+        file: &File,
+        list: impl Iterator<Item = SendWr<'a>> + Clone,
+        all_or_none: bool,
+    ) -> ibal_sys::Result<()> {
+        let Some((mut tags, queue)) = self.tags(false) else {
+            return match all_or_none {
+                true => file.post_all_or_none(&self.queues, list),
+                false => file.post_send(&self.queues, list),
+            };
+        };
+        let tagged = list
+            .clone()
+            .zip(tags.next()..)
+            .map(|(work, wr_id)| SendWr { request: SendRequest { wr_id, ..work.request }, ..work });
+        let outcome = file.post_send(&self.queues, tagged);
+        for SendWr { request, .. } in list.take(posted_of(&outcome, usize::MAX)) {
+            tags.record(queue, request.wr_id, self.signals(request.flags));
+        }
+        outcome
+    }
+
+    #[inline]
+    fn post_receives(&self, file: &File, list: &[Receive<'_>]) -> ibal_sys::Result<()> {
+        let Some((mut tags, queue)) = self.tags(true) else {
+            return file.post_recv(&self.queues, list);
+        };
+        let tagged = list.iter().zip(tags.next()..).map(|(&it, wr_id)| Receive { wr_id, ..it });
+        let outcome = file.post_recv(&self.queues, &Vec::from_iter(tagged));
+        let posted = list.iter().take(posted_of(&outcome, list.len()));
+        posted.for_each(|receive| tags.record(queue, receive.wr_id, true));
+        outcome
+    }
+}
+
 #[cold]
 fn post_gathered(qp: &Qp, wr: &ibv_send_wr) -> Result<()> {
     let ((work, _), mut bytes, mut length) = (convert(qp, wr)?, [0; MAX_INLINE], 0);
@@ -101,10 +158,8 @@ fn post_gathered(qp: &Qp, wr: &ibv_send_wr) -> Result<()> {
         room.copy_from_slice(inline_bytes(segment)?);
         length += room.len();
     }
-    Ok(qp.file()?.post_send(
-        &qp.queues,
-        [SendWr { payload: Payload::Inline(&bytes[..length]), ..work }].into_iter(),
-    )?)
+    let payload = Payload::Inline(bytes.get(..length).ok_or_else(Failure::bug)?);
+    Ok(qp.post_sends(qp.file()?, [SendWr { payload, ..work }].into_iter(), false)?)
 }
 
 /// Has `post_some` take the list piece by piece. That counts the requests that it has posted, also when it fails.
@@ -129,11 +184,7 @@ fn post_list<W>(
 
 #[inline]
 fn counted(outcome: ibal_sys::Result<()>, all: usize, posted: &mut usize) -> Result<()> {
-    *posted = match outcome {
-        Ok(()) => all,
-        Err(Error::Post { posted, .. }) => posted,
-        Err(_) => 0,
-    };
+    *posted = posted_of(&outcome, all);
     Ok(outcome?)
 }
 
@@ -148,7 +199,7 @@ pub extern "C" fn post_send(
         if first.next.is_null()
             && let (work, false) = convert(&qp, first)?
         {
-            return counted(qp.file()?.post_send(&qp.queues, [work].into_iter()), 1, posted);
+            return counted(qp.post_sends(qp.file()?, [work].into_iter(), false), 1, posted);
         }
         let plain = |wr| {
             convert(&qp, wr).ok().filter(|(_, must_gather)| !must_gather).map(|(work, _)| work)
@@ -157,7 +208,7 @@ pub extern "C" fn post_send(
         match run.clone().count() {
             // This also gives the error of a request that is wrong.
             0 => post_gathered(&qp, first).map(|()| *posted = 1),
-            count => counted(qp.file()?.post_send(&qp.queues, run), count, posted),
+            count => counted(qp.post_sends(qp.file()?, run, false), count, posted),
         }
     })
 }
@@ -182,7 +233,7 @@ fn post_receives(
         {
             (*place, count) = (receive, count + 1);
         }
-        counted(post(&batch[..count])?, count, posted)
+        counted(post(batch.get(..count).ok_or_else(Failure::bug)?)?, count, posted)
     })
 }
 
@@ -191,7 +242,7 @@ pub extern "C" fn post_recv(
     list: Option<&ibv_recv_wr>,
     bad: Out<*const ibv_recv_wr>,
 ) -> i32 {
-    post_receives("ibv_post_recv", (list, bad), |batch| Ok(qp.file()?.post_recv(&qp.queues, batch)))
+    post_receives("ibv_post_recv", (list, bad), |batch| Ok(qp.post_receives(qp.file()?, batch)))
 }
 
 pub extern "C" fn post_srq_recv(

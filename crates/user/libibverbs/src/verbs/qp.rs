@@ -8,11 +8,12 @@ use iba::Gid;
 use iba::verbs::{QpCreate, QpType};
 use ibal_abi::request::{DestroyQp, DetachMcast};
 use ibal_sys::{File, QpQueues};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::builder::{self, Batch};
 use super::context::gone;
 use super::modify::Settings;
+use super::tags::{Tags, WorkQueue};
 use super::{Context, Cq, Pd, Srq};
 use crate::abi::*;
 use crate::call::{self, Failure, Result, given};
@@ -33,7 +34,11 @@ pub struct Qp {
     is_extended: bool,
     /// The handle of each, by its group and LID.
     attachments: Mutex<HashMap<([u8; 16], u16), u64>>,
-    _needs: ([Arc<Cq>; 2], Option<Arc<Srq>>),
+    /// Only the software adapter has rings, and names the QP in its completions.
+    needs_tags: bool,
+    send_cq: Arc<Cq>,
+    recv_cq: Arc<Cq>,
+    _srq: Option<Arc<Srq>>,
 }
 
 impl Object for Qp {}
@@ -42,6 +47,23 @@ impl Qp {
     #[inline]
     pub fn file(&self) -> Result<&'static File> {
         self.pd.context.file()
+    }
+
+    /// The tags of one of its queues, if its adapter needs them. A post holds them until it has recorded its own.
+    #[inline]
+    pub fn tags(&self, is_receive: bool) -> Option<(MutexGuard<'_, Tags>, WorkQueue)> {
+        self.needs_tags.then(|| {
+            let cq = if is_receive { &self.recv_cq } else { &self.send_cq };
+            let (context, qp_num) = (self.source.context, self.queues.number);
+            (cq.tags.lock(), WorkQueue { context, qp_num, is_receive })
+        })
+    }
+
+    /// Follows a reset or a destroy.
+    pub fn forget_tags(&self) {
+        for (mut tags, queue) in [false, true].into_iter().filter_map(|it| self.tags(it)) {
+            tags.forget(queue);
+        }
     }
 
     /// As on Linux, a second attach to a group changes nothing.
@@ -95,7 +117,7 @@ fn create(pd: Handle<Pd>, init: &mut ibv_qp_init_attr, is_extended: bool) -> Res
     };
     let (source, srq) = (context.driver.router.new_source(), init.srq.map(|srq| &srq.get().queue));
     let queues = QpQueues { send_cq: &send_cq.queue, recv_cq: &recv_cq.queue, srq };
-    let queues = context.file()?.create_qp(pd.handle.get(), &wanted, queues, source.context)?;
+    let queues = context.file()?.create_qp(pd.handle(), &wanted, queues, source.context)?;
     let actual = queues.sizes;
     init.cap = ibv_qp_cap {
         max_send_wr: actual.sq_depth,
@@ -119,6 +141,7 @@ fn create(pd: Handle<Pd>, init: &mut ibv_qp_init_attr, is_extended: bool) -> Res
     let qp = Handle::new(Qp {
         c: ibv_qp_ex { qp_base, ..builder::table() },
         pd: pd.share(),
+        needs_tags: queues.state().is_none(),
         queues,
         source,
         init: *init,
@@ -126,7 +149,9 @@ fn create(pd: Handle<Pd>, init: &mut ibv_qp_init_attr, is_extended: bool) -> Res
         batch: Section::default(),
         is_extended,
         attachments: Mutex::default(),
-        _needs: ([send_cq.share(), recv_cq.share()], init.srq.map(Handle::share)),
+        send_cq: send_cq.share(),
+        recv_cq: recv_cq.share(),
+        _srq: init.srq.map(Handle::share),
     });
     context.driver.router.add(&qp.source, qp.address(), Element::Qp, &context.events);
     context.driver.qps.lock().insert((context.device.guid, qp.queues.number), qp);
@@ -202,6 +227,7 @@ pub extern "C" fn ibv_destroy_qp(qp: Option<Handle<Qp>>) -> i32 {
         {
             listed.remove();
         }
+        qp.forget_tags();
         context.driver.router.remove(NAME, &qp.source);
         qp.release();
         Ok(())

@@ -32,7 +32,7 @@ impl Srq {
 pub fn create(pd: Handle<Pd>, srq_context: usize, attr: &mut ibv_srq_attr) -> Result<Handle<Srq>> {
     let (file, router) = (pd.context.file()?, &pd.context.driver.router);
     let source = router.new_source();
-    let queue = file.create_srq(pd.handle.get(), attr.max_wr, attr.max_sge, source.context)?;
+    let queue = file.create_srq(pd.handle(), attr.max_wr, attr.max_sge, source.context)?;
     let actual = file
         .query_srq(queue.handle)
         .inspect_err(|_| _ = file.destroy::<DestroySrq>(queue.handle))?;
