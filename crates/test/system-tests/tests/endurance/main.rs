@@ -12,4 +12,5 @@ mod sources;
 mod strict;
 mod sweep;
 mod upper_filters;
+mod verbs_library;
 mod workloads;

@@ -20,6 +20,7 @@ use testbed::{DeviceId, Pnp, Process, Status};
 use crate::kernel_client::{self, Driver};
 use crate::shared::Shared;
 use crate::upper_filters::{self, Filter};
+use crate::verbs_library::{self, Library, alone};
 use crate::workloads::{self, ON_ANY_ADAPTER, Stage};
 use crate::{network_direct2, roce};
 
@@ -77,6 +78,7 @@ struct Soak {
     /// What has happened, and how often.
     tally: Mutex<BTreeMap<&'static str, u64>>,
     seed: AtomicU64,
+    library: Library,
     bed: Bed,
     /// The other end of the RoCE port.
     peer: Bed,
@@ -112,6 +114,7 @@ impl Soak {
             stop: AtomicBool::new(false),
             tally: Mutex::default(),
             seed: AtomicU64::new(0),
+            library: Library::load(&bed),
             bed,
             peer,
         }
@@ -207,6 +210,13 @@ impl Soak {
         let result = network_direct2::connect(&process, &|| start.elapsed() > patience);
         process.exit();
         result
+    }
+
+    fn use_library(&self, random: &mut Rng) {
+        let (start, name) = (Instant::now(), random.choice(verbs_library::WORKLOADS).unwrap());
+        let adapter = random.choice(self.observer.adapters().unwrap()).unwrap();
+        let result = self.library.play(name, adapter, address(1), &|_| start.elapsed() > GRACE);
+        self.count(result.map_or("C programs cut short", |()| name));
     }
 
     /// Threads race in one process until one of them closes its file or ends it.
@@ -321,6 +331,7 @@ impl Soak {
                     self.count(result.map_or("NetworkDirect cut short", |()| "NetworkDirect"));
                 })
             });
+            scope.spawn(|| self.repeat(|random| self.use_library(random)));
             scope.spawn(|| self.repeat(|random| self.share_objects(random)));
             let outcome = |result: ibal::Result<()>| result.map_or("RoCE cut short", |()| "RoCE");
             scope.spawn(move || self.repeat(|_| self.count(outcome(self.use_network(GRACE)))));
@@ -365,21 +376,30 @@ impl Soak {
         }
         self.use_network_direct(PATIENCE)
             .unwrap_or_else(|error| panic!("NetworkDirect fails after a round: {error}"));
+        for name in ["start"].into_iter().chain(verbs_library::WORKLOADS) {
+            self.library.succeed(name, self.first_adapter, address(1));
+        }
     }
 }
 
 #[test]
 fn memory_stays_flat_with_everything_at_once() {
+    alone("soak::memory_stays_flat_with_everything_at_once", soak);
+}
+
+fn soak() {
     let seconds = env::var("IBBUS_SOAK_SECONDS").map_or(2, |text| text.parse().unwrap());
     let (soak, total) = (Soak::boot(), Duration::from_secs(seconds));
     let (mut driver, mut filter) = (Driver::attach(&soak.bed), Filter::attach(&soak.bed));
     soak.check_health(&driver, &filter);
     let (baseline, length) = (Memory::now(&soak.observer), SHORTEST_ROUND.max(total / ROUNDS));
-    println!("before: {baseline:?}");
+    let library = soak.library.usage(&soak.observer);
+    println!("before: {baseline:?}, and the C library's {library:?}");
     for round in 1..=total.as_nanos().div_ceil(length.as_nanos()) {
         soak.round(&mut driver, &mut filter, length);
+        let usage = soak.library.settle(&soak.observer, library);
         match baseline.settle(&soak.observer, SETTLING) {
-            Ok(memory) => println!("after round {round}: {memory:?}"),
+            Ok(memory) => println!("after round {round}: {memory:?}, {usage:?}"),
             Err(memory) => {
                 let ibctl = ibtools::ibctl::Script::parse(["leaks"]).unwrap();
                 ibctl.run(&soak.observer, &mut std::io::stdout()).unwrap();
