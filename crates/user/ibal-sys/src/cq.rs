@@ -125,6 +125,10 @@ impl File {
     }
 
     #[inline(never)]
+    #[expect(
+        clippy::indexing_slicing,
+        reason = "`room` is at most `N`, and `count` at most `room`"
+    )]
     fn poll_by_ioctl<const N: usize>(
         &self,
         h_cq: u64,

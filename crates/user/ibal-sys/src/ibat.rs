@@ -21,8 +21,9 @@ impl File {
         // Addresses may come between two tries.
         loop {
             let length = self.bytes::<IbatIpAddresses>(input.as_bytes(), &mut output)?;
+            let returned = output.get(..length).ok_or_else(malformed)?;
             let ([size, count], rest) =
-                <[u32; 2]>::read_from_prefix(&output[..length]).map_err(|_| malformed())?;
+                <[u32; 2]>::read_from_prefix(returned).map_err(|_| malformed())?;
             if size as usize > output.len() {
                 output.resize(size as usize, 0);
                 continue;

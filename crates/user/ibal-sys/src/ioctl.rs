@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use iba::verbs::{Cause, Status};
 use ibal_abi::request::{TakeRefusal, TakeRefusalIn};
-use ibal_abi::{HasStatus, Request, extension};
+use ibal_abi::{HasStatus, Request, copy_prefix, extension};
 use zerocopy::IntoBytes;
 
 use crate::{Error, Result, os};
@@ -99,7 +99,7 @@ fn check_length<R: Request>(returned: usize) -> Result<()> {
 pub(crate) fn output_of<R: Request>(returned: &[u8]) -> Result<R::Output> {
     check_length::<R>(returned.len())?;
     let mut output = R::Output::default();
-    output.as_mut_bytes()[..returned.len()].copy_from_slice(returned);
+    copy_prefix(output.as_mut_bytes(), returned);
     Ok(output)
 }
 

@@ -30,6 +30,17 @@
 #![deny(missing_docs)]
 // These macros panic when the stream's reader has left, which would end the user's program.
 #![deny(clippy::print_stdout, clippy::print_stderr)]
+// The C libraries stand on this, and on Windows a panic in them ends the user's program.
+#![cfg_attr(
+    not(test),
+    deny(
+        clippy::indexing_slicing,
+        clippy::unwrap_used,
+        clippy::expect_used,
+        clippy::panic,
+        clippy::unreachable
+    )
+)]
 
 mod adapter;
 #[cfg(not(windows))]

@@ -33,6 +33,11 @@ pub struct IncomingMad {
     pub grh: Option<Grh>,
 }
 
+#[expect(
+    clippy::indexing_slicing,
+    clippy::expect_used,
+    reason = "`padded` holds the message, and a datagram"
+)]
 impl IncomingMad {
     /// The whole message, with its headers once. Only RMPP makes it longer or shorter than a datagram.
     pub fn bytes(&self) -> &[u8] {

@@ -205,6 +205,7 @@ impl File {
 
     /// Lays out the head, then the requests, then all their segments. The three post ioctls share one head.
     #[inline(never)]
+    #[expect(clippy::indexing_slicing, reason = "the size has been compared with the array's")]
     fn post<R: Request<Output = PostOut>, W: WorkRequest>(
         &self,
         queue: u64,
@@ -252,6 +253,7 @@ impl File {
 const LIST_CHANGED: &str = "a list of work requests changed while it was being posted";
 
 /// Writes `value` at the start of `room`, and leaves the rest in `room`.
+#[expect(clippy::expect_used, reason = "the room is measured from the same list")]
 fn append(room: &mut &mut [u8], value: &impl Plain) {
     let bytes = value.as_bytes();
     room.split_off_mut(..bytes.len()).expect(LIST_CHANGED).copy_from_slice(bytes);

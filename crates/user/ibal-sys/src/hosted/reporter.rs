@@ -84,7 +84,8 @@ impl Capture {
         const { assert!(READ_SIZE <= Frame::MAX_BYTES) };
         for _ in 0..MAX_READS {
             let read = self.file.bytes::<ReadCapture>(self.handle.as_bytes(), &mut self.buffer);
-            let (head, rest) = ReadCaptureOut::read_from_prefix(&self.buffer[..read.ok()?]).ok()?;
+            let (head, rest) =
+                ReadCaptureOut::read_from_prefix(self.buffer.get(..read.ok()?)?).ok()?;
             let records = rest.get(..head.length as usize).filter(|_| head.status == 0)?;
             let lost = head.lost.saturating_sub(std::mem::replace(&mut self.lost, head.lost));
             if records.is_empty() && lost == 0 {

@@ -283,7 +283,7 @@ impl Pending {
         }
         // SAFETY: these are the request's own.
         let returned = unsafe { finish(self.sent, &self.event, self.block.as_ptr())? };
-        Ok(Some(self.output[..returned].to_vec()))
+        Ok(Some(self.output.get(..returned).ok_or(ntstatus::BUFFER_OVERFLOW)?.to_vec()))
     }
 }
 

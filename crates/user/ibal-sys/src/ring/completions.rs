@@ -32,6 +32,10 @@ struct Member {
     kept: VecDeque<u64>,
 }
 
+#[expect(
+    clippy::indexing_slicing,
+    reason = "an entry has its words, and a QP lists only keys that are kept"
+)]
 impl Poller {
     /// The entry that follows `count` others, once the driver has written it.
     #[inline]

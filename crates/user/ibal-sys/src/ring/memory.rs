@@ -19,6 +19,10 @@ pub(super) struct RingMemory {
     is_mapped: bool,
 }
 
+#[expect(
+    clippy::indexing_slicing,
+    reason = "each index comes from the ring's own geometry, with counts wrapped to it"
+)]
 impl RingMemory {
     /// Zeros, up to the end of `last`.
     pub fn new(last: Geometry) -> Result<Self> {

@@ -111,6 +111,6 @@ impl QpRings {
 #[inline]
 fn padded_word(bytes: &[u8]) -> u64 {
     let mut word = [0; WORD];
-    word[..bytes.len()].copy_from_slice(bytes);
+    ibal_abi::copy_prefix(&mut word, bytes);
     u64::from_ne_bytes(word)
 }
