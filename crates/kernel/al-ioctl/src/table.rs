@@ -224,6 +224,7 @@ table! {
     CepWaitEnd      any          Anyone Grows   Grows   custom      managed::wait_for_end;
     CepQuery        any          Anyone Grows   Grows   verb        managed::query;
     CepHoldSends    any          Anyone Grows   Grows   verb        managed::hold_sends;
+    CepOfferReads   any          Anyone Grows   Grows   verb        cep::offer_reads;
     ReportCqEvents  any          Anyone Grows   Grows   verb        binding::report_cq_events;
     MapRing         any          Anyone Grows   Grows   verb        software::map_ring;
     Doorbell        any          Anyone Grows   Grows   verb        software::doorbell;

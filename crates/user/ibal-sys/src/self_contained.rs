@@ -42,7 +42,7 @@ self_contained! {
     CreateCep DestroyCep CepListen CepRej CepMra CepPoll CepWaitAny
     CepConnect CepAccept CepLoadPath CepDisconnect CepWaitEnd CepQuery CepHoldSends
     CepPreReq CepSendReq CepPreRep CepSendRep CepGetRtr CepGetRts CepRtu CepPreApr CepSendApr CepDreq CepDrep
-    CepListenSidr CepSidrReq CepSidrRep
+    CepOfferReads CepListenSidr CepSidrReq CepSidrRep
 }
 
 // NetworkDirect.

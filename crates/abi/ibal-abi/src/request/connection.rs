@@ -59,12 +59,22 @@ requests! {
     /// Waits, on the CM file, for any endpoint to get an event, and names it. This one is new in ibbus: it lets
     /// one thread serve all endpoints without a completion port.
     CepWaitAny = 0x003B_2080, "CEP_WAIT_ANY", () => Cid;
+    /// Before [`CepPreRep`], says how many reads and atomics the REP offers to serve. This one is new in ibbus too:
+    /// WinOFED's REP offers what the REQ has asked for.
+    CepOfferReads = 0x003B_20A0, "CEP_OFFER_READS", CepOfferReadsIn => StatusOut;
 }
 
 layout! {
     /// An endpoint's number.
     pub struct Cid[4] {
         0 cid: u32,
+    }
+
+    /// Input of [`CepOfferReads`].
+    pub struct CepOfferReadsIn[8] {
+        0 cid: u32,
+        4 resp_res: u8,
+        5 _pad5: [u8; 3],
     }
 
     /// Output of [`CreateCep`].

@@ -101,6 +101,14 @@ pub(crate) fn prepare_rep(
     give(output, &QpModify::Init(init))
 }
 
+pub(crate) fn offer_reads(
+    call: &Call<'_>,
+    input: &CepOfferReadsIn,
+    _: &mut StatusOut,
+) -> Result<()> {
+    on(call, input.cid, |endpoint| endpoint.offer_responder_resources(input.resp_res))
+}
+
 pub(crate) fn send_rep(call: &Call<'_>, input: &Cid, _: &mut StatusOut) -> Result<()> {
     on(call, input.cid, Endpoint::send_rep)
 }

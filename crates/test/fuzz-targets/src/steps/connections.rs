@@ -31,13 +31,17 @@ pub const STEPS: &[Step] = &[
     |c, i| accept_managed(c, i).map(drop),
     |c, i| {
         let cid = endpoint(c, i);
-        match i.below(7) {
+        match i.below(8) {
             0 => load_path(c, i, cid),
             1 => c.call::<CepDisconnect>(Process::MAIN, &Cid { cid }).map(drop),
             2 => c.call::<CepWaitEnd>(c.files.cm, &Cid { cid }).map(drop),
             3 => c.call::<CepQuery>(Process::MAIN, &Cid { cid }).map(drop),
             4 => c.call::<CepHoldSends>(Process::MAIN, &Cid { cid }).map(drop),
             5 => c.call::<ReportCqEvents>(Process::MAIN, &()).map(drop),
+            6 => {
+                let offer = CepOfferReadsIn { cid, resp_res: i.byte(), ..Default::default() };
+                c.call::<CepOfferReads>(Process::MAIN, &offer).map(drop)
+            }
             _ => {
                 let h_qp = c.seen.draw(Kind::Qp, i);
                 c.call::<CepAccept>(Process::MAIN, &CepAcceptIn { h_qp, cid, ..Default::default() })

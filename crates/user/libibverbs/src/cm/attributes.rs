@@ -53,7 +53,6 @@ fn of_connection(id: &Id, state: &State, change: QpModify) -> Result<Move> {
     let context = id.context()?;
     let (ca, if_reliable) =
         (context.query()?.ca, if id.c.qp_type.get() == IBV_QPT_RC { u32::MAX } else { 0 });
-    let most_served = if state.serves_no_reads { 0 } else { ca.max_qp_resp_res };
     Ok(match change {
         QpModify::Rtr(rtr) if let Some(path) = rtr.primary_av => (
             ibv_qp_attr {
@@ -61,7 +60,7 @@ fn of_connection(id: &Id, state: &State, change: QpModify) -> Result<Move> {
                 path_mtu: path.path_mtu.into(),
                 dest_qp_num: rtr.dest_qp,
                 rq_psn: rtr.rq_psn,
-                max_dest_rd_atomic: rtr.resp_res.min(most_served),
+                max_dest_rd_atomic: rtr.resp_res.min(ca.max_qp_resp_res),
                 min_rnr_timer: RNR_TIMEOUT,
                 ..Default::default()
             },

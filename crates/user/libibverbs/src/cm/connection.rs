@@ -207,9 +207,11 @@ fn accept(handle: Handle<Id>, state: &mut State, param: &rdma_conn_param) -> Res
         rnr_retry_cnt: param.rnr_retry_count,
         ..Default::default()
     };
+    if param.responder_resources != RDMA_MAX_RESP_RES {
+        let (cid, resp_res) = (endpoint.cid, param.responder_resources);
+        file.verb::<CepOfferReads>(&CepOfferReadsIn { cid, resp_res, ..Default::default() })?;
+    }
     file.verb::<CepPreRep>(&reply)?;
-    // The reply offers what the request has asked for, so a QP that served fewer would fail a correct client.
-    state.serves_no_reads = param.responder_resources == 0;
     id.c.qp
         .get()
         .map(|qp| take_through(id, state, &qp, &[IBV_QPS_RTR, IBV_QPS_RTS]))

@@ -82,8 +82,6 @@ pub struct State {
     pub refusals: usize,
     /// The most reads that a peer's request lets this side start.
     pub offered_depth: u8,
-    /// Its accept has had 0 for `responder_resources`.
-    pub serves_no_reads: bool,
     /// The driver's handle of the QP that its request or reply has named.
     pub connected_qp: u64,
     pub groups: Vec<multicast::Join>,
@@ -167,7 +165,6 @@ impl Id {
             question: None,
             refusals: 0,
             offered_depth: 0,
-            serves_no_reads: false,
             connected_qp: 0,
             groups: Vec::new(),
         };

@@ -31,6 +31,13 @@ fn a_server_that_offers_no_reads_serves_none() {
 }
 
 #[test]
+fn both_ends_keep_to_the_reads_that_the_server_offers() {
+    alone("verbs_library::behaviour::both_ends_keep_to_the_reads_that_the_server_offers", || {
+        succeed_on(&Bed::boot(), "serve_two_reads", Ipv4Addr::LOCALHOST);
+    });
+}
+
+#[test]
 fn a_listen_that_no_request_could_reach_fails() {
     alone("verbs_library::behaviour::a_listen_that_no_request_could_reach_fails", || {
         let bed = Bed::on_network(&Network::new(), 1, |config| config);

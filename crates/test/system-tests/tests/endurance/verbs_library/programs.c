@@ -399,6 +399,16 @@ void serve_no_reads(void)
     CHECK(any_completion(ends.client->qp->send_cq, false).status != IBV_WC_SUCCESS);
 }
 
+void serve_two_reads(void)
+{
+    struct ends ends = establish(&(struct rdma_conn_param){.responder_resources = 2});
+    struct ibv_qp_attr client, server;
+    TRY(!ibv_query_qp(ends.client->qp, &client, 0, &(struct ibv_qp_init_attr){0}));
+    TRY(!ibv_query_qp(ends.server->qp, &server, 0, &(struct ibv_qp_init_attr){0}));
+    CHECK(client.max_rd_atomic == 2 && server.max_dest_rd_atomic == 2);
+    transfer(ends.client->qp, ends.server->qp, ends.mr);
+}
+
 void listen_in_vain(void)
 {
     struct rdma_cm_id *id = make_id(RDMA_PS_TCP);

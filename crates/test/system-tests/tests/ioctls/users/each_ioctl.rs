@@ -50,6 +50,7 @@ const FOR_ANYONE: &[Ioctl] = ioctls! {
     RegShmid GetCaAttrInfo NdiCreateCq NdiNotifyCq NdiCancelCq NdiModifyQp NdiReqCm NdiRepCm NdiRtuCm NdiRejCm
     NdiDreqCm NdiNoop NdiNotifyDreq NdiCancelCmIrps NdiListenCm NdiGetReqCm
     CepWaitAny CepConnect CepAccept CepLoadPath CepDisconnect CepWaitEnd CepQuery CepHoldSends
+    CepOfferReads
     ReportCqEvents MapRing Doorbell CreateType2Mw QueryQpCause TakeRefusal CepListenSidr CepSidrReq CepSidrRep
     BindVendor SecureMr Nd2CreateSrq Nd2NotifySrq Nd2CancelSrq Nd2Connect Nd2Accept Nd2Bind Nd2Listen Nd2GetRequest
     Nd2CancelRequest
