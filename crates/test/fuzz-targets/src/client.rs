@@ -12,6 +12,7 @@ use crate::Reached;
 use crate::input::{Edit, Input};
 use crate::seen::{Kind, Port, Seen};
 use crate::steps::Step;
+use crate::wait::soon;
 
 pub const DATA_SIZE: u32 = 16 << 10;
 const READ_ONLY_SIZE: usize = 4096;
@@ -145,6 +146,13 @@ impl Client {
             return None;
         };
         self.learn(code, &output);
+        (status == ntstatus::SUCCESS).then_some(output)
+    }
+
+    /// The output of the newest `R` that waits, if it succeeds soon.
+    pub fn finish<R: Request>(&self) -> Option<Vec<u8>> {
+        let (_, _, sent) = self.pended.iter().rfind(|(code, ..)| *code == R::CODE)?;
+        let (status, output) = soon(|| sent.outcome())?;
         (status == ntstatus::SUCCESS).then_some(output)
     }
 

@@ -15,15 +15,18 @@ mod peer;
 mod registry;
 mod rings;
 mod roce_peer;
+mod scale;
 mod seen;
 mod steps;
 #[cfg(test)]
 mod tests;
 mod units;
+mod wait;
 mod wire;
 
 use std::collections::BTreeSet;
 
+use crate::client::Client;
 use crate::input::Input;
 use crate::machine::Machine;
 pub use crate::parsers::mad::mad_parser;
@@ -32,6 +35,7 @@ pub use crate::parsers::ring::ring_parser;
 use crate::peer::Peer;
 pub use crate::registry::registry;
 pub use crate::rings::rings;
+use crate::scale::Scale;
 pub use crate::units::units;
 pub use crate::wire::{roce, wire};
 
@@ -40,7 +44,7 @@ pub type Reached = BTreeSet<&'static str>;
 
 /// A process sends ioctls, while allocations fail and adapters come and go.
 pub fn ioctls(data: &[u8]) -> Reached {
-    ioctls_on(Machine::start(), data)
+    ioctls_on(Machine::furnished(Scale::of(data)), data)
 }
 
 fn ioctls_on(mut machine: Machine, data: &[u8]) -> Reached {
@@ -48,7 +52,7 @@ fn ioctls_on(mut machine: Machine, data: &[u8]) -> Reached {
     while !input.is_empty() {
         match input.byte() {
             ..252 => machine.client.step(&mut input, steps::ALL),
-            _ => machine.upheaval(&mut input),
+            _ => machine.upheaval(&mut input, Client::furnish),
         }
     }
     machine.finish()
@@ -56,13 +60,13 @@ fn ioctls_on(mut machine: Machine, data: &[u8]) -> Reached {
 
 /// Another adapter sends packets and MADs to the switch, and to an adapter that a process is using.
 pub fn packets(data: &[u8]) -> Reached {
-    let (mut machine, mut input) = (Machine::start(), Input::new(data));
+    let (mut machine, mut input) = (Machine::furnished(Scale::of(data)), Input::new(data));
     let mut peer = Peer::new(machine.take_spare_adapter(), &mut machine.client);
     while !input.is_empty() {
         match input.byte() {
             ..176 => peer.step(&mut input, &mut machine.client.seen),
             176..255 => machine.client.step(&mut input, steps::NETWORK),
-            255 => machine.upheaval(&mut input),
+            255 => machine.upheaval(&mut input, Client::furnish),
         }
     }
     peer.destroy();

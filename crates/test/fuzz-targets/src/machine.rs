@@ -16,15 +16,14 @@ use verbs::{Access, Adapter, Gid, Guid};
 use crate::Reached;
 use crate::client::{Client, DATA_SIZE};
 use crate::input::Input;
+use crate::scale::Scale;
 use crate::seen::{Kind, Port};
+use crate::wait::pause;
 
 /// The address of a network interface that is registered on the first port.
 pub const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
 /// The first is on the second port. No port has the other's GID, so that each query for it waits.
 pub const NEIGHBOURS: [Ipv4Addr; 2] = [Ipv4Addr::new(10, 0, 0, 2), Ipv4Addr::new(10, 0, 0, 3)];
-
-/// Of adapters in one input. Each costs as much as a hundred other steps, and libFuzzer takes more of them for progress.
-const MAX_ADDITIONS: u8 = 2;
 
 /// Every address answers, with its last byte as its MAC.
 struct Stack;
@@ -62,14 +61,22 @@ pub struct Machine {
     adapters: Vec<Arc<dyn Adapter>>,
     /// How many of `adapters` the access layer has.
     added: usize,
-    /// How many more times one may be added.
-    additions: u8,
+    /// How many more there may be. Each costs as much as a hundred other steps.
+    upheavals: u8,
     /// How long the threads may take to free the last block.
     pub patience: Duration,
 }
 
 impl Machine {
-    pub fn start() -> Self {
+    /// One whose process has an object of most kinds.
+    pub fn furnished(scale: Scale) -> Self {
+        let mut machine = Self::start(scale);
+        machine.client.furnish().expect("the process has its objects");
+        machine.client.reached.clear();
+        machine
+    }
+
+    pub fn start(scale: Scale) -> Self {
         attach_debugger(|_| ());
         start_complib();
         let mut rig = Rig::start(access_layer::Config {
@@ -79,7 +86,7 @@ impl Machine {
         });
         let config = soft_hca::Config { adapters: 2, ..Default::default() };
         let fabric = Fabric::start(passive(), config).expect("the fabric starts");
-        let adapters: Vec<_> = fabric.adapters().collect();
+        let adapters = scale.adapters(&fabric);
         let ports: Vec<_> = adapters.iter().flat_map(|adapter| ports_of(&**adapter)).collect();
         rig.add(adapters[0].clone()).expect("the adapter is added");
         register_interface(&rig, &ports);
@@ -91,19 +98,8 @@ impl Machine {
         for kind in [Kind::Key, Kind::RemoteKey] {
             client.seen.note(kind, bystander.seen.newest(kind));
         }
-        client.furnish().expect("the process has its objects");
-        client.reached.clear();
-        let patience = PATIENCE;
-        Self {
-            client,
-            bystander,
-            rig,
-            fabric,
-            adapters,
-            added: 1,
-            additions: MAX_ADDITIONS,
-            patience,
-        }
+        let upheavals = if scale == Scale::Full { 40 } else { 3 };
+        Self { client, bystander, rig, fabric, adapters, added: 1, upheavals, patience: PATIENCE }
     }
 
     /// The second adapter, which the access layer then never gets.
@@ -112,12 +108,10 @@ impl Machine {
     }
 
     /// Adds or removes an adapter, or replaces the process or its objects. An allocation may fail.
-    pub fn upheaval(&mut self, input: &mut Input) {
+    pub fn upheaval(&mut self, input: &mut Input, furnish: impl FnOnce(&mut Client) -> Option<()>) {
+        let Some(left) = self.upheavals.checked_sub(1) else { return };
+        self.upheavals = left;
         let choice = input.below(6);
-        if matches!(choice, 1..=3) {
-            let Some(left) = self.additions.checked_sub(1) else { return };
-            self.additions = left;
-        }
         if choice == 5 {
             self.client.restart(&self.rig.server);
         }
@@ -131,7 +125,7 @@ impl Machine {
             self.added += usize::from(self.rig.add(adapter.clone()).is_ok());
         }
         if choice != 4 {
-            self.client.furnish();
+            furnish(&mut self.client);
         }
     }
 
@@ -152,11 +146,6 @@ impl Machine {
         }
         reached
     }
-}
-
-/// Lets the other threads take up what has been sent.
-pub fn pause() {
-    std::thread::sleep(Duration::from_micros(20));
 }
 
 fn ports_of(adapter: &dyn Adapter) -> Vec<Port> {

@@ -11,10 +11,10 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::client::{Client, DATA_SIZE};
 use crate::input::Input;
-use crate::machine::pause;
 use crate::mads;
 use crate::seen::{BROADCAST, BROADCAST_LID, Kind, Port, QKEY, Seen};
 use crate::steps::{Link, PSN};
+use crate::wait::pause;
 
 const GRH_SIZE: usize = 40;
 /// Room for a datagram. Each datagram QP has a few such slots, and other data follows them.
@@ -179,7 +179,8 @@ impl Peer {
             loss,
             duplication,
             reordering,
-            delay: Duration::from_micros(input.pick(&[0, 0, 0, 100])),
+            // The line of a delay is 16 MiB to clear.
+            delay: Duration::from_micros(if input.one_in(16) { 100 } else { 0 }),
             port: Guid::new(self.port.guid).filter(|_| input.one_in(4)),
             qp: input.one_in(4).then(|| input.below(8).into()),
             nth: input.pick(&[0, 0, 1, 3]),

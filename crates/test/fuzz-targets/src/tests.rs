@@ -10,6 +10,7 @@ use ibal_abi::request::PkeyArray;
 
 use crate::machine::Machine;
 use crate::rings::with_process;
+use crate::scale::Scale;
 use crate::wire::infiniband::with_victim;
 use crate::{Reached, ioctls, ioctls_on, packets, registry, rings, roce, wire};
 
@@ -53,6 +54,12 @@ fn seeded_ioctls_go_deep_and_break_nothing() {
             "ND2_CREATE_SRQ",
         ],
     );
+}
+
+#[test]
+fn seeded_ioctls_break_nothing_at_full_scale() {
+    let reached = inputs(4, 3000).flat_map(|it| ioctls_on(Machine::furnished(Scale::Full), &it));
+    assert_reached(reached.collect(), &["POST_SEND", "MAD_SEND"]);
 }
 
 #[test]
@@ -136,7 +143,7 @@ fn a_planted_unchecked_count_is_found() {
         fn describe_roce(&self, _: Passive, _: &mut ibal_abi::request::QueryRoceOut) {}
     }
     for input in inputs(200, 3000) {
-        let machine = Machine::start();
+        let machine = Machine::furnished(Scale::Small);
         machine.rig.server.set_bus(unsize!(Arc::try_new(TAG, Trusting).unwrap() => dyn Bus));
         ioctls_on(machine, &input);
     }
@@ -145,7 +152,7 @@ fn a_planted_unchecked_count_is_found() {
 #[test]
 #[should_panic(expected = "blocks have leaked")]
 fn a_planted_leak_is_found() {
-    let mut machine = Machine::start();
+    let mut machine = Machine::furnished(Scale::Small);
     machine.patience = Duration::ZERO;
     std::mem::forget(Box::try_new(TAG, 0_u64));
     machine.finish();
@@ -154,7 +161,7 @@ fn a_planted_leak_is_found() {
 #[test]
 #[should_panic(expected = "another process's memory has changed")]
 fn a_planted_write_to_another_process_is_found() {
-    let machine = Machine::start();
+    let machine = Machine::furnished(Scale::Small);
     machine.bystander.process.write(machine.bystander.data + 100, &[1]);
     machine.finish();
 }
@@ -162,7 +169,7 @@ fn a_planted_write_to_another_process_is_found() {
 #[test]
 #[should_panic(expected = "read-only memory has changed")]
 fn a_planted_write_to_read_only_memory_is_found() {
-    let machine = Machine::start();
+    let machine = Machine::furnished(Scale::Small);
     machine.client.process.write(machine.client.read_only, &[1]);
     machine.finish();
 }

@@ -1,6 +1,7 @@
 //! Device management in both directions: a unit whose answers the input damages, and requests to a sound one.
 
 use std::collections::BTreeSet;
+use std::sync::Mutex;
 use std::sync::mpsc::{Sender, channel};
 use std::time::Duration;
 
@@ -14,22 +15,26 @@ use bus_config::UnitChild;
 use complib_kmode::host::{PATIENCE, attach_debugger, passive};
 use complib_kmode::mem::{Arc, Tag};
 use complib_kmode::{Passive, unsize};
-use host_rig::direct::start_complib;
+use host_rig::direct::{Events, start_complib};
 use host_rig::{Rig, eventually};
 use iba::mad::dm::{self, DmMad, Finding, IoUnitInfo, IocProfile, ServiceEntries, ServiceEntry};
 use iba::mad::{Attribute, Class, ClassPortInfo, Mad, Method, overlay_mut, status};
 use ibal_abi::raw::IoRecord;
 use soft_hca::Fabric;
-use verbs::{AsyncEvent, EventSink};
 use zerocopy::IntoBytes;
 
 use crate::Reached;
 use crate::input::Input;
+use crate::scale::{SMALL_DEPTH, Scale};
 
 const TAG: Tag = Tag::new(b"Fuzz");
 /// The sound unit's one controller.
 const SOUND: u64 = 0x50;
 const SERVICES: u8 = 6;
+/// Of a small unit. A sweep asks for four services at a time, and all its questions fit a small adapter's queues.
+const SMALL_SLOTS: u8 = 9;
+const SMALL_SERVICES: u8 = 9;
+const _: () = assert!(((SMALL_SLOTS * SMALL_SERVICES.div_ceil(4)) as u32) < SMALL_DEPTH / 2);
 
 /// Passes on the GUIDs of each sweep's controllers, or what is wrong with its findings.
 struct Observer(Sender<Result<BTreeSet<u64>, &'static str>>);
@@ -65,14 +70,8 @@ impl UnitObserver for Observer {
     }
 }
 
-struct Deaf;
-
-impl EventSink for Deaf {
-    fn event(&self, _: AsyncEvent) {}
-}
-
 /// The answer to `request`, which is nearly right.
-fn answer(input: &mut Input, request: &Mad) -> Mad {
+fn answer(input: &mut Input, scale: Scale, request: &Mad) -> Mad {
     let mut mad = *request;
     let DmMad { header, data, .. } = mad.view_mut();
     header.respond(0);
@@ -90,6 +89,9 @@ fn answer(input: &mut Input, request: &Mad) -> Mad {
     }
     let reach = input.pick(&[256, 128, 24]);
     input.edits(&[]).iter().for_each(|edit| edit.apply(&mut mad.as_mut_bytes()[..reach]));
+    if scale == Scale::Small {
+        shrink(request, mad.view_mut());
+    }
     // With another class, method or transaction, or as busy, it would only be waited for.
     let (damaged, header) = (mad.header, &mut mad.header);
     *header = request.header;
@@ -97,6 +99,21 @@ fn answer(input: &mut Input, request: &Mad) -> Mad {
     (header.attribute_id, header.attribute_modifier) =
         (damaged.attribute_id, damaged.attribute_modifier);
     mad
+}
+
+/// Lowers the counts that cause further questions.
+fn shrink(request: &Mad, answer: &mut DmMad) {
+    match request.header.attribute_id.get() {
+        IoUnitInfo::ID => {
+            let IoUnitInfo { max_controllers, .. } = overlay_mut(&mut answer.data);
+            *max_controllers = SMALL_SLOTS.min(*max_controllers);
+        }
+        IocProfile::ID => {
+            let IocProfile { num_svc_entries, .. } = overlay_mut(&mut answer.data);
+            *num_svc_entries = SMALL_SERVICES.min(*num_svc_entries);
+        }
+        _ => {}
+    }
 }
 
 fn request(input: &mut Input) -> Mad {
@@ -112,6 +129,10 @@ fn request(input: &mut Input) -> Mad {
 
 /// The first adapter answers sweeps as the input says, and asks the second, which is a sound target.
 pub fn units(data: &[u8]) -> Reached {
+    units_at(Scale::of(data), data)
+}
+
+fn units_at(scale: Scale, data: &[u8]) -> Reached {
     attach_debugger(|_| ());
     start_complib();
     let (retry, delay) = (Retry::new(PATIENCE, 0), Duration::from_micros(100));
@@ -120,53 +141,56 @@ pub fn units(data: &[u8]) -> Reached {
     let fabric =
         Fabric::start(passive(), soft_hca::Config { adapters: 2, ports: 1, ..Default::default() })
             .unwrap();
-    fabric.adapters().for_each(|adapter| rig.add(adapter).unwrap());
-    let reached = exchange(&rig, &mut Input::new(data));
+    scale.adapters(&fabric).into_iter().for_each(|adapter| rig.add(adapter).unwrap());
+    let reached = exchange(&rig, scale, &mut Input::new(data));
     let ledger = rig.stop();
     fabric.stop(passive());
     eventually("every block is freed", || ledger.live_blocks() == 0);
     reached
 }
 
-fn exchange(rig: &Rig, input: &mut Input) -> Reached {
+fn exchange(rig: &Rig, scale: Scale, input: &mut Input) -> Reached {
     let ports = Vec::from_iter(rig.layer.mad_ports());
     let (faulty, sound, mut reached) = (&ports[0], &ports[1], Reached::new());
     let instance =
         Instance::open(&rig.layer, Quotas::try_new(&Default::default()).unwrap()).unwrap();
-    let sink = |_| Ok(unsize!(Arc::try_new(TAG, Deaf).unwrap() => dyn EventSink));
+    let sink = |_| Ok(Events::default().sink());
     let ca = instance.open_ca(passive(), sound.device.guid(), sink, None).unwrap();
     let ioc = ca.create_ioc(&IocProfile { ioc_guid: SOUND.into(), ..Default::default() }).unwrap();
     (0..SERVICES).for_each(|_| drop(ioc.add_service(&ServiceEntry::default()).unwrap()));
     ioc.register_ioc(passive()).unwrap();
 
-    let ((asked, questions), (found, findings)) = (channel(), channel());
+    let requests = Vec::from_iter((0..input.below(16)).map(|_| request(input)));
+    let unread = Mutex::new(input.bytes(usize::MAX).to_vec());
+    let receive = move |agent: &_, request: Incoming| {
+        let mut unread = unread.lock().unwrap();
+        let mut input = Input::new(&unread);
+        let response = answer(&mut input, scale, request.mad());
+        *unread = input.bytes(usize::MAX).to_vec();
+        let outgoing = Outgoing::new(&response, Destination::Port(request.reply_address()));
+        Agent::send(agent, outgoing.unwrap(), |_| ()).unwrap();
+    };
     let claim = Claim::new(Class::DEVICE, dm::CLASS_VERSION, &[Method::GET]);
-    let receive = move |_: &_, request: Incoming| drop(asked.send(request));
     let agent = faulty.open(Interface::General, Mode::Default, Some(claim), receive).unwrap();
+
     let target = Destination::Port(Address::general(sound.device.attributes().ports[0].attr.lid));
-    for _ in 0..input.below(16) {
-        let (request, (done, finished)) = (request(input), channel());
+    let ((done, responses), (found, findings)) = (channel(), channel());
+    for (id, mut request) in (1..).zip(requests) {
+        request.header.transaction_id.set(id);
         let outgoing = Outgoing::new(&request, target).unwrap().awaiting(Retry::new(PATIENCE, 0));
+        let done = done.clone();
         Agent::send(&agent, outgoing, move |it| drop(done.send(it.response))).unwrap();
-        let response = *finished.recv().unwrap().expect("the agent is silent").mad();
+    }
+    let observer = Arc::try_new(TAG, Observer(found)).unwrap();
+    rig.layer.observe_units(&sound.device, unsize!(observer => dyn UnitObserver));
+    let guids = findings.recv_timeout(PATIENCE).expect("the sweep does not end").unwrap();
+    drop(done);
+    for response in responses {
+        let response = *response.expect("the agent is silent").mad();
         let is_refusal = response.header.status != 0;
         assert!(!is_refusal || response.data == [0; 232], "a refusal has data");
         reached.insert(if is_refusal { "refusal" } else { "answer" });
     }
-
-    let observer = Arc::try_new(TAG, Observer(found)).unwrap();
-    rig.layer.observe_units(&sound.device, unsize!(observer => dyn UnitObserver));
-    let (mut guids, start) = (None, std::time::Instant::now());
-    while guids.is_none() {
-        assert!(start.elapsed() < PATIENCE, "the sweep does not end");
-        if let Ok(request) = questions.recv_timeout(Duration::from_micros(200)) {
-            let response = answer(input, request.mad());
-            let outgoing = Outgoing::new(&response, Destination::Port(request.reply_address()));
-            Agent::send(&agent, outgoing.unwrap(), |_| ()).unwrap();
-        }
-        guids = findings.try_recv().ok().map(Result::unwrap);
-    }
-    let guids = guids.unwrap();
     assert!(guids.contains(&SOUND), "a faulty unit has hidden another's controller");
     reached.extend((guids.len() > 1).then_some("controller"));
     agent.close(passive());
@@ -180,16 +204,14 @@ mod tests {
     use verbs::Guid;
 
     use super::*;
+    use crate::tests::inputs;
 
     #[test]
     fn seeded_inputs_reach_both_sides() {
-        let input = |seed| {
-            let mut bytes = vec![0; 2048];
-            fastrand::Rng::with_seed(seed).fill(&mut bytes);
-            bytes
-        };
-        let reached = Reached::from_iter((0..60).flat_map(|seed| units(&input(seed))));
-        assert_eq!(reached, ["answer", "controller", "refusal"].into());
+        for scale in [Scale::Small, Scale::Full] {
+            let reached = Reached::from_iter(inputs(30, 2048).flat_map(|it| units_at(scale, &it)));
+            assert_eq!(reached, ["answer", "controller", "refusal"].into());
+        }
     }
 
     #[test]

@@ -138,7 +138,7 @@ impl Process {
     pub fn ioctl(&self, file: u64, code: u32, input: &[u8], output_len: usize) -> Sent {
         let request = Sent::default();
         let Some(target) = self.file(file) else {
-            request.finish(ntstatus::INVALID_HANDLE, &[]);
+            request.finish_at_once(ntstatus::INVALID_HANDLE, &[]);
             return request;
         };
         let mut bytes = input.to_vec();
@@ -163,7 +163,7 @@ impl Process {
             "ioctl {code:#x} misreports whether it pended"
         );
         if let Outcome::Done { status, length } = outcome {
-            request.finish(status, &bytes[..output_len][..length]);
+            request.finish_at_once(status, &bytes[..output_len][..length]);
         }
         request
     }

@@ -54,10 +54,15 @@ impl Sent {
         }
     }
 
-    pub(crate) fn finish(&self, status: NtStatus, output: &[u8]) {
+    /// Ends it before its sender has it. So nobody waits, and a wake-up would be a system call for nothing.
+    pub(crate) fn finish_at_once(&self, status: NtStatus, output: &[u8]) {
         let before =
             std::mem::replace(&mut *self.0.0.lock().unwrap(), Stage::Done(status, output.to_vec()));
         assert!(!matches!(before, Stage::Done(..)), "a request was completed twice");
+    }
+
+    fn finish(&self, status: NtStatus, output: &[u8]) {
+        self.finish_at_once(status, output);
         self.0.1.notify_all();
     }
 }

@@ -11,8 +11,8 @@ use zerocopy::FromBytes;
 use super::Step;
 use crate::client::Client;
 use crate::input::Input;
-use crate::machine::pause;
 use crate::seen::{Kind, Port, SERVICE_ID};
+use crate::wait::soon;
 
 pub const STEPS: &[Step] = &[
     |c, i| connect(c, i).map(drop),
@@ -100,12 +100,7 @@ impl Client {
 
     /// The next event, which may be on its way.
     fn poll(&mut self, cid: u32) -> Option<CepPollOut> {
-        (0..8).find_map(|attempt| {
-            if attempt > 0 {
-                pause();
-            }
-            verb!(self, CepPoll { cid })
-        })
+        soon(|| verb!(self, CepPoll { cid }))
     }
 }
 
@@ -264,14 +259,7 @@ fn finish<R: Request>(
     at_once: Option<CepOutcomeOut>,
     outcome: CepOutcome,
 ) -> Option<CepOutcomeOut> {
-    let output = at_once.or_else(|| {
-        let (_, _, sent) = c.pended.iter().rfind(|(code, ..)| *code == R::CODE)?;
-        let (_, bytes) = (0..16).find_map(|_| {
-            pause();
-            sent.outcome()
-        })?;
-        CepOutcomeOut::read_from_bytes(&bytes).ok()
-    })?;
+    let output = at_once.or_else(|| CepOutcomeOut::read_from_bytes(&c.finish::<R>()?).ok())?;
     (output.status().is_ok() && output.outcome == outcome.to_raw()).then_some(output)
 }
 
@@ -329,7 +317,7 @@ fn load_path(c: &mut Client, i: &mut Input, cid: u32) -> Option<()> {
 #[test]
 fn undamaged_steps_take_a_managed_connection_through_its_whole_life() {
     host_rig::eventually("each message has come in time", || {
-        let mut machine = crate::machine::Machine::start();
+        let mut machine = crate::machine::Machine::furnished(crate::scale::Scale::Small);
         let lived = converse_managed(&mut machine.client, &mut Input::new(&[]));
         machine.client.collect();
         let reached = machine.finish();
@@ -341,7 +329,7 @@ fn undamaged_steps_take_a_managed_connection_through_its_whole_life() {
 #[test]
 fn undamaged_steps_take_a_connection_through_its_whole_life() {
     host_rig::eventually("each message has come in time", || {
-        let mut machine = crate::machine::Machine::start();
+        let mut machine = crate::machine::Machine::furnished(crate::scale::Scale::Small);
         converse(&mut machine.client, &mut Input::new(&[]));
         let reached = machine.finish();
         ["CEP_RTU", "CEP_SEND_APR", "CEP_DREP"].iter().all(|name| reached.contains(name))

@@ -11,9 +11,9 @@ use zerocopy::{IntoBytes, transmute};
 use super::Step;
 use crate::client::Client;
 use crate::input::Input;
-use crate::machine::pause;
 use crate::mads;
 use crate::seen::{BROADCAST, Kind, Port};
+use crate::wait::pause;
 
 // Places in the process's scratch memory.
 const TOKEN: u64 = 0;

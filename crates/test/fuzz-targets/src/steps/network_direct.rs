@@ -5,14 +5,14 @@ use std::net::{IpAddr, Ipv4Addr};
 use host_rig::Process;
 use iba::mad::cm::ip::{IpHeader, PortSpace};
 use ibal_abi::request::*;
-use ibal_abi::{Request, ntstatus, raw};
+use ibal_abi::{Request, raw};
 use verbs::{Access, QpModify, QpType, ToInit};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Step;
 use crate::client::Client;
 use crate::input::Input;
-use crate::machine::{NEIGHBOURS, OWN_ADDRESS, pause};
+use crate::machine::{NEIGHBOURS, OWN_ADDRESS};
 use crate::seen::Kind;
 
 pub const STEPS: &[Step] = &[converse, converse, wait_for_cq, out_of_turn, out_of_turn];
@@ -59,26 +59,16 @@ fn converse(c: &mut Client, i: &mut Input) -> Option<()> {
     c.seen.note(Kind::Endpoint, active.cid.into());
     connect(c, i, active.cid, if port == 0 { port_of_listen(listen.cid) } else { port })?;
     let request = c.send::<NdiGetReqCm>(file, listen.as_bytes(), 4);
-    let passive = Cid::read_from_bytes(&request.or_else(|| finish::<NdiGetReqCm>(c))?).ok()?;
+    let passive = Cid::read_from_bytes(&request.or_else(|| c.finish::<NdiGetReqCm>())?).ok()?;
     c.seen.note(Kind::Endpoint, passive.cid.into());
     c.call::<NdiNotifyDreq>(file, &passive);
     (!i.one_in(6)).then(|| accept(c, i, passive.cid))??;
-    finish::<NdiReqCm>(c);
+    c.finish::<NdiReqCm>();
     c.call::<CepGetPdata>(file, &active)?;
     (!i.one_in(6)).then(|| moving::<NdiRtuCm>(c, i, &active))??;
     (!i.one_in(3)).then(|| moving::<NdiDreqCm>(c, i, &active))?;
-    finish::<NdiNotifyDreq>(c);
+    c.finish::<NdiNotifyDreq>();
     moving::<NdiDreqCm>(c, i, &passive).map(drop)
-}
-
-/// The output of the newest `R` that waits, if it succeeds soon.
-pub fn finish<R: Request>(c: &Client) -> Option<Vec<u8>> {
-    let (_, _, sent) = c.pended.iter().rfind(|(code, ..)| *code == R::CODE)?;
-    let (status, output) = (0..32).find_map(|_| {
-        pause();
-        sent.outcome()
-    })?;
-    (status == ntstatus::SUCCESS).then_some(output)
 }
 
 /// Sends a request that moves a QP, with or without a place for its state.
@@ -135,7 +125,7 @@ pub fn rep(c: &mut Client, i: &mut Input, cid: u32) -> Option<NdiRepCmIn> {
 #[test]
 fn undamaged_steps_take_a_connection_of_the_provider_through_its_whole_life() {
     host_rig::eventually("each message has come in time", || {
-        let mut machine = crate::machine::Machine::start();
+        let mut machine = crate::machine::Machine::furnished(crate::scale::Scale::Small);
         converse(&mut machine.client, &mut Input::new(&[]));
         machine.client.collect();
         let reached = machine.finish();

@@ -6,7 +6,7 @@ use host_rig::Process;
 use ibal_abi::request::*;
 
 use super::Step;
-use super::network_direct::{finish, moving, rep, req};
+use super::network_direct::{moving, rep, req};
 use crate::client::Client;
 use crate::input::Input;
 use crate::seen::Kind;
@@ -68,18 +68,18 @@ fn converse(c: &mut Client, i: &mut Input) -> Option<()> {
     c.call::<Nd2GetRequest>(file, &Nd2RequestIn { listen, connector });
     let req = req(c, i, active, port)?;
     c.call::<Nd2Connect>(file, &Nd2ConnectIn { req });
-    finish::<Nd2GetRequest>(c)?;
+    c.finish::<Nd2GetRequest>()?;
     let rep = rep(c, i, connector).filter(|_| !i.one_in(6))?;
     c.call::<Nd2Accept>(file, &Nd2AcceptIn { rep });
-    finish::<Nd2Connect>(c)?;
+    c.finish::<Nd2Connect>()?;
     (!i.one_in(6)).then(|| moving::<NdiRtuCm>(c, i, &Cid { cid: active }))??;
-    finish::<Nd2Accept>(c).map(drop)
+    c.finish::<Nd2Accept>().map(drop)
 }
 
 #[test]
 fn undamaged_steps_make_a_connection() {
     host_rig::eventually("each message has come in time", || {
-        let mut machine = crate::machine::Machine::start();
+        let mut machine = crate::machine::Machine::furnished(crate::scale::Scale::Small);
         converse(&mut machine.client, &mut Input::new(&[]));
         machine.client.collect();
         let reached = machine.finish();

@@ -85,7 +85,8 @@ pub const STEPS: &[Step] = &[
             loss: loss / 2,
             duplication,
             reordering,
-            delay_ns: i.pick(&[0, 0, 0, 1, 100_000, u64::MAX]),
+            // The line of a delay is 16 MiB to clear.
+            delay_ns: if i.one_in(8) { i.pick(&[1, 100_000, u64::MAX]) } else { 0 },
             port_guid: if i.one_in(4) { c.seen.port(i).guid } else { 0 }.into(),
             nth: i.pick(&[0, 0, 1, 3]),
             has_qp: i.one_in(4).into(),
@@ -101,7 +102,10 @@ pub const STEPS: &[Step] = &[
         verb!(c, ControlStrict { ca_guid, set, on, seed, hold_ns }).map(drop)
     },
     |c, i| {
-        if let Some(started) = verb!(c, StartCapture { h_ca: c.seen.draw(Kind::Ca, i) }) {
+        // A start clears 16 MiB, even one that is refused.
+        if i.one_in(4)
+            && let Some(started) = verb!(c, StartCapture { h_ca: c.seen.draw(Kind::Ca, i) })
+        {
             c.note(Kind::Capture, started.h_capture);
             super::work::send(c, i);
         }

@@ -6,7 +6,8 @@ use std::time::Instant;
 
 use complib_kmode::host::{Ledger, PATIENCE, attach_debugger, eventually, passive};
 use complib_kmode::mem::{Arc, Tag};
-use complib_kmode::{Passive, unsize};
+use complib_kmode::sync::Event;
+use complib_kmode::{Deferred, Dpc, Passive, Progress, unsize};
 use host_rig::direct::{Host, start_complib};
 use iba::packet::Headers;
 use iba::packet::roce::{self, Datagram, MAX_DATAGRAM, OUTER_HEADERS};
@@ -19,6 +20,7 @@ use super::victim::Victim;
 use crate::Reached;
 use crate::roce_peer::{self, OWN, PEER};
 
+const TAG: Tag = Tag::new(b"Fuzz");
 const GROUP: Ipv4Addr = Ipv4Addr::new(239, 0, 0, 1);
 
 /// Sockets whose packets go nowhere, once they have been checked.
@@ -70,9 +72,37 @@ pub fn check_answer(to: Ipv4Addr, packet: &[u8]) {
     assert!(datagram.parse().is_ok(), "the victim sends a malformed packet");
 }
 
+/// A DPC that queues up behind the port's, so that a thread can sleep until that has had its turn.
+struct Latecomer {
+    dpc: Dpc,
+    has_run: Event,
+}
+
+impl Latecomer {
+    fn wait(this: &Arc<Self>) {
+        this.has_run.reset();
+        Dpc::schedule(this);
+        this.has_run.wait(passive());
+    }
+}
+
+impl Deferred for Latecomer {
+    const NAME: &'static str = "latecomer";
+
+    fn dpc(&self) -> &Dpc {
+        &self.dpc
+    }
+
+    fn step(this: &Arc<Self>) -> Progress {
+        this.has_run.set();
+        Progress::Done
+    }
+}
+
 struct Subnet<'a> {
     adapter: &'a RoceAdapter,
     listener: Listener,
+    latecomer: Arc<Latecomer>,
 }
 
 fn destination(is_multicast: bool) -> Ipv4Addr {
@@ -117,7 +147,7 @@ impl Link for Subnet<'_> {
                 start.elapsed() < PATIENCE,
                 "a datagram is never taken, or its refusal is not counted"
             );
-            std::thread::yield_now();
+            Latecomer::wait(&self.latecomer);
         }
         is_sound
     }
@@ -131,11 +161,13 @@ pub fn with_victim(attack: impl FnOnce(&mut Victim<'_>)) -> Reached {
     start_complib();
     let ledger = Ledger::open();
     let reached = {
-        let sockets = Arc::try_new(Tag::new(b"Fuzz"), Sockets::default()).unwrap();
+        let sockets = Arc::try_new(TAG, Sockets::default()).unwrap();
         let network = unsize!(sockets.clone() => dyn Network);
         let adapter = RoceAdapter::start(passive(), &Settings::new(OWN).unwrap(), network).unwrap();
-        let link =
-            Subnet { adapter: &adapter, listener: sockets.0.lock().unwrap().clone().unwrap() };
+        let listener = sockets.0.lock().unwrap().clone().unwrap();
+        let latecomer =
+            Arc::try_new(TAG, Latecomer { dpc: Dpc::new(), has_run: Event::new() }).unwrap();
+        let link = Subnet { adapter: &adapter, listener, latecomer };
         let hosts = [(); 2]
             .map(|()| Host::open(unsize!(adapter.clone() => dyn Adapter), PortNumber::FIRST));
         eventually("the port is up", || {
