@@ -16,6 +16,9 @@ use crate::wait::soon;
 
 pub const DATA_SIZE: u32 = 16 << 10;
 const READ_ONLY_SIZE: usize = 4096;
+/// The size of each of its mappings, and whether it is writable.
+pub const MAPPINGS: [(usize, bool); 3] =
+    [(READ_ONLY_SIZE, false), (DATA_SIZE as usize, true), (DATA_SIZE as usize, true)];
 
 /// What happens to one request of a step.
 #[derive(Default)]
@@ -66,8 +69,7 @@ impl Client {
         seen.ports = ports.to_vec();
         seen.words.extend(ports.iter().map(|port| port.guid.swap_bytes()));
         let [read_only, scratch, data] =
-            [(READ_ONLY_SIZE, false), (DATA_SIZE as usize, true), (DATA_SIZE as usize, true)]
-                .map(|(size, writable)| seen.note(Kind::Address, process.map(size, writable)));
+            MAPPINGS.map(|(size, writable)| seen.note(Kind::Address, process.map(size, writable)));
         let (reached, pended, damage) = Default::default();
         Self { process, files, data, scratch, read_only, seen, reached, pended, damage }
     }

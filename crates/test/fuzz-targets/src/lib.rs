@@ -3,10 +3,11 @@
 //! An input is a list of choices. A step builds a well-formed request or datagram from the handles,
 //! keys and addresses seen so far, and may then damage a few of its words.
 
-#![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
 mod client;
+#[allow(unsafe_code)]
+mod filters;
 mod input;
 mod machine;
 mod mads;
@@ -27,6 +28,7 @@ mod wire;
 use std::collections::BTreeSet;
 
 use crate::client::Client;
+pub use crate::filters::filters;
 use crate::input::Input;
 use crate::machine::Machine;
 pub use crate::parsers::mad::mad_parser;
@@ -64,7 +66,7 @@ pub fn packets(data: &[u8]) -> Reached {
     let mut peer = Peer::new(machine.take_spare_adapter(), &mut machine.client);
     while !input.is_empty() {
         match input.byte() {
-            ..176 => peer.step(&mut input, &mut machine.client.seen),
+            ..176 => peer.step(&mut input, &mut machine.client.seen, mads::compose),
             176..255 => machine.client.step(&mut input, steps::NETWORK),
             255 => machine.upheaval(&mut input, Client::furnish),
         }

@@ -129,6 +129,14 @@ impl Machine {
         }
     }
 
+    /// Takes a link of the first adapter down, and up again.
+    pub fn flap(&self, input: &mut Input) {
+        let (fabric, port) = (self.adapters[0].fabric().unwrap(), self.client.seen.own_port(input));
+        [false, true]
+            .into_iter()
+            .for_each(|up| fabric.set_link(passive(), port.number, up).unwrap());
+    }
+
     /// Ends everything, and checks that nothing was harmed and nothing is left.
     pub fn finish(self) -> Reached {
         let Self { client, bystander, rig, fabric, adapters, patience, .. } = self;

@@ -19,17 +19,38 @@ pub const PLAIN: Class = Class(0x0C);
 pub const LONG: Class = Class(0x30);
 const M_KEY: u64 = 0x4B;
 
-/// A datagram from the port `from`, perhaps damaged, and the LID that it is for.
+/// Gives a datagram from a port, perhaps damaged, and the LID that it is for.
+pub type Compose = fn(&mut Seen, &mut Input, Port) -> (Mad, u16);
+
+/// One of any class.
 pub fn compose(seen: &mut Seen, input: &mut Input, from: Port) -> (Mad, u16) {
+    compose_kind(input.below(16), seen, input, from)
+}
+
+/// Most often one for the connection manager, and otherwise an SMP, which may change a port.
+pub fn compose_for_connections(seen: &mut Seen, input: &mut Input, from: Port) -> (Mad, u16) {
+    compose_kind(
+        input.pick(&[REQUEST, REQUEST, REPLY, REPLY, REPLY, REPLY, SMP]),
+        seen,
+        input,
+        from,
+    )
+}
+
+const SMP: u8 = 0;
+const REQUEST: u8 = 7;
+const REPLY: u8 = 9;
+
+fn compose_kind(kind: u8, seen: &mut Seen, input: &mut Input, from: Port) -> (Mad, u16) {
     let to = seen.own_port(input);
     let any_lid = input.pick(&[to.lid, SWITCH_LID, seen.ports[2].lid]);
-    let made = match input.below(16) {
-        0..3 => Some(subnet(input, from, any_lid)),
+    let made = match kind {
+        SMP..3 => Some(subnet(input, from, any_lid)),
         3 => Some((performance(input), any_lid)),
         4 | 5 => Some((administration(seen, input, from), SWITCH_LID)),
         6 => None,
-        7 | 8 => Some((connection_request(seen, input, from, to), to.lid)),
-        9..12 => connection_reply(seen, input, from, to),
+        REQUEST..REPLY => Some((connection_request(seen, input, from, to), to.lid)),
+        REPLY..12 => connection_reply(seen, input, from, to),
         12 | 13 => answer(seen, input),
         _ => Some(next_segment(seen, input)),
     };

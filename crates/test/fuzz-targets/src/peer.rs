@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::client::{Client, DATA_SIZE};
 use crate::input::Input;
-use crate::mads;
+use crate::mads::Compose;
 use crate::seen::{BROADCAST, BROADCAST_LID, Kind, Port, QKEY, Seen};
 use crate::steps::{Link, PSN};
 use crate::wait::pause;
@@ -29,6 +29,25 @@ const TYPES: [QpType; 5] = [
 ];
 const DATA_OFFSET: u64 = 3 * SLOTS * SLOT as u64;
 
+/// Whom the peer talks to.
+pub trait Partner {
+    fn seen(&mut self) -> &mut Seen;
+
+    /// Brings up a new QP, and gives its number.
+    fn connect(&mut self, qp_type: QpType, link: Link) -> Option<u32>;
+}
+
+impl Partner for Client {
+    fn seen(&mut self) -> &mut Seen {
+        &mut self.seen
+    }
+
+    fn connect(&mut self, qp_type: QpType, link: Link) -> Option<u32> {
+        let (h_qp, number) = self.create_qp(qp_type, 0)?;
+        self.bring_up(h_qp, qp_type, link).map(|()| number)
+    }
+}
+
 /// The fields are in the order of their destruction.
 pub struct Peer {
     /// One of each of `TYPES`, with the settings that the process's end expects.
@@ -40,21 +59,21 @@ pub struct Peer {
 }
 
 impl Peer {
-    /// Brings up a QP of each type, and connects two of them to new ones of `client`.
-    pub fn new(adapter: Arc<dyn Adapter>, client: &mut Client) -> Self {
-        Self::try_new(adapter, client).expect("the peer has its objects")
+    /// Brings up a QP of each type, and connects two of them to new ones of `partner`.
+    pub fn new(adapter: Arc<dyn Adapter>, partner: &mut dyn Partner) -> Self {
+        Self::try_new(adapter, partner).expect("the peer has its objects")
     }
 
-    fn try_new(adapter: Arc<dyn Adapter>, client: &mut Client) -> Result<Self> {
-        let (port, target, events) =
-            (client.seen.ports[2], client.seen.ports[0], Events::default());
+    fn try_new(adapter: Arc<dyn Adapter>, partner: &mut dyn Partner) -> Result<Self> {
+        let seen = partner.seen();
+        let (port, target, events) = (seen.ports[2], seen.ports[0], Events::default());
         adapter.attach(passive(), events.sink())?;
         let host = Host::open(adapter, port.number);
         // At this address, the process's reads and writes land beyond the slots.
-        let address = client.data - DATA_OFFSET;
+        let address = seen.newest(Kind::Address) - DATA_OFFSET;
         let buffer =
             host.register(Region { address, ..region(2 * DATA_SIZE as usize, ALL_ACCESS) });
-        client.seen.note(Kind::WindowKey, buffer.rkey.into());
+        seen.note(Kind::WindowKey, buffer.rkey.into());
         let mut peer = Self { qps: Vec::new(), buffer, cq: host.cq(1024), host, port };
         for qp_type in TYPES {
             let create = QpCreate {
@@ -71,9 +90,7 @@ impl Peer {
             let mut link = Link::new(port, target, 0);
             if matches!(qp_type, QpType::ReliableConnected | QpType::UnreliableConnected) {
                 let back = Link::new(target, port, qp.query(passive(), None)?.number);
-                let h_qp;
-                (h_qp, link.remote_qp) = client.create_qp(qp_type, 0).ok_or(Status::Error)?;
-                client.bring_up(h_qp, qp_type, back).ok_or(Status::Error)?;
+                link.remote_qp = partner.connect(qp_type, back).ok_or(Status::Error)?;
             }
             peer.qps.push((qp, link));
             peer.restart(peer.qps.len() - 1, link)?;
@@ -81,10 +98,10 @@ impl Peer {
         Ok(peer)
     }
 
-    pub fn step(&mut self, input: &mut Input, seen: &mut Seen) {
+    pub fn step(&mut self, input: &mut Input, seen: &mut Seen, compose: Compose) {
         // The adapter may refuse any of these.
         _ = match input.below(32) {
-            0..22 => self.send_mad(input, seen),
+            0..22 => self.send_mad(input, seen, compose),
             22..28 => self.transfer(input, seen),
             28 => self.send_datagram(input, seen),
             29 | 30 => self.reconnect(input, seen),
@@ -96,8 +113,8 @@ impl Peer {
         self.listen(seen);
     }
 
-    fn send_mad(&self, input: &mut Input, seen: &mut Seen) -> Result<()> {
-        let (mad, lid) = mads::compose(seen, input, self.port);
+    fn send_mad(&self, input: &mut Input, seen: &mut Seen, compose: Compose) -> Result<()> {
+        let (mad, lid) = compose(seen, input, self.port);
         let number = usize::from(mad.header.class.is_subnet() == input.one_in(64));
         let mut bytes = mad.as_bytes().to_vec();
         let mut route = AvAttr::new(self.port.number, lid);

@@ -13,7 +13,7 @@ pub const QKEY: u32 = 0x0b1b;
 /// The service on which a process listens from the start.
 pub const SERVICE_ID: u64 = 0x1000;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     Ca,
     Pd,
@@ -53,7 +53,7 @@ pub struct Port {
     pub gid: Gid,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Seen {
     by_kind: [Vec<u64>; Kind::Address as usize + 1],
     /// The values of all kinds.

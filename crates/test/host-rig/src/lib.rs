@@ -20,6 +20,7 @@ use complib_kmode::mem::Arc;
 use verbs::Adapter;
 
 pub use crate::logger::Logger;
+pub use crate::memory::AddressSpace;
 pub use crate::process::Process;
 pub use crate::request::Sent;
 

@@ -1,6 +1,6 @@
-//! A process's address space.
+//! The address space of a process, or of the kernel.
 
-use std::sync::Arc as StdArc;
+use std::sync::{Arc as StdArc, Mutex};
 
 use complib_kmode::mem::{Arc, SharedBuffer, SharedBytes, SharedBytesMut, Tag};
 use complib_kmode::unsize;
@@ -10,20 +10,30 @@ const TAG: Tag = Tag::new(b"User");
 /// Each mapping starts at a multiple of this, with nothing mapped between two.
 const SPACING: u64 = 1 << 32;
 
-#[derive(Default)]
-pub(crate) struct AddressSpace {
-    mappings: Vec<(StdArc<SharedBuffer>, bool)>,
+/// Memory at made-up addresses. Its clones share it.
+#[derive(Clone, Default)]
+pub struct AddressSpace {
+    mappings: StdArc<Mutex<Vec<Mapping>>>,
+}
+
+struct Mapping {
+    buffer: StdArc<SharedBuffer>,
+    writable: bool,
 }
 
 impl AddressSpace {
-    pub(crate) fn map(&mut self, length: usize, writable: bool) -> u64 {
+    /// Maps zeroed memory, and gives its address.
+    pub fn map(&self, length: usize, writable: bool) -> u64 {
         let buffer = SharedBuffer::try_zeroed(TAG, length).expect("memory for a mapping");
-        self.mappings.push((StdArc::new(buffer), writable));
-        self.mappings.len() as u64 * SPACING
+        let mut mappings = self.mappings.lock().unwrap();
+        mappings.push(Mapping { buffer: StdArc::new(buffer), writable });
+        mappings.len() as u64 * SPACING
     }
 
     pub(crate) fn find(&self, address: u64, length: usize, write: bool) -> Option<View> {
-        let (buffer, writable) = self.mappings.get((address / SPACING).checked_sub(1)? as usize)?;
+        let mappings = self.mappings.lock().unwrap();
+        let Mapping { buffer, writable } =
+            mappings.get((address / SPACING).checked_sub(1)? as usize)?;
         let view = View {
             buffer: buffer.clone(),
             offset: (address % SPACING) as usize,
@@ -34,14 +44,20 @@ impl AddressSpace {
             .then_some(view)
     }
 
-    pub(crate) fn lock(&self, address: u64, length: u32, write: bool) -> Result<Arc<dyn Memory>> {
+    /// Locks a range, until the result is dropped.
+    pub fn lock(&self, address: u64, length: u32, write: bool) -> Result<Arc<dyn Memory>> {
+        assert!(
+            length != 0 && address.checked_add(length.into()).is_some(),
+            "an empty or wrapping range"
+        );
         let view = self.find(address, length as usize, write).ok_or(Status::InvalidPermission)?;
         let view = Arc::try_new(TAG, view).or_no_memory()?;
         Ok(unsize!(view => dyn Memory))
     }
 
-    pub(crate) fn locks(&self) -> usize {
-        self.mappings.iter().map(|(buffer, _)| StdArc::strong_count(buffer) - 1).sum()
+    /// How many ranges are locked.
+    pub fn locks(&self) -> usize {
+        self.mappings.lock().unwrap().iter().map(|it| StdArc::strong_count(&it.buffer) - 1).sum()
     }
 }
 

@@ -30,11 +30,13 @@ enum Object {
 /// A process with its memory and handles. It exits when it is dropped.
 pub struct Process {
     server: Arc<Server>,
-    id: ProcessId,
+    /// Its ID, which no other process has had.
+    pub id: ProcessId,
     administrator: bool,
     /// Whether its requests are those of a 32-bit program.
     pub is_32_bit: bool,
-    memory: Mutex<AddressSpace>,
+    /// Its memory.
+    pub memory: AddressSpace,
     /// Handle N is at index N - 1.
     objects: Mutex<Vec<Object>>,
 }
@@ -52,7 +54,7 @@ impl Process {
             id,
             administrator,
             is_32_bit: false,
-            memory: Mutex::default(),
+            memory: AddressSpace::default(),
             objects: Mutex::default(),
         }
     }
@@ -100,38 +102,24 @@ impl Process {
 
     /// Maps zeroed memory, and gives its address.
     pub fn map(&self, length: usize, writable: bool) -> u64 {
-        self.memory.lock().unwrap().map(length, writable)
+        self.memory.map(length, writable)
     }
 
     /// Reads mapped memory.
     pub fn read(&self, address: u64, length: usize) -> Vec<u8> {
         let mut bytes = vec![0; length];
-        self.memory
-            .lock()
-            .unwrap()
-            .find(address, length, false)
-            .expect("mapped")
-            .bytes()
-            .read(&mut bytes)
-            .unwrap();
+        self.memory.find(address, length, false).expect("mapped").bytes().read(&mut bytes).unwrap();
         bytes
     }
 
     /// Writes mapped memory, even if the access layer may not.
     pub fn write(&self, address: u64, bytes: &[u8]) {
         self.memory
-            .lock()
-            .unwrap()
             .find(address, bytes.len(), false)
             .expect("mapped")
             .unprotected()
             .write(bytes)
             .unwrap();
-    }
-
-    /// How many ranges of its memory are locked.
-    pub fn locked_ranges(&self) -> usize {
-        self.memory.lock().unwrap().locks()
     }
 
     /// Sends any bytes as a request, without waiting.
@@ -204,7 +192,7 @@ impl Drop for Process {
     fn drop(&mut self) {
         self.server.process_exited(passive(), self.id);
         assert!(
-            self.locked_ranges() == 0 || std::thread::panicking(),
+            self.memory.locks() == 0 || std::thread::panicking(),
             "a process exits with pages locked"
         );
         let handles = self.objects.lock().unwrap().len() as u64;
@@ -253,14 +241,14 @@ impl Caller for Thread<'_> {
     }
 
     fn read(&self, _: Passive, address: u64, buffer: &mut [u8]) -> verbs::Result<()> {
-        let view = self.process.memory.lock().unwrap().find(address, buffer.len(), false);
+        let view = self.process.memory.find(address, buffer.len(), false);
         view.ok_or(Status::InvalidPermission)?.bytes().read(buffer).unwrap();
         Ok(())
     }
 
     fn write(&self, _: Passive, address: u64, bytes: &[u8]) -> verbs::Result<()> {
         assert!(!self.pended, "a write after the request may have completed");
-        let view = self.process.memory.lock().unwrap().find(address, bytes.len(), true);
+        let view = self.process.memory.find(address, bytes.len(), true);
         view.ok_or(Status::InvalidPermission)?.unprotected().write(bytes).unwrap();
         Ok(())
     }
@@ -272,11 +260,7 @@ impl Caller for Thread<'_> {
         length: u32,
         writable: bool,
     ) -> verbs::Result<Arc<dyn Memory>> {
-        assert!(
-            length != 0 && address.checked_add(length.into()).is_some(),
-            "an empty or wrapping range"
-        );
-        self.process.memory.lock().unwrap().lock(address, length, writable)
+        self.process.memory.lock(address, length, writable)
     }
 
     fn secure(
@@ -286,7 +270,7 @@ impl Caller for Thread<'_> {
         length: u64,
         writable: bool,
     ) -> verbs::Result<Box<dyn Secured>> {
-        let view = self.process.memory.lock().unwrap().find(address, length as usize, writable);
+        let view = self.process.memory.find(address, length as usize, writable);
         view.ok_or(Status::InvalidPermission)?;
         let room = Box::try_new_uninit(TAG).or_no_memory()?;
         Ok(unsize!(Box::write(room, SecuredRange { is_released: false }) => dyn Secured))

@@ -127,11 +127,11 @@ fn endpoint(c: &Client, i: &mut Input) -> u32 {
 }
 
 /// One that expires within a run, or one that does not.
-fn timeout(i: &mut Input) -> u8 {
+pub fn timeout(i: &mut Input) -> u8 {
     i.pick(&[20, 20, 20, 20, 20, 0, 8, 31])
 }
 
-fn path(from: Port, to: Port) -> PathRecord {
+pub fn path(from: Port, to: Port) -> PathRecord {
     let mut path = PathRecord::default();
     (path.sgid, path.slid, path.dgid, path.dlid) =
         (from.gid, from.lid.into(), to.gid, to.lid.into());

@@ -26,7 +26,8 @@ use crate::client::Client;
 use crate::input::Input;
 use crate::mads::{LONG, PLAIN};
 use crate::seen::{BROADCAST, BROADCAST_LID, Kind, SERVICE_ID};
-pub use objects::{Link, PSN};
+pub use connections::{path, timeout};
+pub use objects::{Link, PSN, qp_changes, route};
 
 /// Gives `None` if one of its requests fails.
 pub type Step = fn(&mut Client, &mut Input) -> Option<()>;

@@ -258,7 +258,7 @@ impl Client {
     }
 }
 
-fn route(seen: &Seen, input: &mut Input) -> AvAttr {
+pub fn route(seen: &Seen, input: &mut Input) -> AvAttr {
     let (from, to) = (seen.own_port(input), seen.port(input));
     let (dlid, dest_gid) = input.pick(&[(to.lid, to.gid), (BROADCAST_LID, BROADCAST)]);
     let grh = input.any::<bool>().then_some(GlobalRoute { dest_gid, ..Default::default() });
@@ -273,8 +273,13 @@ fn provider_data(c: &Client, i: &mut Input) -> raw::UmvBuf {
 
 fn change_qp(c: &mut Client, i: &mut Input) -> Option<()> {
     let h_qp = c.seen.draw(Kind::Qp, i);
-    let remote_qp = c.seen.draw(Kind::QpNumber, i) as u32;
-    let link = Link { route: route(&c.seen, i), remote_qp, psn: i.mostly(PSN), depth: i.below(4) };
+    qp_changes(&c.seen, i).iter().try_for_each(|change| c.modify_qp(h_qp, change.into()))
+}
+
+/// A few transitions, with a few of their optional attributes.
+pub fn qp_changes(seen: &Seen, i: &mut Input) -> Vec<QpModify> {
+    let remote_qp = seen.draw(Kind::QpNumber, i) as u32;
+    let link = Link { route: route(seen, i), remote_qp, psn: i.mostly(PSN), depth: i.below(4) };
     let mut options = QpOptions::default();
     for _ in 0..i.below(3) {
         match i.below(10) {
@@ -293,22 +298,20 @@ fn change_qp(c: &mut Client, i: &mut Input) -> Option<()> {
         }
     }
     let [init, rtr, rts] = link.transitions(QpType::ReliableConnected);
-    let (QpModify::Rtr(rtr), QpModify::Rts(rts)) = (rtr, rts) else { return None };
+    let (QpModify::Rtr(rtr), QpModify::Rts(rts)) = (rtr, rts) else { unreachable!() };
     let (rtr, rts) =
         (QpModify::Rtr(ToRtr { options, ..rtr }), QpModify::Rts(ToRts { options, ..rts }));
     let drain = QpModify::Sqd { event: i.any() };
-    let changes = i
-        .pick::<&[QpModify]>(&[
-            &[rts],
-            &[rts],
-            &[drain],
-            &[drain, rts],
-            &[QpModify::Reset, init, rtr, rts],
-            &[QpModify::Reset, init, rtr],
-            &[QpModify::Error],
-        ])
-        .to_vec();
-    changes.iter().try_for_each(|change| c.modify_qp(h_qp, change.into()))
+    i.pick::<&[QpModify]>(&[
+        &[rts],
+        &[rts],
+        &[drain],
+        &[drain, rts],
+        &[QpModify::Reset, init, rtr, rts],
+        &[QpModify::Reset, init, rtr],
+        &[QpModify::Error],
+    ])
+    .to_vec()
 }
 
 fn destroy(c: &mut Client, i: &mut Input) -> Option<()> {

@@ -29,7 +29,7 @@ pub const STEPS: &[Step] = &[
             h_mr: c.seen.draw(Kind::Mr, i),
             access_ctrl: i.below(8).into(),
             current_rkey: (c.seen.draw(Kind::WindowKey, i) as u32).into(),
-            local_ds: segment(c, i),
+            local_ds: c.seen.segment(i),
             ..Default::default()
         };
         let (h_mw, h_qp) = (c.seen.draw(Kind::Mw, i), c.seen.draw(Kind::Qp, i));
@@ -108,6 +108,11 @@ impl Seen {
         (SendRequest { wr_id: 0, operation, flags }, length)
     }
 
+    pub fn segment(&self, input: &mut Input) -> raw::LocalDs {
+        let (vaddr, lkey) = (self.place(input), self.key(Kind::Key, input).into());
+        raw::LocalDs { vaddr, length: input.mostly(2048), lkey }
+    }
+
     // Errors end a connection, so these two are seldom wrong.
     fn place(&self, input: &mut Input) -> u64 {
         let offset = if input.one_in(32) { input.edge() } else { 8 * u64::from(input.byte()) };
@@ -117,11 +122,6 @@ impl Seen {
     fn key(&self, kind: Kind, input: &mut Input) -> u32 {
         (if input.one_in(12) { self.draw(kind, input) } else { self.newest(kind) }) as u32
     }
-}
-
-fn segment(c: &Client, i: &mut Input) -> raw::LocalDs {
-    let (vaddr, lkey) = (c.seen.place(i), c.seen.key(Kind::Key, i).into());
-    raw::LocalDs { vaddr, length: i.mostly(2048), lkey }
 }
 
 pub(super) fn send(c: &mut Client, i: &mut Input) -> Option<()> {
@@ -143,7 +143,7 @@ pub(super) fn send(c: &mut Client, i: &mut Input) -> Option<()> {
             request.wr_type = 0;
             request.set_datagram(c.seen.draw(Kind::Av, i), &target);
         }
-        segments.extend((0..request.num_ds).map(|_| raw::LocalDs { length, ..segment(c, i) }));
+        segments.extend((0..request.num_ds).map(|_| raw::LocalDs { length, ..c.seen.segment(i) }));
         requests.push(request);
     }
     c.process.is_32_bit = i.one_in(8);
@@ -164,7 +164,7 @@ fn narrow(request: &raw::SendWr, is_datagram: bool) -> raw::SendWr32 {
 }
 
 fn receive<R: Request<Output = PostOut>>(c: &mut Client, i: &mut Input, kind: Kind) -> Option<()> {
-    let segments: Vec<_> = (0..i.below(4)).map(|_| segment(c, i)).collect();
+    let segments: Vec<_> = (0..i.below(4)).map(|_| c.seen.segment(i)).collect();
     let request = raw::RecvWr { num_ds: segments.len() as u32, ..Default::default() };
     c.post::<R>(c.seen.draw(kind, i), &[request], &segments)
 }
