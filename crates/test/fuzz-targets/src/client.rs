@@ -11,7 +11,6 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::Reached;
 use crate::input::{Edit, Input};
 use crate::seen::{Kind, Port, Seen};
-use crate::steps::Step;
 use crate::wait::soon;
 
 pub const DATA_SIZE: u32 = 16 << 10;
@@ -19,6 +18,9 @@ const READ_ONLY_SIZE: usize = 4096;
 /// The size of each of its mappings, and whether it is writable.
 pub const MAPPINGS: [(usize, bool); 3] =
     [(READ_ONLY_SIZE, false), (DATA_SIZE as usize, true), (DATA_SIZE as usize, true)];
+
+/// Gives `None` if one of its requests fails.
+pub type Step = fn(&mut Client, &mut Input) -> Option<()>;
 
 /// What happens to one request of a step.
 #[derive(Default)]

@@ -18,6 +18,7 @@ mod rings;
 mod roce_peer;
 mod scale;
 mod seen;
+mod setup;
 mod steps;
 #[cfg(test)]
 mod tests;

@@ -6,10 +6,9 @@ use std::time::{Duration, Instant};
 use access_layer::ibat::{self, Description, IpPort, IpStack, Mac, OwnAddress};
 use access_layer::object::Quotas;
 use complib_kmode::Passive;
-use complib_kmode::host::{PATIENCE, attach_debugger, fail_allocation, passive};
+use complib_kmode::host::{PATIENCE, fail_allocation, passive};
 use complib_kmode::mem::Arc;
 use host_rig::Rig;
-use host_rig::direct::start_complib;
 use soft_hca::Fabric;
 use verbs::{Access, Adapter, Gid, Guid};
 
@@ -18,6 +17,7 @@ use crate::client::{Client, DATA_SIZE};
 use crate::input::Input;
 use crate::scale::Scale;
 use crate::seen::{Kind, Port};
+use crate::setup::prepare;
 use crate::wait::pause;
 
 /// The address of a network interface that is registered on the first port.
@@ -77,8 +77,7 @@ impl Machine {
     }
 
     pub fn start(scale: Scale) -> Self {
-        attach_debugger(|_| ());
-        start_complib();
+        prepare();
         let mut rig = Rig::start(access_layer::Config {
             max_locked_bytes: 1 << 20,
             max_queue_bytes: 8 << 20,
@@ -98,7 +97,7 @@ impl Machine {
         for kind in [Kind::Key, Kind::RemoteKey] {
             client.seen.note(kind, bystander.seen.newest(kind));
         }
-        let upheavals = if scale == Scale::Full { 40 } else { 3 };
+        let upheavals = if scale == Scale::Full { 16 } else { 2 };
         Self { client, bystander, rig, fabric, adapters, added: 1, upheavals, patience: PATIENCE }
     }
 

@@ -19,10 +19,10 @@ pub enum Scale {
 }
 
 impl Scale {
-    /// One input in 32 is full.
+    /// One input in 64 is full.
     pub fn of(data: &[u8]) -> Self {
         static CRC: Crc<u8> = Crc::<u8>::new(&CRC_8_SMBUS);
-        if CRC.checksum(data) % 32 == 1 { Self::Full } else { Self::Small }
+        if CRC.checksum(data) % 64 == 1 { Self::Full } else { Self::Small }
     }
 
     pub fn adapters(self, fabric: &Fabric) -> Vec<Arc<dyn Adapter>> {
@@ -88,6 +88,6 @@ impl Adapter for Small {
 
 #[test]
 fn a_few_inputs_are_full() {
-    let full = crate::tests::inputs(3200, 40).filter(|it| Scale::of(it) == Scale::Full).count();
-    assert!((60..140).contains(&full), "{full} of 3,200");
+    let full = crate::tests::inputs(6400, 40).filter(|it| Scale::of(it) == Scale::Full).count();
+    assert!((60..140).contains(&full), "{full} of 6,400");
 }

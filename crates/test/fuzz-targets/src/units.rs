@@ -12,10 +12,10 @@ use access_layer::mad::{
 };
 use access_layer::object::{Instance, Quotas};
 use bus_config::UnitChild;
-use complib_kmode::host::{PATIENCE, attach_debugger, passive};
+use complib_kmode::host::{PATIENCE, passive};
 use complib_kmode::mem::{Arc, Tag};
 use complib_kmode::{Passive, unsize};
-use host_rig::direct::{Events, start_complib};
+use host_rig::direct::Events;
 use host_rig::{Rig, eventually};
 use iba::mad::dm::{self, DmMad, Finding, IoUnitInfo, IocProfile, ServiceEntries, ServiceEntry};
 use iba::mad::{Attribute, Class, ClassPortInfo, Mad, Method, overlay_mut, status};
@@ -26,6 +26,7 @@ use zerocopy::IntoBytes;
 use crate::Reached;
 use crate::input::Input;
 use crate::scale::{SMALL_DEPTH, Scale};
+use crate::setup::prepare;
 
 const TAG: Tag = Tag::new(b"Fuzz");
 /// The sound unit's one controller.
@@ -133,9 +134,8 @@ pub fn units(data: &[u8]) -> Reached {
 }
 
 fn units_at(scale: Scale, data: &[u8]) -> Reached {
-    attach_debugger(|_| ());
-    start_complib();
-    let (retry, delay) = (Retry::new(PATIENCE, 0), Duration::from_micros(100));
+    prepare();
+    let (retry, delay) = (Retry::new(PATIENCE, 0), Duration::ZERO);
     let discovery = ioc::Config { retry, delay, ..Default::default() };
     let mut rig = Rig::start(access_layer::Config { discovery, ..Default::default() });
     let fabric =
@@ -216,7 +216,7 @@ mod tests {
 
     #[test]
     fn a_unit_without_a_controller_is_caught() {
-        start_complib();
+        prepare();
         let (guid, node) = (Guid::new(1).unwrap(), Default::default());
         let unit = Unit { guid, node, controllers: Vec::new(TAG), paths: Vec::new(TAG) };
         assert!(check(guid, &[Arc::try_new(TAG, unit).unwrap()]).is_err());

@@ -1,6 +1,7 @@
 //! Creating, changing and destroying the objects of the verbs interface.
 
-use std::ptr::{null_mut, without_provenance_mut};
+use std::ptr::{from_ref, null_mut, without_provenance_mut};
+use std::sync::LazyLock;
 
 use al_abi::EventHandler;
 use ibal_abi::{Be32, raw};
@@ -324,7 +325,7 @@ fn destroy(f: &mut Filter, i: &mut Input) -> Option<()> {
 
 /// One of the filter's two.
 fn handler(i: &mut Input) -> &'static EventHandler {
-    static HANDLERS: std::sync::LazyLock<[EventHandler; 2]> = std::sync::LazyLock::new(|| {
+    static HANDLERS: LazyLock<[EventHandler; 2]> = LazyLock::new(|| {
         [EventHandler { pfn_async_event_cb: on_event().0, ..Default::default() }; 2]
     });
     &HANDLERS[usize::from(i.below(2))]
@@ -333,12 +334,12 @@ fn handler(i: &mut Input) -> &'static EventHandler {
 fn register_handler(f: &mut Filter, i: &mut Input) -> Option<()> {
     let (h_ca, handler) = (adapter(f, i), handler(i));
     callbacks::expect(address(handler));
-    call!(f, verbs.register_event_handler(h_ca, std::ptr::from_ref(handler).cast_mut()))
+    call!(f, verbs.register_event_handler(h_ca, from_ref(handler).cast_mut()))
 }
 
 fn unregister_handler(f: &mut Filter, i: &mut Input) -> Option<()> {
     let (h_ca, handler) = (adapter(f, i), handler(i));
-    call!(f, verbs.unregister_event_handler(h_ca, std::ptr::from_ref(handler).cast_mut()));
+    call!(f, verbs.unregister_event_handler(h_ca, from_ref(handler).cast_mut()));
     callbacks::forbid(address(handler));
     Some(())
 }

@@ -7,8 +7,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
-use complib_kmode::host::{Ledger, attach_debugger, eventually, passive};
-use host_rig::direct::{ALL_ACCESS, Host, SEND, connect, region, start_complib};
+use complib_kmode::host::{Ledger, eventually, passive};
+use host_rig::direct::{ALL_ACCESS, Host, SEND, connect, region};
 use ring_abi::header;
 use soft_hca::Fabric;
 use verbs::{CompletionStatus, PortNumber, Strict};
@@ -16,6 +16,7 @@ use verbs::{CompletionStatus, PortNumber, Strict};
 pub use self::process::Process;
 use crate::Reached;
 use crate::input::Input;
+use crate::setup::prepare;
 
 const GUARDED_BYTES: usize = 4096;
 
@@ -78,8 +79,7 @@ fn scribble(process: &Process<'_>, input: &mut Input) -> Scribble {
 
 /// Runs `play` on a new process. It then checks that a bystander is unharmed, and that nothing is left.
 pub fn with_process(play: impl FnOnce(&mut Process<'_>)) -> Reached {
-    attach_debugger(|_| ());
-    start_complib();
+    prepare();
     let ledger = Ledger::open();
     let fabric = Fabric::start(passive(), Default::default()).unwrap();
     let reached = {

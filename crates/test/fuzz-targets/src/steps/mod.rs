@@ -22,15 +22,11 @@ mod work;
 use iba::mad::Mode;
 use verbs::{Access, AvAttr, GlobalRoute, QpType};
 
-use crate::client::Client;
-use crate::input::Input;
+use crate::client::{Client, Step};
 use crate::mads::{LONG, PLAIN};
 use crate::seen::{BROADCAST, BROADCAST_LID, Kind, SERVICE_ID};
 pub use connections::{path, timeout};
 pub use objects::{Link, PSN, qp_changes, route};
-
-/// Gives `None` if one of its requests fails.
-pub type Step = fn(&mut Client, &mut Input) -> Option<()>;
 
 /// Every step. A group that is listed twice is drawn twice as often.
 pub const ALL: &[&[Step]] = &[

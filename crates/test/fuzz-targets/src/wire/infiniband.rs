@@ -1,7 +1,7 @@
 //! A victim on the first port of an adapter behind a slow wire. The stranger has the second.
 
-use complib_kmode::host::{Ledger, attach_debugger, eventually, passive};
-use host_rig::direct::{Host, start_complib};
+use complib_kmode::host::{Ledger, eventually, passive};
+use host_rig::direct::Host;
 use iba::mad::GSI_QKEY;
 use iba::mad::sa::{McMemberRecord, SaMad, requests};
 use iba::packet;
@@ -13,11 +13,11 @@ use super::link::{Address, Addresses};
 use super::victim::Victim;
 use crate::Reached;
 use crate::seen::{BROADCAST, BROADCAST_LID, SWITCH_LID};
+use crate::setup::prepare;
 
 /// Runs `attack` on a new victim. It then checks that nothing was harmed and nothing is left.
 pub fn with_victim(attack: impl FnOnce(&mut Victim<'_>)) -> Reached {
-    attach_debugger(|_| ());
-    start_complib();
+    prepare();
     let ledger = Ledger::open();
     let (fabric, wire) = SlowWire::start(Default::default());
     let reached = {

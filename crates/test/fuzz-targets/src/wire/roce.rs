@@ -4,11 +4,11 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::Mutex;
 use std::time::Instant;
 
-use complib_kmode::host::{Ledger, PATIENCE, attach_debugger, eventually, passive};
+use complib_kmode::host::{Ledger, PATIENCE, eventually, passive};
 use complib_kmode::mem::{Arc, Tag};
 use complib_kmode::sync::Event;
 use complib_kmode::{Deferred, Dpc, Passive, Progress, unsize};
-use host_rig::direct::{Host, start_complib};
+use host_rig::direct::Host;
 use iba::packet::Headers;
 use iba::packet::roce::{self, Datagram, MAX_DATAGRAM, OUTER_HEADERS};
 use iba::roce::{Counter, Settings};
@@ -19,6 +19,7 @@ use super::link::{Address, Addresses, Link};
 use super::victim::Victim;
 use crate::Reached;
 use crate::roce_peer::{self, OWN, PEER};
+use crate::setup::prepare;
 
 const TAG: Tag = Tag::new(b"Fuzz");
 const GROUP: Ipv4Addr = Ipv4Addr::new(239, 0, 0, 1);
@@ -157,8 +158,7 @@ impl Link for Subnet<'_> {
 
 /// Runs `attack` on a new victim. It then checks that nothing was harmed and nothing is left.
 pub fn with_victim(attack: impl FnOnce(&mut Victim<'_>)) -> Reached {
-    attach_debugger(|_| ());
-    start_complib();
+    prepare();
     let ledger = Ledger::open();
     let reached = {
         let sockets = Arc::try_new(TAG, Sockets::default()).unwrap();
