@@ -31,7 +31,7 @@ use std::collections::BTreeSet;
 use crate::client::Client;
 pub use crate::filters::filters;
 use crate::input::Input;
-use crate::machine::Machine;
+use crate::machine::{Machine, UPHEAVAL};
 pub use crate::parsers::mad::mad_parser;
 pub use crate::parsers::packet::packet_parser;
 pub use crate::parsers::ring::ring_parser;
@@ -54,8 +54,8 @@ fn ioctls_on(mut machine: Machine, data: &[u8]) -> Reached {
     let mut input = Input::new(data);
     while !input.is_empty() {
         match input.byte() {
-            ..252 => machine.client.step(&mut input, steps::ALL),
-            _ => machine.upheaval(&mut input, Client::furnish),
+            UPHEAVAL..252 => machine.upheaval(&mut input, Client::furnish),
+            _ => machine.client.step(&mut input, steps::ALL),
         }
     }
     machine.finish()
@@ -68,8 +68,8 @@ pub fn packets(data: &[u8]) -> Reached {
     while !input.is_empty() {
         match input.byte() {
             ..176 => peer.step(&mut input, &mut machine.client.seen, mads::compose),
-            176..255 => machine.client.step(&mut input, steps::NETWORK),
-            255 => machine.upheaval(&mut input, Client::furnish),
+            UPHEAVAL => machine.upheaval(&mut input, Client::furnish),
+            _ => machine.client.step(&mut input, steps::NETWORK),
         }
     }
     peer.destroy();

@@ -25,6 +25,9 @@ pub const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
 /// The first is on the second port. No port has the other's GID, so that each query for it waits.
 pub const NEIGHBOURS: [Ipv4Addr; 2] = [Ipv4Addr::new(10, 0, 0, 2), Ipv4Addr::new(10, 0, 0, 3)];
 
+/// The first of the bytes that choose an upheaval. They end before 255, of which libFuzzer inserts long runs.
+pub const UPHEAVAL: u8 = 249;
+
 /// Every address answers, with its last byte as its MAC.
 struct Stack;
 

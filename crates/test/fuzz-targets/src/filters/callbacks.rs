@@ -16,7 +16,7 @@ use ibal_abi::ntstatus;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::address;
-use super::interfaces::cm;
+use super::tables::cm;
 use crate::Reached;
 
 /// The room for additional information in a REJ or an APR.

@@ -1,15 +1,12 @@
-//! The two tables, and the driver's services behind them.
+//! The start and the stop of the interfaces, and the driver's services behind them.
 
-use std::ffi::c_void;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use access_layer::object::{Instance, Ref};
-use al_abi::{CmInterface, InterfaceHeader, VerbsInterface};
-use al_interface::{ClientEvent, Guest, Host, Routine};
+use al_interface::{ClientEvent, Guest, Host};
 use al_ioctl::{ProcessId, Server};
 use complib_kmode::host::passive;
 use complib_kmode::mem::{Arc, PhysicalPages, Tag};
-use complib_kmode::sync::SpinLock;
 use complib_kmode::{Passive, unsize};
 use host_rig::{AddressSpace, Process};
 use verbs::{Guid, Memory, OrNoMemory, QpModify, QpType, Result};
@@ -18,48 +15,6 @@ use super::callbacks;
 use crate::Reached;
 use crate::client::MAPPINGS;
 use crate::machine::Machine;
-
-/// The tables are used with no reference, as the filters do.
-fn header() -> InterfaceHeader {
-    extern "system" fn unused(_: *mut c_void) {}
-    let context = std::ptr::null_mut();
-    InterfaceHeader { size: 0, version: 0, context, reference: unused, dereference: unused }
-}
-
-pub fn verbs() -> VerbsInterface<Routine> {
-    al_interface::verbs_interface(header(), Default::default())
-}
-
-pub fn cm() -> CmInterface<Routine> {
-    al_interface::cm_interface(header())
-}
-
-pub fn works_at_dispatch(table: &str, member: &str) -> bool {
-    table == "cm"
-        || member.starts_with("post_")
-        || matches!(member, "poll_cq" | "enable_cq_notify" | "unregister_event_handler")
-}
-
-pub fn at_level<R>(is_raised: bool, call: impl FnOnce() -> R + Send) -> R {
-    if is_raised { SpinLock::new(()).with(|()| call()) } else { call() }
-}
-
-/// What a member returns.
-pub trait Outcome {
-    fn is_success(&self) -> bool;
-}
-
-macro_rules! outcomes {
-    ($($type:ty: $success:expr),*) => {$(
-        impl Outcome for $type {
-            fn is_success(&self) -> bool {
-                *self == $success
-            }
-        }
-    )*};
-}
-
-outcomes!((): (), u32: 0, i32: 0);
 
 /// The started interfaces. A slot names no driver, so a program has them only once at a time.
 pub struct Interfaces {

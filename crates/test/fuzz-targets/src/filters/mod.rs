@@ -6,7 +6,7 @@
 /// Calls a member of `verbs` or `cm`, at dispatch level if the step is and the member allows it. Gives `None` if that fails.
 macro_rules! call {
     ($filter:ident, $table:ident.$member:ident($($argument:expr),*)) => {{
-        use crate::filters::interfaces::{Outcome, at_level, $table, works_at_dispatch};
+        use crate::filters::tables::{Outcome, at_level, $table, works_at_dispatch};
         let name = stringify!($member);
         let is_raised = $filter.is_raised && works_at_dispatch(stringify!($table), name);
         // SAFETY: the interfaces are started while there is a filter, and every step keeps the rule for pointers.
@@ -20,6 +20,7 @@ mod connections;
 mod interfaces;
 mod objects;
 mod room;
+mod tables;
 #[cfg(test)]
 mod tests;
 mod work;
@@ -32,7 +33,7 @@ use ibal_abi::Plain;
 use self::interfaces::Interfaces;
 use self::objects::Object;
 use crate::input::{Edit, Input};
-use crate::machine::Machine;
+use crate::machine::{Machine, UPHEAVAL};
 use crate::peer::Peer;
 use crate::scale::Scale;
 use crate::seen::{Kind, Seen};
@@ -55,13 +56,13 @@ pub fn filters(data: &[u8]) -> Reached {
         let mut peer = Peer::new(machine.take_spare_adapter(), filter);
         while !input.is_empty() {
             match input.byte() {
-                ..176 => filter.step(&mut input),
-                176..250 => peer.step(&mut input, &mut filter.seen, mads::compose_for_connections),
-                250 => machine.flap(&mut input),
-                _ => machine.upheaval(&mut input, |client| {
+                176..248 => peer.step(&mut input, &mut filter.seen, mads::compose_for_connections),
+                248 => machine.flap(&mut input),
+                UPHEAVAL..253 => machine.upheaval(&mut input, |client| {
                     interfaces::enter(&client.process);
                     filter.furnish()
                 }),
+                _ => filter.step(&mut input),
             }
         }
         peer.destroy();

@@ -32,7 +32,8 @@ pub const CREATIONS: &[Step] = &[
     create_av,
     datagram_qp,
     connected_pair,
-    connected_pair,
+    |f, i| connected_pair(f, i).and_then(|()| work::send(f, i)),
+    |f, i| connected_pair(f, i).and_then(|()| work::send(f, i)),
     |f, i| f.create_qp(QpType::from_raw(i.below(11).into())?, i).map(drop),
     |f, i| {
         let (h_pd, mut rkey) = (f.draw(Kind::Pd, i), Be32::ZERO);
@@ -296,7 +297,7 @@ fn datagram_qp(f: &mut Filter, i: &mut Input) -> Option<()> {
     f.bring_up(h_qp, QpType::UnreliableDatagram, Link::new(port, port, 0))
 }
 
-pub fn connected_pair(f: &mut Filter, i: &mut Input) -> Option<()> {
+fn connected_pair(f: &mut Filter, i: &mut Input) -> Option<()> {
     let qp_type = i.pick(&[QpType::ReliableConnected, QpType::UnreliableConnected]);
     let (near, far) = (f.seen.ports[0], f.seen.ports[1]);
     let (server, client) = (f.create_qp(qp_type, i)?, f.create_qp(qp_type, i)?);

@@ -4,7 +4,7 @@ use ibal_abi::raw::{LocalDs, RecvWr, SendWr, SendWrUd, Wc};
 use verbs::DatagramTarget;
 use zerocopy::transmute_mut;
 
-use super::{BYTES, Filter, Step, address, objects};
+use super::{BYTES, Filter, Step, address};
 use crate::client::DATA_SIZE;
 use crate::input::Input;
 use crate::seen::{Kind, QKEY};
@@ -16,7 +16,6 @@ pub const STEPS: &[Step] = &[
     send,
     send,
     send,
-    |f, i| objects::connected_pair(f, i).and_then(|()| send(f, i)),
     |f, i| stock(f, f.draw(Kind::Qp, i)),
     |f, i| {
         let kind = i.pick(&[Kind::Qp, Kind::Srq]);

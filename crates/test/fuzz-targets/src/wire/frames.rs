@@ -8,7 +8,7 @@ use iba::packet::{
 use verbs::QpType;
 
 use super::link::Addresses;
-use super::victim::{MTU, PEER_QP, Victim};
+use super::victim::{PEER_QP, Victim, length};
 use crate::input::Input;
 
 const SYNDROMES: [Syndrome; 8] = [
@@ -21,11 +21,6 @@ const SYNDROMES: [Syndrome; 8] = [
     Syndrome::Nak(Nak::RemoteAccess),
     Syndrome::Nak(Nak::RemoteOperation),
 ];
-
-/// A length around the MTU, which is where the rules change.
-pub fn length(input: &mut Input) -> u32 {
-    input.pick(&[MTU, MTU, 8, 8, 0, 1, MTU - 1, MTU + 1, 2 * MTU, 3 * MTU + 8, 4096])
-}
 
 /// The bytes of a packet for the QP at `index`, in which a few words may then be overwritten. `answer` is the operation
 /// and the length of the response that the QP waits for, if the packet is to be that. Also says whether it is for

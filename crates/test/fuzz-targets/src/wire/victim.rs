@@ -7,18 +7,22 @@ use host_rig::direct::{ALL_ACCESS, Buffer, Events, Host, Owned, QKEY, Queue, qp_
 use iba::packet;
 use verbs::*;
 
-use super::frames;
 use super::link::{Addresses, Link};
 use crate::Reached;
 use crate::input::Input;
 
 /// Two RC QPs, of which the second has an SRQ, a UC QP and a UD QP.
 pub const QPS: u8 = 4;
-pub const MTU: u32 = 256;
+const MTU: u32 = 256;
 /// The first of the peer's QPs that the connected QPs believe in. They do not exist.
 pub const PEER_QP: u32 = 0x77;
 const REGION_BYTES: usize = 8192;
 const DEPTH: u32 = 16;
+
+/// A length around the MTU, which is where the rules change.
+pub fn length(input: &mut Input) -> u32 {
+    input.pick(&[MTU, MTU, 8, 8, 0, 1, MTU - 1, MTU + 1, 2 * MTU, 3 * MTU + 8, 4096])
+}
 
 /// Its objects are destroyed in the order of its fields.
 pub struct Victim<'a> {
@@ -136,7 +140,7 @@ impl<'a> Victim<'a> {
 
     /// Gives the operation and the length of a response that would end the request, if one packet can.
     pub fn post_send(&mut self, index: usize, input: &mut Input) -> (packet::Operation, u32) {
-        let (remote, length) = (RemoteAddress { address: 0, rkey: 1 }, frames::length(input));
+        let (remote, length) = (RemoteAddress { address: 0, rkey: 1 }, length(input));
         let (operation, length, answer) = match input.below(4) {
             0 => (Operation::Send { immediate: None }, length, packet::Operation::ACKNOWLEDGE),
             1 => (
