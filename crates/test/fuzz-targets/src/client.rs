@@ -11,10 +11,16 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::Reached;
 use crate::input::{Edit, Input};
 use crate::seen::{Kind, Port, Seen};
-use crate::steps::Step;
+use crate::wait::soon;
 
 pub const DATA_SIZE: u32 = 16 << 10;
 const READ_ONLY_SIZE: usize = 4096;
+/// The size of each of its mappings, and whether it is writable.
+pub const MAPPINGS: [(usize, bool); 3] =
+    [(READ_ONLY_SIZE, false), (DATA_SIZE as usize, true), (DATA_SIZE as usize, true)];
+
+/// Gives `None` if one of its requests fails.
+pub type Step = fn(&mut Client, &mut Input) -> Option<()>;
 
 /// What happens to one request of a step.
 #[derive(Default)]
@@ -65,8 +71,7 @@ impl Client {
         seen.ports = ports.to_vec();
         seen.words.extend(ports.iter().map(|port| port.guid.swap_bytes()));
         let [read_only, scratch, data] =
-            [(READ_ONLY_SIZE, false), (DATA_SIZE as usize, true), (DATA_SIZE as usize, true)]
-                .map(|(size, writable)| seen.note(Kind::Address, process.map(size, writable)));
+            MAPPINGS.map(|(size, writable)| seen.note(Kind::Address, process.map(size, writable)));
         let (reached, pended, damage) = Default::default();
         Self { process, files, data, scratch, read_only, seen, reached, pended, damage }
     }
@@ -145,6 +150,13 @@ impl Client {
             return None;
         };
         self.learn(code, &output);
+        (status == ntstatus::SUCCESS).then_some(output)
+    }
+
+    /// The output of the newest `R` that waits, if it succeeds soon.
+    pub fn finish<R: Request>(&self) -> Option<Vec<u8>> {
+        let (_, _, sent) = self.pended.iter().rfind(|(code, ..)| *code == R::CODE)?;
+        let (status, output) = soon(|| sent.outcome())?;
         (status == ntstatus::SUCCESS).then_some(output)
     }
 

@@ -6,25 +6,27 @@ use std::time::{Duration, Instant};
 use access_layer::ibat::{self, Description, IpPort, IpStack, Mac, OwnAddress};
 use access_layer::object::Quotas;
 use complib_kmode::Passive;
-use complib_kmode::host::{PATIENCE, attach_debugger, fail_allocation, passive};
+use complib_kmode::host::{PATIENCE, fail_allocation, passive};
 use complib_kmode::mem::Arc;
 use host_rig::Rig;
-use host_rig::direct::start_complib;
 use soft_hca::Fabric;
 use verbs::{Access, Adapter, Gid, Guid};
 
 use crate::Reached;
 use crate::client::{Client, DATA_SIZE};
 use crate::input::Input;
+use crate::scale::Scale;
 use crate::seen::{Kind, Port};
+use crate::setup::prepare;
+use crate::wait::pause;
 
 /// The address of a network interface that is registered on the first port.
 pub const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
 /// The first is on the second port. No port has the other's GID, so that each query for it waits.
 pub const NEIGHBOURS: [Ipv4Addr; 2] = [Ipv4Addr::new(10, 0, 0, 2), Ipv4Addr::new(10, 0, 0, 3)];
 
-/// Of adapters in one input. Each costs as much as a hundred other steps, and libFuzzer takes more of them for progress.
-const MAX_ADDITIONS: u8 = 2;
+/// The first of the bytes that choose an upheaval. They end before 255, of which libFuzzer inserts long runs.
+pub const UPHEAVAL: u8 = 249;
 
 /// Every address answers, with its last byte as its MAC.
 struct Stack;
@@ -62,16 +64,23 @@ pub struct Machine {
     adapters: Vec<Arc<dyn Adapter>>,
     /// How many of `adapters` the access layer has.
     added: usize,
-    /// How many more times one may be added.
-    additions: u8,
+    /// How many more there may be. Each costs as much as a hundred other steps.
+    upheavals: u8,
     /// How long the threads may take to free the last block.
     pub patience: Duration,
 }
 
 impl Machine {
-    pub fn start() -> Self {
-        attach_debugger(|_| ());
-        start_complib();
+    /// One whose process has an object of most kinds.
+    pub fn furnished(scale: Scale) -> Self {
+        let mut machine = Self::start(scale);
+        machine.client.furnish().expect("the process has its objects");
+        machine.client.reached.clear();
+        machine
+    }
+
+    pub fn start(scale: Scale) -> Self {
+        prepare();
         let mut rig = Rig::start(access_layer::Config {
             max_locked_bytes: 1 << 20,
             max_queue_bytes: 8 << 20,
@@ -79,7 +88,7 @@ impl Machine {
         });
         let config = soft_hca::Config { adapters: 2, ..Default::default() };
         let fabric = Fabric::start(passive(), config).expect("the fabric starts");
-        let adapters: Vec<_> = fabric.adapters().collect();
+        let adapters = scale.adapters(&fabric);
         let ports: Vec<_> = adapters.iter().flat_map(|adapter| ports_of(&**adapter)).collect();
         rig.add(adapters[0].clone()).expect("the adapter is added");
         register_interface(&rig, &ports);
@@ -91,19 +100,8 @@ impl Machine {
         for kind in [Kind::Key, Kind::RemoteKey] {
             client.seen.note(kind, bystander.seen.newest(kind));
         }
-        client.furnish().expect("the process has its objects");
-        client.reached.clear();
-        let patience = PATIENCE;
-        Self {
-            client,
-            bystander,
-            rig,
-            fabric,
-            adapters,
-            added: 1,
-            additions: MAX_ADDITIONS,
-            patience,
-        }
+        let upheavals = if scale == Scale::Full { 16 } else { 2 };
+        Self { client, bystander, rig, fabric, adapters, added: 1, upheavals, patience: PATIENCE }
     }
 
     /// The second adapter, which the access layer then never gets.
@@ -112,12 +110,10 @@ impl Machine {
     }
 
     /// Adds or removes an adapter, or replaces the process or its objects. An allocation may fail.
-    pub fn upheaval(&mut self, input: &mut Input) {
+    pub fn upheaval(&mut self, input: &mut Input, furnish: impl FnOnce(&mut Client) -> Option<()>) {
+        let Some(left) = self.upheavals.checked_sub(1) else { return };
+        self.upheavals = left;
         let choice = input.below(6);
-        if matches!(choice, 1..=3) {
-            let Some(left) = self.additions.checked_sub(1) else { return };
-            self.additions = left;
-        }
         if choice == 5 {
             self.client.restart(&self.rig.server);
         }
@@ -131,8 +127,16 @@ impl Machine {
             self.added += usize::from(self.rig.add(adapter.clone()).is_ok());
         }
         if choice != 4 {
-            self.client.furnish();
+            furnish(&mut self.client);
         }
+    }
+
+    /// Takes a link of the first adapter down, and up again.
+    pub fn flap(&self, input: &mut Input) {
+        let (fabric, port) = (self.adapters[0].fabric().unwrap(), self.client.seen.own_port(input));
+        [false, true]
+            .into_iter()
+            .for_each(|up| fabric.set_link(passive(), port.number, up).unwrap());
     }
 
     /// Ends everything, and checks that nothing was harmed and nothing is left.
@@ -152,11 +156,6 @@ impl Machine {
         }
         reached
     }
-}
-
-/// Lets the other threads take up what has been sent.
-pub fn pause() {
-    std::thread::sleep(Duration::from_micros(20));
 }
 
 fn ports_of(adapter: &dyn Adapter) -> Vec<Port> {
