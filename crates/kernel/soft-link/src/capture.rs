@@ -97,6 +97,10 @@ impl Recorder {
         this: &Arc<Self>,
         finish: fn(&mut [u8]) -> Option<()>,
     ) -> Result<Box<dyn Capture>> {
+        // Spares a refusal the buffer. The lock below decides a race.
+        if this.is_on() {
+            return Err(Status::ResourceBusy);
+        }
         let bytes =
             Vec::try_filled(TAG, BUFFER_BYTES + CaptureRing::LARGEST_RECORD, 0).or_no_memory()?;
         // It stays outside the lock, so that a refusal does not free it at dispatch level.

@@ -37,6 +37,8 @@ pub(crate) fn register_at(
     h_mr: Out<u64>,
     is_of_process: u32,
 ) -> Result<()> {
+    // `lend` clears it too, but is not reached without a PD.
+    h_mr.write(0);
     let lent = edge.filters.root.lookup::<Lent<Pd>>(h_pd)?;
     let user = User::of(&lent)?;
     let make = |passive, pd: &Ref<Pd>| {

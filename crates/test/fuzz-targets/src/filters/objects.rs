@@ -102,7 +102,7 @@ pub struct Object {
 }
 
 impl Filter {
-    /// Has `make` fill in a handle, given a context. The first of `needs` is the parent.
+    /// Has `make` fill in a handle, given a context.
     fn create(
         &mut self,
         kind: Kind,
@@ -111,14 +111,8 @@ impl Filter {
     ) -> Option<u64> {
         let (context, mut handle) = (callbacks::new_context(Reaction::Nothing), UNSET);
         if make(self, context, &mut handle).is_none() {
-            // WinVerbs destroys whatever the handle then holds. It always names a live parent.
-            let parent = match kind {
-                Kind::Pd | Kind::Cq => Kind::Ca,
-                Kind::Attachment => Kind::Qp,
-                _ => Kind::Pd,
-            };
-            let has_parent = needs.first().is_some_and(|&it| self.is_live(parent, it));
-            assert!(handle == 0 || !has_parent, "a failed creation leaves its handle unset");
+            // WinVerbs destroys whatever a child's handle then holds.
+            assert!(handle == 0 || needs.is_empty(), "a failed creation leaves its handle unset");
             callbacks::forbid(context);
             return None;
         }

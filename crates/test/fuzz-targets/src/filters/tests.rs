@@ -38,9 +38,18 @@ fn a_planted_late_callback_is_found() {
 }
 
 #[test]
-#[should_panic(expected = "the driver stays loaded")]
+#[should_panic(expected = "have leaked")]
 fn a_planted_lost_id_is_found() {
-    with_filter(Scale::Small, |f, _| f.ids.clear());
+    with_filter(Scale::Small, |f, machine| {
+        machine.patience = std::time::Duration::from_millis(100);
+        f.ids.clear();
+    });
+}
+
+#[test]
+#[should_panic(expected = "the driver stays loaded")]
+fn a_planted_open_adapter_is_found() {
+    with_filter(Scale::Small, |f, _| f.objects.clear());
 }
 
 #[test]
