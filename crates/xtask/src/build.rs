@@ -121,14 +121,16 @@ pub fn place_verbs_libraries(built: &Path, folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Builds `libtestbed.so` in the tests' profile, and puts it with its header in `target/testbed`.
-pub fn testbed_library(sh: &Shell) -> Result<()> {
-    cmd!(sh, "cargo build --package testbed --lib").quiet().run()?;
-    publish_library("debug")
+/// Builds the tests, and puts the `libtestbed.so` that comes with them in `target/testbed`, with its header.
+///
+/// A build of the testbed alone would overwrite theirs, and so have every test compiled again.
+pub fn tests(sh: &Shell) -> Result<()> {
+    cmd!(sh, "cargo test --workspace --quiet --no-run").quiet().run()?;
+    publish_library("debug/deps")
 }
 
-fn publish_library(profile: &str) -> Result<()> {
-    let (built, folder) = (files::cargo_output(profile)?, files::target("testbed"));
+fn publish_library(output: &str) -> Result<()> {
+    let (built, folder) = (files::cargo_output(output)?, files::target("testbed"));
     files::copy(&built.join("libtestbed.so"), &folder.join("libtestbed.so"))?;
     files::copy(&files::root().join("include/testbed.h"), &folder.join("testbed.h"))?;
     Ok(())

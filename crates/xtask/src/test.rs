@@ -18,9 +18,7 @@ const SYSTEM_TESTS: &str = "crates/test/system-tests/tests";
 pub fn plain(sh: &Shell) -> Result<()> {
     let checked = build::driver(sh, Flavour::Checked)?;
     let release = build::driver(sh, Flavour::Release)?;
-    build::testbed_library(sh)?;
-
-    cmd!(sh, "cargo test --workspace --quiet --no-run").quiet().run()?;
+    build::tests(sh)?;
 
     // Many tests wait for the protocols' timers, so there are more threads than processors, and two runs at once.
     let threads = format!("--test-threads={}", std::thread::available_parallelism()?.get().max(6));
