@@ -65,11 +65,11 @@ impl Pinned {
         range: Range,
         access: Access,
     ) -> Result<Arc<Self>> {
-        let span = Field::RegionLength
+        let length = Field::RegionLength
             .from_one_to(range.length, u64::MAX, Status::InvalidParameter)
-            .or_refuse()?
-            - 1;
-        let last = range.address.checked_add(span);
+            .or_refuse()?;
+        // The kernel works with the address after the last byte, so that must not wrap either.
+        let last = range.address.checked_add(length).map(|end| end - 1);
         let last =
             last.ok_or(Status::InvalidParameter.because(Cause::MemoryNotAccessible)).or_refuse()?;
         Field::RegionLength

@@ -1,6 +1,7 @@
 //! A short seeded pass, and the faults that the checks must catch.
 
 use host_rig::eventually;
+use ibal_abi::raw::MrCreate;
 use verbs::QpModify;
 
 use super::room::Room;
@@ -24,6 +25,16 @@ fn undamaged_steps_take_a_connection_through_its_whole_life() {
     eventually("each message has come in time", || {
         let reached = with_filter(Scale::Small, |f, _| _ = connections::converse(f, &mut usual()));
         ["send_rtu", "send_apr", "send_drep", "a message"].iter().all(|it| reached.contains(it))
+    });
+}
+
+#[test]
+fn a_region_that_ends_with_the_address_space_is_refused_before_it_is_locked() {
+    with_filter(Scale::Small, |f, _| {
+        let create = MrCreate { vaddr: u64::MAX - 7, length: 8, ..Default::default() };
+        let (h_pd, mut h_mr, [mut lkey, mut rkey]) = (f.seen.newest(Kind::Pd), 1, [0.into(); 2]);
+        let made = call!(f, verbs.register_mr(h_pd, &create, &mut lkey, &mut rkey, &mut h_mr, 1));
+        assert_eq!((made, h_mr), (None, 0));
     });
 }
 
