@@ -29,7 +29,9 @@ fn rig_with_quota(max_queue_bytes: u64) -> (Rig, Logger) {
 /// Opens a file and makes it the first of a session.
 pub fn bind(process: &Process) -> Result<u64, i32> {
     let file = process.open().unwrap();
-    process.send::<Bind>(file, &BindIn { version: ibal_abi::VERSION }).wait().map(|_| file)
+    let bound = process.send::<Bind>(file, &BindIn { version: ibal_abi::VERSION }).wait();
+    // A file is charged too, so repeated attempts would use up the quota.
+    bound.map(|_| file).inspect_err(|_| process.close(file))
 }
 
 pub fn open_ca(process: &Process) -> Result<u64> {
