@@ -28,6 +28,8 @@ mod wire;
 
 use std::collections::BTreeSet;
 
+use complib_kmode::mem::Tag;
+
 use crate::client::Client;
 pub use crate::filters::filters;
 use crate::input::Input;
@@ -41,6 +43,8 @@ pub use crate::rings::rings;
 use crate::scale::Scale;
 pub use crate::units::units;
 pub use crate::wire::{roce, wire};
+
+const TAG: Tag = Tag::new(b"Fuzz");
 
 /// The names of the ioctls or the kinds of work that have succeeded, which show how deep an input went.
 pub type Reached = BTreeSet<&'static str>;

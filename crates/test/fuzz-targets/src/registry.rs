@@ -5,11 +5,12 @@ use std::collections::BTreeSet;
 
 use bus_config::{AdapterKind, ChildSettings, ChildTable, Problem, Registry, Value, ValueName};
 use complib_kmode::host::fail_allocation;
-use complib_kmode::mem::{self, Tag};
+use complib_kmode::mem;
 use iba::{Guid, PortNumber};
 use ibal_abi::request::PkeyArray;
 use zerocopy::IntoBytes;
 
+use crate::TAG;
 use crate::input::Input;
 
 const REG_SZ: u32 = 1;
@@ -60,7 +61,7 @@ impl Registry for Invented<'_> {
             }
             _ => (input.pick(&[REG_SZ, REG_MULTI_SZ]), text(input).as_bytes().to_vec()),
         };
-        let mut data = mem::Vec::new(Tag::new(b"Fuzz"));
+        let mut data = mem::Vec::new(TAG);
         data.try_extend_from_slice(&bytes)?;
         Ok(Some(Value { kind, data }))
     }

@@ -3,11 +3,13 @@
 //! Deep queues and long sweeps cost many times what the rest of an input does, and libFuzzer takes each further
 //! repetition for progress. So an input does not choose its scale: its checksum does, which every mutation changes.
 
-use complib_kmode::mem::{Arc, Box, Tag};
+use complib_kmode::mem::{Arc, Box};
 use complib_kmode::{Passive, unsize};
 use crc::{CRC_8_SMBUS, Crc};
 use soft_hca::Fabric;
 use verbs::*;
+
+use crate::TAG;
 
 /// Of a small adapter's queues. A full one's QP0 and QP1 begin with 2,304 receives on each port.
 pub const SMALL_DEPTH: u32 = 64;
@@ -29,7 +31,7 @@ impl Scale {
         let scaled = fabric.adapters().map(|adapter| match self {
             Self::Full => adapter,
             Self::Small => {
-                unsize!(Arc::try_new(Tag::new(b"Fuzz"), Small(adapter)).unwrap() => dyn Adapter)
+                unsize!(Arc::try_new(TAG, Small(adapter)).unwrap() => dyn Adapter)
             }
         });
         scaled.collect()

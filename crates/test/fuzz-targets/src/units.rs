@@ -13,7 +13,7 @@ use access_layer::mad::{
 use access_layer::object::{Instance, Quotas};
 use bus_config::UnitChild;
 use complib_kmode::host::{PATIENCE, passive};
-use complib_kmode::mem::{Arc, Tag};
+use complib_kmode::mem::Arc;
 use complib_kmode::{Passive, unsize};
 use host_rig::direct::Events;
 use host_rig::{Rig, eventually};
@@ -23,12 +23,11 @@ use ibal_abi::raw::IoRecord;
 use soft_hca::Fabric;
 use zerocopy::IntoBytes;
 
-use crate::Reached;
 use crate::input::Input;
 use crate::scale::{SMALL_DEPTH, Scale};
 use crate::setup::prepare;
+use crate::{Reached, TAG};
 
-const TAG: Tag = Tag::new(b"Fuzz");
 /// The sound unit's one controller.
 const SOUND: u64 = 0x50;
 const SERVICES: u8 = 6;

@@ -6,15 +6,15 @@ use access_layer::object::{Instance, Ref};
 use al_interface::{ClientEvent, Guest, Host};
 use al_ioctl::{ProcessId, Server};
 use complib_kmode::host::passive;
-use complib_kmode::mem::{Arc, PhysicalPages, Tag};
+use complib_kmode::mem::{Arc, PhysicalPages};
 use complib_kmode::{Passive, unsize};
 use host_rig::{AddressSpace, Process};
 use verbs::{Guid, Memory, OrNoMemory, QpModify, QpType, Result};
 
 use super::callbacks;
-use crate::Reached;
 use crate::client::MAPPINGS;
 use crate::machine::Machine;
+use crate::{Reached, TAG};
 
 /// The started interfaces. A slot names no driver, so a program has them only once at a time.
 pub struct Interfaces {
@@ -93,7 +93,7 @@ impl Host for Services {
     fn open_guest(&self, passive: Passive) -> Result<Arc<dyn Guest>> {
         let (server, (id, memory)) = kernel(|it| (it.server.clone(), it.process.clone()));
         let session = al_ioctl::Guest::open(passive, &server, id, false)?;
-        let user = Arc::try_new(Tag::new(b"Fuzz"), User { session: session.clone(), memory });
+        let user = Arc::try_new(TAG, User { session: session.clone(), memory });
         Ok(unsize!(user.or_no_memory().inspect_err(|_| session.close(passive))? => dyn Guest))
     }
 

@@ -102,7 +102,7 @@ pub const STEPS: &[Step] = &[
         verb!(c, ControlStrict { ca_guid, set, on, seed, hold_ns }).map(drop)
     },
     |c, i| {
-        // A start clears 16 MiB, even one that is refused.
+        // A start clears 16 MiB.
         if i.one_in(4)
             && let Some(started) = verb!(c, StartCapture { h_ca: c.seen.draw(Kind::Ca, i) })
         {

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use complib_kmode::host::{Ledger, PATIENCE, eventually, passive};
-use complib_kmode::mem::{Arc, Tag};
+use complib_kmode::mem::Arc;
 use complib_kmode::sync::Event;
 use complib_kmode::{Deferred, Dpc, Passive, Progress, unsize};
 use host_rig::direct::Host;
@@ -17,11 +17,10 @@ use verbs::{Adapter, PortNumber};
 
 use super::link::{Address, Addresses, Link};
 use super::victim::Victim;
-use crate::Reached;
 use crate::roce_peer::{self, OWN, PEER};
 use crate::setup::prepare;
+use crate::{Reached, TAG};
 
-const TAG: Tag = Tag::new(b"Fuzz");
 const GROUP: Ipv4Addr = Ipv4Addr::new(239, 0, 0, 1);
 
 /// Sockets whose packets go nowhere, once they have been checked.
